@@ -1,0 +1,1 @@
+"""The default of every setting, as Hydra config files."""

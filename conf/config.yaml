@@ -1,0 +1,78 @@
+# docs/settings.md explains each key.
+defaults:
+  - _self_
+  - engine: auto
+  - quant: int8_dynamic
+  - search: solve
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - override hydra/help: ray_smooth
+
+model: null
+output_dir: null
+stage: all
+stats: null
+overwrite: false
+seed: 0
+
+data:
+  path: null
+  samples: 128
+  length: 512
+
+engine:
+  tensor_parallel_size: 1
+  replicas: 1
+  dtype: auto
+  vllm_args: null
+
+calibrate:
+  norms: true
+  attention: true
+  down: true
+  ema_momentum: 0.9
+  percentile: null
+  percentile_stride: 1
+  rows: 2048
+
+quant:
+  kv_cache: null
+  group_size: 128
+
+search:
+  min: 0.0
+  max: 1.0
+  steps: 11
+  use_ema: false
+  clamp_min: 0.03
+  clamp_max: 10.0
+  power_of_two: false
+
+# Null takes the value from `file`, or else SmoothQuantConfig's default.
+smooth:
+  file: null
+  alpha: null
+  only_appliers: null
+  skip_appliers: null
+  include: null
+  exclude: null
+  per_module: null
+  observe_include: null
+  observe_exclude: null
+  unmatched: null
+  architecture: null
+
+cluster:
+  address: null
+  device: auto
+  searchers: null
+  converters: null
+  wait_seconds: 600
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${oc.env:RAY_SMOOTH_SCRATCH,.}
+    subdir: .

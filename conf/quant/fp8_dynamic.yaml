@@ -1,0 +1,2 @@
+activations: {type: fp8, granularity: token}
+weights: {type: fp8, granularity: channel}

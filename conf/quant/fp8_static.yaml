@@ -1,0 +1,2 @@
+activations: {type: fp8, granularity: tensor}
+weights: {type: fp8, granularity: tensor}

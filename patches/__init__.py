@@ -1,0 +1,1 @@
+"""Everything that reaches into vLLM. It wraps at run time and edits no installed file."""

@@ -1,0 +1,3 @@
+from ray_smooth.cli import main
+
+main()

@@ -1,0 +1,17 @@
+"""What an architecture file imports. See docs/families.md."""
+
+from ray_smooth.plan.blocks import MLP, Architecture, Attention, Fold, Linear, NoNorm, Norm, Stack
+from ray_smooth.plan.site import Rope, Span
+
+__all__ = [
+    "MLP",
+    "Architecture",
+    "Attention",
+    "Fold",
+    "Linear",
+    "NoNorm",
+    "Norm",
+    "Rope",
+    "Span",
+    "Stack",
+]

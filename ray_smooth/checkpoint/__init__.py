@@ -1,0 +1,1 @@
+"""Finds, reads, folds and writes safetensors checkpoints, one tensor at a time."""

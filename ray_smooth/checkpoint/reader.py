@@ -1,0 +1,117 @@
+"""Reads single tensors from a checkpoint's shards."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ray_smooth.checkpoint.source import INDEX, SINGLE, Source
+from ray_smooth.errors import SmoothError
+from ray_smooth.storage import digest
+
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where a tensor's bytes lie. The output keeps this layout, so it serves both checkpoints."""
+
+    file: str
+    start: int
+    size: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    entries: dict[str, Entry]
+
+    @classmethod
+    def open(cls, source: Source) -> Self:
+        entries: dict[str, Entry] = {}
+        shards = source.shards()
+        for file in shards:
+            for name, entry in _read_header(source.folder / file).items():
+                if name in entries:
+                    raise SmoothError(f"{name} is in both {entries[name].file} and {file}.")
+                entries[name] = entry
+        if shards != [SINGLE]:
+            for name, file in source.weight_map().items():
+                if name not in entries or entries[name].file != file:
+                    raise SmoothError(
+                        f"{source.folder / INDEX} puts {name} in {file}, which lacks it."
+                    )
+        return cls(source.folder, entries)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: entry.shape for name, entry in self.entries.items()}
+
+    @property
+    def files(self) -> list[str]:
+        return sorted({entry.file for entry in self.entries.values()})
+
+    def size(self, names: Iterable[str] | None = None) -> int:
+        return sum(self.entries[name].size for name in (self.entries if names is None else names))
+
+    def read_bytes(self, name: str, offset: int = 0, limit: int | None = None) -> torch.Tensor:
+        entry = self.entries[name]
+        data = torch.empty(min(entry.size - offset, limit or entry.size), dtype=torch.uint8)
+        with (self.folder / entry.file).open("rb") as file:
+            file.seek(entry.start + offset)
+            if file.readinto(memoryview(data.numpy())) != len(data):
+                raise SmoothError(f"{self.folder / entry.file} ends in the middle of {name}.")
+        return data
+
+    def read(self, name: str) -> torch.Tensor:
+        entry = self.entries[name]
+        if entry.dtype not in FLOATS:
+            raise SmoothError(f"{name} is stored as {entry.dtype}. Smooth the unquantized model.")
+        return self.read_bytes(name).view(FLOATS[entry.dtype]).view(entry.shape)
+
+    def stamp(self) -> str:
+        """Changes whenever the config or a shard is written to. It reads no weights."""
+        stats = [(file, (self.folder / file).stat()) for file in self.files]
+        config = (self.folder / "config.json").read_bytes().hex()
+        return digest([config, [(file, s.st_size, s.st_mtime_ns) for file, s in stats]])
+
+    def sample_digest(self) -> str:
+        """A digest of a little of each part of the weights, which survives copying the files."""
+        names = sorted(self.entries)
+        sample = hashlib.sha256()
+        for name in names[:: len(names) // 256 + 1]:
+            sample.update(self.read_bytes(name, limit=1024).numpy().tobytes())
+        return sample.hexdigest()[:16]
+
+
+def _read_header(path: Path) -> dict[str, Entry]:
+    if not path.is_file():
+        raise SmoothError(f"{path} is missing. ray-smooth reads weights as safetensors.")
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise SmoothError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+        try:
+            with safe_open(path, "numpy"):  # validates the header against the file's length
+                pass
+        except SafetensorError as error:
+            raise SmoothError(
+                f"{path} is truncated or damaged ({error}). Download it again."
+            ) from None
+        file.seek(0)
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    entries = {}
+    for name, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        start, end = info["data_offsets"]
+        entries[name] = Entry(
+            path.name, 8 + length + start, end - start, info["dtype"], tuple(info["shape"])
+        )
+    return entries

@@ -1,0 +1,121 @@
+"""Finds the user's model, on disk or on the hub, and knows which of its files are weights."""
+
+import fnmatch
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.text import read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+# Weights in any form. A copy that stayed unsmoothed might be the one that a server loads.
+_WEIGHTS = (
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.npz"),
+    *("*.gguf", "*.onnx", "*.onnx_data", "*.onnx.data", "*.tflite", "*.mlmodel", "*.nemo"),
+    *("*.index.json", "original/*", "onnx/*", "openvino/*", "coreml/*", "*.mlpackage/*"),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model whose small files are on disk. A hub model's weights come with `fetch_weights`."""
+
+    folder: Path
+    repo: str | None
+
+    def check_config(self) -> None:
+        if not (self.folder / "config.json").is_file():
+            raise SmoothError(f"{self.repo or self.folder} has no config.json, so it is no model.")
+        config = read_json(self.folder / "config.json")
+        if config.get("quantization_config"):
+            raise SmoothError(
+                f"{self.repo or self.folder} is already quantized. Smooth the original model."
+            )
+
+    def shards(self) -> list[str]:
+        """The weight files that transformers would load."""
+        if (self.folder / SINGLE).exists() or not (self.folder / INDEX).exists():
+            return [SINGLE]
+        return sorted(set(self.weight_map().values()))
+
+    def weight_map(self) -> dict[str, str]:
+        index = self.folder / INDEX
+        mapping = read_json(index).get("weight_map")
+        if not isinstance(mapping, dict) or not mapping:
+            raise SmoothError(f"{index} has no weight_map.")
+        for file in mapping.values():
+            if not isinstance(file, str) or Path(file).name != file:
+                raise SmoothError(f"{index} names {file!r}, which is not a file in its folder.")
+        return mapping
+
+    def has_weights(self) -> bool:
+        return all((self.folder / shard).is_file() for shard in self.shards())
+
+    def fetch_weights(self) -> None:
+        if self.repo and not self.has_weights():
+            with _hub_errors(self.repo):
+                huggingface_hub.snapshot_download(
+                    self.repo, revision=self.folder.name, allow_patterns=self.shards()
+                )
+
+    def remote_headers(self) -> dict[str, tuple[tuple[int, ...], int]]:
+        """Each tensor's shape and size in bytes, without a download of the weights."""
+        assert self.repo
+        with _hub_errors(self.repo):
+            found = huggingface_hub.get_safetensors_metadata(self.repo, revision=self.folder.name)
+        return {
+            name: (tuple(info.shape), info.data_offsets[1] - info.data_offsets[0])
+            for file in found.files_metadata.values()
+            for name, info in file.tensors.items()
+        }
+
+    def other_files(self) -> tuple[list[str], list[str]]:
+        """Beside the shards: the files to copy, and the other copies of the weights."""
+        shards = self.shards()
+        copy, leave = [], []
+        for root, folders, files in os.walk(self.folder, followlinks=True):
+            folders[:] = [name for name in folders if name not in (".git", ".cache")]
+            for file in files:
+                name = (Path(root) / file).relative_to(self.folder).as_posix()
+                if name in shards:
+                    continue
+                weights = any(fnmatch.fnmatch(name, pattern) for pattern in _WEIGHTS)
+                needed = name == "training_args.bin" or (name == INDEX and shards != [SINGLE])
+                (leave if weights and not needed else copy).append(name)
+        return sorted(copy), sorted(leave)
+
+
+def find_source(model: str) -> Source:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return Source(path.resolve(), None)
+    if path.exists():
+        raise SmoothError(f"model={model} is a file. Give the folder that holds config.json.")
+    try:
+        validate_repo_id(model)
+    except HFValidationError:
+        raise SmoothError(f"model={model}: there is no such folder.") from None
+    small = [pattern for pattern in _WEIGHTS if pattern != "*.index.json"]
+    with _hub_errors(model):
+        return Source(Path(huggingface_hub.snapshot_download(model, ignore_patterns=small)), model)
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's client raises its transport's errors too
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise SmoothError(
+            f"model={repo} is not a folder, and the Hugging Face hub did not provide it ({cause}). "
+            "Check the name, and log in with `hf auth login` if the model is gated."
+        ) from None

@@ -1,0 +1,1 @@
+"""From users' files to numbered chunks of token ids."""

@@ -1,0 +1,84 @@
+"""Chunks: the numbered units of calibration work. The data alone decides them."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_MIN_TOKENS, _MAX_TOKENS = 1024, 65536
+_CHUNKS = 16  # between those sizes
+_SAMPLED_CHUNKS = 8
+
+Streams = Mapping[str, Sequence[np.ndarray]]  # "source", and "target" for an encoder-decoder
+
+
+@dataclass(frozen=True)
+class Chunk:
+    number: int
+    streams: Streams
+
+    @property
+    def lengths(self) -> dict[str, list[int]]:
+        return {name: [len(ids) for ids in stream] for name, stream in self.streams.items()}
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(sum, self.lengths.values()))
+
+
+@dataclass(frozen=True)
+class Corpus:
+    chunks: tuple[Chunk, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def tokens(self) -> int:
+        return sum(chunk.tokens for chunk in self.chunks)
+
+    @property
+    def sequences(self) -> int:
+        return sum(len(chunk.streams["source"]) for chunk in self.chunks)
+
+    @property
+    def longest(self) -> int:
+        return max(max(chunk.lengths["source"]) for chunk in self.chunks)
+
+    @property
+    def row_chunks(self) -> list[int]:
+        """The chunks that rows are sampled from."""
+        return spread(len(self.chunks), _SAMPLED_CHUNKS)
+
+    def digest(self) -> str:
+        tokens = hashlib.sha256()
+        for chunk in self.chunks:
+            tokens.update(repr(chunk.lengths).encode())
+            for stream in chunk.streams.values():
+                tokens.update(np.concatenate(stream).astype("<i4").tobytes())
+        return tokens.hexdigest()[:16]
+
+
+def spread(total: int, count: int) -> list[int]:
+    """At most `count` indices, evenly spaced over `total`."""
+    count = min(count, total)
+    return [index * total // count for index in range(count)]
+
+
+def runs(lengths: Sequence[int], tokens: int, sequences: int | None = None) -> list[slice]:
+    """Runs of whole sequences, each within the limits unless it is a single sequence."""
+    found, start, total = [], 0, 0
+    for index, length in enumerate(lengths):
+        if index > start and (total + length > tokens or index - start == sequences):
+            found.append(slice(start, index))
+            start, total = index, 0
+        total += length
+    return [*found, slice(start, len(lengths))]
+
+
+def make_chunks(streams: Streams) -> tuple[Chunk, ...]:
+    lengths = [sum(map(len, example)) for example in zip(*streams.values(), strict=True)]
+    size = min(max(sum(lengths) // _CHUNKS, _MIN_TOKENS), _MAX_TOKENS)
+    return tuple(
+        Chunk(number, {name: stream[run] for name, stream in streams.items()})
+        for number, run in enumerate(runs(lengths, size))
+    )

@@ -1,0 +1,83 @@
+"""What a collector needs from an engine, and the choice between the engines."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from ray_smooth.config import Engine as EngineSettings
+from ray_smooth.corpus.chunks import Chunk
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.site import Tap
+from ray_smooth.stats.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """All that an actor needs to start its rank of an engine."""
+
+    name: str
+    model: Path
+    taps: tuple[Tap, ...]
+    base: str  # transformers' name for the base model
+    dtype: str
+    ranks: int
+    longest: int  # sequence
+    seed: int
+    vllm_args: dict[str, Any]
+
+
+class Engine(Protocol):
+    device: torch.device
+
+    def run(self, chunk: Chunk, recorder: Recorder) -> None: ...
+
+
+def choose_engine(settings: EngineSettings, served: bool) -> str:
+    """`served` says whether vLLM has the model's family."""
+    installed = importlib.util.find_spec("vllm") is not None
+    needs_vllm = settings.tensor_parallel_size > 1 or bool(settings.vllm_args)
+    if settings.name == "transformers" and needs_vllm:
+        raise SmoothError(
+            "engine=transformers takes no tensor_parallel_size or vllm_args. "
+            "Use engine=vllm, or engine.replicas for more speed."
+        )
+    if settings.name == "vllm" or needs_vllm:
+        if not served:
+            raise SmoothError(
+                "vLLM does not serve this family. Use engine=transformers, on one rank."
+            )
+        if not installed:
+            raise SmoothError(
+                "These engine settings need vLLM, which is not installed. "
+                "Install ray-smooth with its vllm extra, or use engine=transformers."
+            )
+        return "vllm"
+    return "vllm" if settings.name == "auto" and installed and served else "transformers"
+
+
+def check_ranks(taps: Sequence[Tap], ranks: int) -> None:
+    """Refuse a tensor-parallel size that cannot cut the heads and the MLP evenly."""
+    for tap in sorted(taps, key=lambda tap: tap.shards is None):
+        if not _divides(tap, ranks):
+            kind = "attention" if tap.name.endswith(".q") else "KV"
+            what = (
+                f"{tap.shards} {kind} heads"
+                if tap.shards
+                else f"{tap.width} channels of {tap.name}"
+            )
+            sizes = [n for n in range(1, 65) if all(_divides(other, n) for other in taps)]
+            raise SmoothError(
+                f"engine.tensor_parallel_size={ranks} does not divide the model's {what}. "
+                f"Use one of: {', '.join(map(str, sizes))}."
+            )
+
+
+def _divides(tap: Tap, ranks: int) -> bool:
+    if tap.shards is None:
+        return tap.width % ranks == 0
+    may_repeat = not tap.name.endswith(".q")
+    return tap.shards % ranks == 0 or (may_repeat and ranks % tap.shards == 0)

@@ -1,0 +1,147 @@
+"""Runs the user's batches through a module, for statistics and for the gate's inputs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ray_smooth.engines.hooks import attach
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.site import Layer, Tap
+from ray_smooth.stats.merge import Totals
+from ray_smooth.stats.recorder import Recorder, Sampling
+from ray_smooth.stats.rows import Sample
+from ray_smooth.stats.table import Stats
+
+Batch = Tensor | Mapping[str, Any]
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_MASKS = {"source": "attention_mask", "target": "decoder_attention_mask"}
+
+
+@dataclass(frozen=True)
+class Observation:
+    stats: Stats
+    samples: dict[str, Sample]
+    calls: dict[Layer, Call]  # each layer's arguments for the first batch
+
+
+@torch.no_grad()
+def observe(
+    module: nn.Module,
+    batches: Iterable[Batch],
+    taps: Sequence[Tap],
+    layers: Iterable[Layer],
+    sampling: Sampling,
+) -> Observation:
+    device = next(module.parameters()).device
+    # Only the module knows how it lays its tokens out, so each tap counts its own.
+    apart = {tap.name: replace(tap, stream=tap.name) for tap in taps}
+    recorder = Recorder(list(apart.values()), 1, device, sampling, {})
+    calls: dict[Layer, Call] = {}
+    batch: Batch | None = None
+    seen = dict.fromkeys(apart, 0)
+
+    def feed(tap: Tap, x: Tensor) -> None:
+        x_TC = x.reshape(-1, tap.width).to(device)
+        positions_T, lengths = torch.arange(1, len(x_TC) + 1, device=device), []
+        mask_BT = _mask(module, batch, tap.stream)
+        if mask_BT is not None and mask_BT.numel() == len(x_TC):
+            mask_BT = mask_BT.to(device)
+            x_TC, positions_T = x_TC[mask_BT.flatten()], (mask_BT.cumsum(1) - 1)[mask_BT]
+            lengths = [length for length in mask_BT.sum(1).tolist() if length]
+        serial_T = torch.arange(len(x_TC), device=device) + seen[tap.name]
+        seen[tap.name] += len(x_TC)
+        recorder.step(tap.name, serial_T, positions_T, lengths)
+        recorder.feed(apart[tap.name], x_TC)
+
+    def keep_call(
+        layer: Layer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        calls.setdefault(layer, (args, dict(kwargs)))
+
+    def find(layer: Layer, relative: str) -> nn.Module:
+        return module.get_submodule(layer.name).get_submodule(relative)
+
+    with attach(find, taps, feed), ExitStack() as hooks:
+        for layer in layers:
+            hook = partial(keep_call, layer)
+            hooks.enter_context(find(layer, "").register_forward_pre_hook(hook, with_kwargs=True))
+        for batch in batches:
+            _run(module, batch, device)
+    if batch is None:
+        raise SmoothError("batches is empty. Give at least one batch to calibrate on.")
+    partial_result, samples = recorder.finish()
+    totals = Totals(list(apart.values()), 1, 0.0)
+    totals.add(0, 0, partial_result)
+    return Observation(totals.result(), samples, calls)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Turn dropout off, and fairseq's fused attention, which bypasses the projections' modules."""
+    modes = {part: part.training for part in module.modules()}
+    fused = {
+        part: part.onnx_trace
+        for part in modes
+        if hasattr(part, "onnx_trace") and hasattr(part, "q_proj")
+    }
+    module.eval()
+    try:
+        for part in fused:
+            setattr(part, "onnx_trace", True)  # noqa: B010
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+        for part, value in fused.items():
+            setattr(part, "onnx_trace", value)  # noqa: B010
+
+
+def _is_transformers(module: nn.Module) -> bool:
+    return hasattr(getattr(module, "config", None), "model_type")
+
+
+def _run(module: nn.Module, batch: Batch, device: torch.device) -> None:
+    if not isinstance(batch, Tensor | Mapping):
+        raise SmoothError(
+            "A batch must be a tensor of token ids or a dict of keyword arguments, "
+            f"not a {type(batch).__name__}."
+        )
+    arguments = _arguments(module, batch)
+    moved = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in arguments.items()}
+    if isinstance(batch, Tensor) and not arguments:
+        module(batch.to(device))
+    else:
+        module(**moved)
+
+
+def _arguments(module: Any, batch: Batch | None) -> dict[str, Any]:
+    if not _is_transformers(module):
+        return dict(batch) if isinstance(batch, Mapping) else {}
+    arguments = (
+        dict(batch) if isinstance(batch, Mapping) else {"input_ids": torch.atleast_2d(batch)}
+    )
+    targets = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
+    if module.config.is_encoder_decoder and not any(name in arguments for name in targets):
+        arguments["decoder_input_ids"] = arguments.get("input_ids")
+        arguments["decoder_attention_mask"] = arguments.get("attention_mask")
+    return arguments | {"use_cache": False}
+
+
+def _mask(module: nn.Module, batch: Batch | None, stream: str) -> Tensor | None:
+    """Which tokens are real, where the module follows transformers' conventions."""
+    if not _is_transformers(module):
+        return None
+    arguments = _arguments(module, batch)
+    given: Tensor | None = arguments.get(_MASKS[stream])
+    if given is not None:
+        return given.bool() if given.dim() == 2 else None
+    if stream == "target" and (labels := arguments.get("labels")) is not None:
+        return torch.as_tensor(labels != -100)
+    ids = arguments.get("input_ids" if stream == "source" else "decoder_input_ids")
+    return None if ids is None else torch.ones_like(ids, dtype=torch.bool)

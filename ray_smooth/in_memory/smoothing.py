@@ -1,0 +1,128 @@
+"""Plans, searches and checks first, and changes the module only when every layer has passed."""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ray_smooth.checkpoint.fold import Edit, all_finite, edits_by_tensor, fold, require_finite
+from ray_smooth.config import compose
+from ray_smooth.errors import GateError, SmoothError
+from ray_smooth.in_memory.observe import Batch, Call, evaluating, observe
+from ray_smooth.in_memory.recognize import layout_of
+from ray_smooth.plan.policy import make_plan
+from ray_smooth.plan.site import Layer, Tap
+from ray_smooth.quality import gate
+from ray_smooth.rules import SmoothQuantConfig
+from ray_smooth.search.choose import scheme_of, search_steps
+from ray_smooth.search.inputs import Evidence
+from ray_smooth.stats.recorder import FIRST_ROWS, Sampling
+from ray_smooth.stats.rows import Sample
+
+log = logging.getLogger(__name__)
+
+_SETTINGS = ("quant", "search", "smooth", "seed", "calibrate.rows")
+
+
+def smooth_module(
+    module: nn.Module,
+    batches: Iterable[Batch],
+    config: SmoothQuantConfig | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Tensor]:
+    """Smooth a torch module in place, and return the scales by site. On failure it is unchanged.
+
+    A batch is a tensor of token ids or a dict of the module's keyword arguments. `settings` takes
+    the command line's `quant`, `search`, `seed` and `calibrate.rows` keys.
+    """
+    for key in settings or {}:
+        if key not in _SETTINGS and key.partition(".")[0] not in _SETTINGS:
+            raise SmoothError(
+                f"smooth_module has no setting {key}. It takes {', '.join(_SETTINGS)}."
+            )
+    options = compose(settings or {}, config)
+    layout = layout_of(module, options.smooth.architecture)
+    kv_cache = options.quant.kv_cache is not None
+    plan = make_plan(layout, options.smooth, groups=options.calibrate.groups, kv_cache=kv_cache)
+    for warning in plan.warnings:
+        log.warning(warning)
+    tensors = dict(module.named_parameters(remove_duplicate=False))
+    layers = plan.by_layer()
+    edits = {layer: edits_by_tensor(step.site for step in steps) for layer, steps in layers.items()}
+    _check_tensors(tensors, [name for some in edits.values() for name in some])
+
+    needed = {name for step in plan.steps for name in step.site.taps}
+    taps = {tap.name: tap for tap in plan.taps if tap.name in needed}
+    sampling = Sampling(FIRST_ROWS, options.calibrate.rows, options.seed)
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    scales: dict[str, Tensor] = {}
+    with evaluating(module), torch.no_grad():
+        seen = observe(module, batches, list(taps.values()), layers, sampling)
+
+        def rows(tap: Tap, limit: int) -> Sample:
+            return Sample(seen.samples[tap.name].first_RC, seen.samples[tap.name].later_RC[:limit])
+
+        for layer, steps in layers.items():
+            device = tensors[next(iter(edits[layer]))].device
+            evidence = Evidence(taps, seen.stats, rows, tensors.__getitem__, device)
+            for outcome in search_steps(
+                steps, evidence, shapes, options.search, scheme_of(options.quant)
+            ):
+                scales[outcome.site] = torch.from_numpy(outcome.scale)
+            _check_layer(
+                module.get_submodule(layer.name), layer, seen.calls[layer], edits[layer], scales
+            )
+        for some in edits.values():
+            for name, changes in some.items():
+                tensors[name].copy_(fold(tensors[name], changes, scales))
+    return scales
+
+
+def _check_tensors(tensors: Mapping[str, Tensor], changed: Sequence[str]) -> None:
+    users = Counter(tensor.data_ptr() for tensor in tensors.values())
+    for name in changed:
+        if tensors[name].is_meta or not tensors[name].is_floating_point():
+            raise SmoothError(
+                f"{name} is offloaded or quantized. Load the plain model, or use smooth()."
+            )
+        if users[tensors[name].data_ptr()] > 1:
+            raise SmoothError(
+                f"{name} is shared with another module, which a fold would break. Exclude it."
+            )
+    for name, tensor in tensors.items():
+        if not tensor.is_meta:
+            require_finite(name, tensor.detach())
+
+
+def _check_layer(
+    original: nn.Module,
+    layer: Layer,
+    call: Call,
+    edits: Mapping[str, Sequence[Edit]],
+    scales: Mapping[str, Tensor],
+) -> None:
+    def run(dtype: torch.dtype) -> tuple[gate.Outputs, gate.Outputs]:
+        twin = copy.deepcopy(original).to(dtype)
+
+        def outputs() -> gate.Outputs:
+            args, kwargs = tree_map_only(
+                Tensor, lambda x: x.to(dtype, copy=True) if x.is_floating_point() else x, call
+            )
+            return gate.observe(twin, layer.outputs, lambda: twin(*args, **kwargs))
+
+        before = outputs()
+        for name, changes in edits.items():
+            relative = name.removeprefix(f"{layer.name}.")
+            tensor = twin.get_parameter(relative)
+            tensor.copy_(fold(tensor, changes, scales, dtype))
+            if not all_finite(tensor.to(original.get_parameter(relative).dtype)):
+                raise GateError(f"The gate failed: the smoothed {name} holds a NaN or an infinity.")
+        return before, outputs()
+
+    gate.check(layer.name, run)

@@ -1,0 +1,66 @@
+"""Everything that an architecture offers in one model, before the user's rules choose from it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.blocks import Architecture
+from ray_smooth.plan.site import Site, Tap, Unfit
+from ray_smooth.plan.wiring import Shapes, Wiring
+
+# Checkpoints, transformers and vLLM each nest a wrapped language model in their own way.
+_WRAPPED = (
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "model.text_model.",
+    "text_model.",
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    taps: tuple[Tap, ...]
+    sites: tuple[Site | Unfit, ...]
+    modules: frozenset[str]
+    prefix: str  # in front of each stack, in this model's names
+    base: str  # the prefix that transformers gives the base model
+
+
+def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
+    """Wire every layer that the config counts. Further layers in `shapes` are left alone."""
+    prefix = find_prefix(shapes, architecture.stacks[0].path, architecture.prefix)
+    taps: list[Tap] = []
+    sites: list[Site | Unfit] = []
+    for stack in architecture.stacks:
+        for index in range(getattr(config, stack.depth)):
+            name = f"{prefix}{stack.path}.{index}"
+            wiring = Wiring(
+                name, stack, index, stack.blocks(config, index), shapes, architecture.vllm
+            )
+            taps += wiring.taps.values()
+            sites += wiring.sites
+    for name, count in Counter(site.name for site in sites).items():
+        if count > 1:
+            raise SmoothError(f"The architecture declares {name} twice. Rename one applier.")
+    return Layout(
+        tuple(taps), tuple(sites), module_names(shapes), prefix, f"{architecture.prefix}."
+    )
+
+
+def module_names(tensors: Iterable[str]) -> frozenset[str]:
+    return frozenset(name.rpartition(".")[0] or name for name in tensors)
+
+
+def find_prefix(names: Collection[str], path: str, base: str) -> str:
+    """What stands before the stack at `path` in these tensor or module names."""
+    for prefix in (*_WRAPPED, f"{base}.", "model.", ""):
+        first = f"{prefix}{path}.0."
+        if any(name.startswith(first) for name in names):
+            return prefix
+    raise SmoothError(
+        f"The model has no layers under {base}.{path}, where its architecture puts them. "
+        f"Its names look like {', '.join(sorted(names)[:3])}."
+    )

@@ -1,0 +1,147 @@
+"""The user's rules decide which sites run, in which order and how strongly."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ray_smooth.errors import SmoothError, nearest
+from ray_smooth.plan.layout import Layout
+from ray_smooth.plan.patterns import Patterns
+from ray_smooth.plan.site import APPLIERS, Layer, Site, Tap, Unfit
+from ray_smooth.rules import Alpha, SmoothQuantConfig
+
+
+@dataclass(frozen=True)
+class Step:
+    """A site that will be smoothed."""
+
+    site: Site
+    alpha: float | None  # None leaves it to the search
+    applier_rule: str
+    alpha_rule: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    taps: tuple[Tap, ...]
+    steps: tuple[Step, ...]  # in the order in which they apply
+    skipped: tuple[Unfit, ...]
+    warnings: tuple[str, ...]
+
+    def by_layer(self) -> dict[Layer, list[Step]]:
+        layers: dict[Layer, list[Step]] = {}
+        for step in self.steps:
+            layers.setdefault(step.site.layer, []).append(step)
+        return layers
+
+
+def make_plan(
+    layout: Layout,
+    rules: SmoothQuantConfig,
+    *,
+    groups: Collection[str],
+    kv_cache: bool,
+    saved_taps: Collection[str] | None = None,
+) -> Plan:
+    """Apply the rules. `groups` are the kinds of tap to hook; `saved_taps` limits them further."""
+    policy = _Policy(layout, rules, kv_cache)
+    warnings = policy.check()
+    unobserved = {}
+    for tap in layout.taps:
+        if saved_taps is not None and tap.name not in saved_taps:
+            unobserved[tap.name] = "the saved statistics lack its tap"
+        elif tap.group not in groups:
+            unobserved[tap.name] = f"calibrate.{tap.group} is off"
+        elif reason := policy.why_unobserved(tap):
+            unobserved[tap.name] = reason
+
+    ranked: dict[Layer, list[tuple[int, Step]]] = {}
+    skipped = []
+    for site in layout.sites:
+        if isinstance(site, Unfit):
+            skipped.append(site)
+            continue
+        choice = policy.choose(site)
+        missing = [unobserved[tap] for tap in site.taps if tap in unobserved]
+        if isinstance(choice, str) or missing:
+            reason = choice if isinstance(choice, str) else f"no statistics: {missing[0]}"
+            skipped.append(Unfit(site.name, site.applier, site.layer, reason))
+        else:
+            ranked.setdefault(site.layer, []).append(choice)
+    steps = [step for layer in ranked.values() for _, step in sorted(layer, key=lambda c: c[0])]
+    if not steps:
+        counts = Counter((site.applier, site.reason) for site in skipped)
+        reasons = "".join(f"\n  {n} x {applier}: {why}" for (applier, why), n in counts.items())
+        raise SmoothError(f"These settings leave no site to smooth. Skipped:{reasons}")
+    taps = tuple(tap for tap in layout.taps if tap.name not in unobserved)
+    return Plan(taps, tuple(steps), tuple(skipped), tuple(warnings))
+
+
+class _Policy:
+    def __init__(self, layout: Layout, rules: SmoothQuantConfig, kv_cache: bool) -> None:
+        self.rules, self.kv_cache = rules, kv_cache
+        self.patterns = Patterns(layout)
+        self.appliers = list(dict.fromkeys([*APPLIERS, *(site.applier for site in layout.sites)]))
+
+    def check(self) -> list[str]:
+        """Refuse unknown appliers and patterns that match nothing. Returns the warnings."""
+        for field, name in self.rules._named_appliers():
+            if name not in self.appliers:
+                raise SmoothError(
+                    f"smooth.{field} names the unknown applier {name!r}. "
+                    f"Nearest: {nearest(name, self.appliers)}. All: {', '.join(self.appliers)}."
+                )
+        complaints = [
+            f"smooth.{field}: {complaint}"
+            for field, pattern in self.rules._patterns()
+            if (complaint := self.patterns.complaint(pattern))
+        ]
+        if complaints and self.rules.unmatched == "error":
+            hint = "For a config that several models share, set smooth.unmatched=warn."
+            raise SmoothError("\n".join([*complaints, hint]))
+        return complaints
+
+    def why_unobserved(self, tap: Tap) -> str | None:
+        rules, first = self.rules, self.patterns.first
+        if pattern := first(rules.observe_exclude, tap.readers):
+            return f"observe_exclude has {pattern!r}"
+        if rules.observe_include is not None and not first(rules.observe_include, tap.readers):
+            return "outside observe_include"
+        return None
+
+    def choose(self, site: Site) -> tuple[int, Step] | str:
+        """The site's place in its layer's order and its step, or why it is skipped."""
+        rules, first = self.rules, self.patterns.first
+        sinks = tuple(part.module for part in site.sinks)
+        if pattern := first(rules.exclude, tuple(part.module for part in site.slices)):
+            return f"exclude has {pattern!r}"
+        if rules.include is not None and not first(rules.include, sinks):
+            return "outside include"
+
+        alpha, alpha_rule = _alpha_for(rules.alpha, site.applier), "alpha"
+        listed, rule = None, "default"
+        for entry in rules.per_module:
+            if first((entry.match,), sinks):
+                source = f"per_module[{entry.match!r}]"
+                if entry.appliers is not None:
+                    listed, rule = entry.appliers, source
+                if (value := _alpha_for(entry.alpha, site.applier)) is not None:
+                    alpha, alpha_rule = value, source
+
+        if listed is not None:
+            if site.applier not in listed:
+                return f"not listed in {rule}"
+        elif site.applier in rules.skip_appliers:
+            return "listed in skip_appliers"
+        elif rules.only_appliers is not None:
+            if site.applier not in rules.only_appliers:
+                return "not listed in only_appliers"
+            rule = "only_appliers"
+        elif site.on_logits and not self.kv_cache:
+            return "it helps only a quantized KV cache, and the scheme has none"
+        pinned = alpha if isinstance(alpha, float) else None
+        return (listed or self.appliers).index(site.applier), Step(site, pinned, rule, alpha_rule)
+
+
+def _alpha_for(alpha: Alpha | None, applier: str) -> float | str | None:
+    return alpha.get(applier) if isinstance(alpha, dict) else alpha

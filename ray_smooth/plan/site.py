@@ -1,0 +1,128 @@
+"""Sites and taps: the values that every later stage works from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+APPLIERS = ("ln_to_qkv", "qk", "vo", "ln_to_mlp", "down", "relu_bridge")
+
+
+@dataclass(frozen=True)
+class Span:
+    """Positions along an axis: `blocks` runs of `size`, the first at `start`, `stride` apart."""
+
+    start: int
+    size: int
+    blocks: int = 1
+    stride: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.size * self.blocks
+
+    @property
+    def end(self) -> int:
+        return self.start + (self.blocks - 1) * self.stride + self.size
+
+
+@dataclass(frozen=True)
+class Rope:
+    """RoPE on the first `size` channels of a head. It pairs their halves, or neighbours."""
+
+    size: int
+    neighbours: bool = False
+
+
+@dataclass(frozen=True)
+class Ties:
+    """Channels that share a scale: the heads within each of `groups`, and each RoPE pair."""
+
+    groups: int
+    head_dim: int
+    rope: Rope | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One block of a stack, which is the unit that the gate checks."""
+
+    name: str  # as the checkpoint spells it
+    stack: str
+    index: int
+    outputs: tuple[str, ...]  # the submodules whose outputs the gate compares
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The channels of one tensor that a site scales."""
+
+    module: str
+    tensor: str
+    axis: int | None  # counted from the end; None flattens a norm's weight or a bias
+    span: Span
+    offset: float = 0.0  # the module applies `offset + tensor`
+    scored: bool = True  # False for a sink that stays unquantized
+
+
+@dataclass(frozen=True)
+class Site:
+    """One place to fold a scale in: sources are divided by it and sinks are multiplied."""
+
+    name: str
+    applier: str
+    layer: Layer
+    sources: tuple[Slice, ...]
+    sinks: tuple[Slice, ...]
+    taps: tuple[str, ...]  # what the sinks read, or q and k
+    ties: Ties | None = None
+
+    @property
+    def slices(self) -> tuple[Slice, ...]:
+        return self.sources + self.sinks
+
+    @property
+    def on_logits(self) -> bool:
+        """Whether the two sides meet in attention logits, not in a linear layer."""
+        return len(self.taps) == 2
+
+    @property
+    def from_norm(self) -> bool:
+        return self.sources[0].axis is None
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """An applier that would not be exact in a block, and why."""
+
+    name: str
+    applier: str
+    layer: Layer
+    reason: str
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where an engine finds an activation, relative to its layer."""
+
+    module: str
+    point: Literal["input", "output", "q", "k", "v"]  # q, k, v: as the attention kernel gets them
+    span: Span | None = None
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One activation to observe."""
+
+    name: str
+    group: Literal["norms", "attention", "down"]  # the `calibrate` switch that governs it
+    layer: Layer
+    width: int
+    readers: tuple[str, ...]
+    shards: int | None  # the most parts that tensor parallelism cuts it into; None: one a rank
+    stream: str  # whose tokens it sees: "source", or a decoder's "target"
+    address: Address
+    vllm: Address | None
+    head_dim: int | None = None
+
+    def replication(self, ranks: int) -> int:
+        """How many neighbouring ranks hold the same channels."""
+        return ranks // min(ranks, self.shards or ranks)

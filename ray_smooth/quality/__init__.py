@@ -1,0 +1,1 @@
+"""Proof that the smoothed model computes what the original does."""

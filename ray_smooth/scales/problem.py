@@ -1,0 +1,57 @@
+"""What is known about a batch of sites of one shape."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ray_smooth.plan.site import Ties
+
+
+@dataclass(frozen=True)
+class Rows:
+    values_BRC: Tensor
+    weights_BR: Tensor  # how much each row counts
+
+
+@dataclass(frozen=True)
+class Problem:
+    fit: Rows  # for the solver
+    probe: Rows  # for judging candidates
+    absmax_BC: Tensor  # over all calibration tokens: the static range
+    magnitude_BC: Tensor  # absmax after clipping, or its EMA: what the formulas use
+    later_absmax_BC: Tensor  # without first tokens
+    mean_square_BC: Tensor  # over all tokens, weighted as the rows are
+    tokens_B: Tensor
+    weights_BOC: Tensor  # the quantized sinks, stacked
+    source_BCI: Tensor | None  # the source's rows, where they share a quantization step
+    ties: Ties | None
+
+    def spikes(self) -> Tensor:
+        """Each channel's largest value occurred once at least, although a sample will miss it."""
+        return floor(torch.minimum(self.later_absmax_BC, self.magnitude_BC), 0.1)
+
+
+def median(values_BC: Tensor) -> Tensor:
+    """Of the live channels, or 1 if there are none."""
+    live = values_BC.masked_fill(values_BC <= 0, torch.nan)
+    return live.nanmedian(-1, keepdim=True).values.nan_to_num(1.0)
+
+
+def floor(values_BC: Tensor, share: float) -> Tensor:
+    """Lift dead channels and zero columns, which would make every scale NaN."""
+    return torch.maximum(values_BC, share * median(values_BC))
+
+
+def first_token_weight(
+    first_energy: Tensor, later_energy: Tensor, natural: float, feeds_attention: bool
+) -> Tensor:
+    """How much all first tokens count, where all later tokens together count 1.
+
+    Every later token attends to the first one's keys and values, so it matters far beyond its
+    share there. Elsewhere it may be a thousand times larger than the rest without mattering more,
+    since the next norm scales its errors down with it.
+    """
+    if feeds_attention:
+        return torch.full_like(later_energy, 0.25)
+    return (0.5 * later_energy / first_energy).nan_to_num(natural).clamp(max=natural)

@@ -1,0 +1,144 @@
+"""Finds every channel's scale at once, by minimizing a model of the rounding noise.
+
+docs/search.md gives the model. It is a sum of terms of one form, and convex in log s.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ray_smooth.scales.channels import expand, grouped, pool, ungrouped
+from ray_smooth.scales.formulas import by_alpha, magnitudes
+from ray_smooth.scales.limits import normalize
+from ray_smooth.scales.problem import Problem, floor, median
+from ray_smooth.scales.quantizers import Scheme
+
+_STEPS = 24
+_P_ROWS = 6  # many maxima are averaged, and a soft one carries over to other text better
+_P_SINGLE = 16  # one maximum sets the step for everything
+_HEADROOM = 1.5
+_SHRINK = 0.9
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class _Noise:
+    """(The sum of squared steps) x (the energy that their noise meets), within each group.
+
+    The rounded values are multiplied by s^sign, and the other side is divided by it.
+    """
+
+    top_BC: Tensor
+    powers_BGRc: Tensor  # (magnitude / top)^p
+    weights_BR: Tensor
+    through_BC: Tensor
+    sign: int
+    p: int
+    group: int | None
+    rare_BC: Tensor | None = None  # squared steps of rows that the sample lacks
+
+    def pulls(self, scale_BC: Tensor) -> tuple[Tensor, Tensor]:
+        """The positive and the negative part of the gradient in log s."""
+        factor_BC = scale_BC if self.sign > 0 else scale_BC.reciprocal()
+        top_BGc = grouped(self.top_BC * factor_BC, self.group)
+        largest = top_BGc.amax(-1, keepdim=True)
+        powers_BGc = (top_BGc / largest).pow(self.p)
+        sums_BGR = (powers_BGc[..., None, :] @ self.powers_BGRc.mT)[..., 0, :].clamp(min=_TINY)
+        slopes_BGR = self.weights_BR[:, None] * sums_BGR.pow(2 / self.p - 1)
+        steps_BGc = (slopes_BGR[..., None, :] @ self.powers_BGRc)[..., 0, :] * powers_BGc
+        steps_BGc *= largest.square()
+        squares_BC = factor_BC.square()
+        if self.rare_BC is not None:
+            steps_BGc += grouped(self.rare_BC * squares_BC, self.group)
+        through_BGc = grouped(self.through_BC / squares_BC, self.group)
+        width = scale_BC.shape[-1]
+        own = ungrouped(steps_BGc * through_BGc.sum(-1, keepdim=True), width)
+        other = ungrouped(through_BGc * steps_BGc.sum(-1, keepdim=True), width)
+        return (own, other) if self.sign > 0 else (other, own)
+
+
+def _noise(
+    sizes_BRC: Tensor, weights_BR: Tensor, through_BC: Tensor, sign: int, group: int | None
+) -> _Noise:
+    """It overwrites `sizes_BRC`."""
+    p = _P_ROWS if sizes_BRC.shape[1] > 1 else _P_SINGLE
+    top_BC = floor(sizes_BRC.amax(1), 0.1)
+    # The clamp keeps the powers clear of denormal numbers, which are slow on many CPUs.
+    powers_BRC = sizes_BRC.div_(top_BC[:, None]).clamp_(min=1e-24 ** (1 / p)).pow_(p)
+    powers_BGRc = grouped(powers_BRC, group).transpose(1, 2).contiguous()
+    return _Noise(top_BC, powers_BGRc, weights_BR, through_BC, sign, p, group)
+
+
+def solve(problem: Problem, scheme: Scheme) -> dict[str, Tensor]:
+    """Candidate scales, by name."""
+    columns_BC = floor(problem.weights_BOC.square().sum(1), 0.01)
+    energy_BC = floor(problem.mean_square_BC, 0.01)
+    activations = _activation_noise(problem, scheme, columns_BC)
+    weights = [_weight_noise(problem, scheme, energy_BC)]
+    if problem.source_BCI is not None:
+        weights.append(_source_noise(problem, problem.source_BCI, scheme, energy_BC * columns_BC))
+    start = by_alpha(
+        magnitudes(problem.absmax_BC, problem.ties),
+        magnitudes(weights[0].top_BC, problem.ties),
+        0.5,
+    )
+    scale = _descend([activations, *weights], start, problem)
+    if not scheme.static:
+        # The optimum fits the calibration text a little too well.
+        return {"solve": scale.pow(_SHRINK)}
+    # A spike can force a row's step so high that its other weights round to zero. Their error
+    # stops growing there, while the model's does not, so also try scales that spare weights less.
+    candidates = {"solve": scale}
+    for share in (0.1, 0.01):
+        lighter = [replace(term, through_BC=term.through_BC * share) for term in weights]
+        scale = candidates[f"solve, weights x{share}"] = _descend(
+            [activations, *lighter], scale, problem
+        )
+    return candidates
+
+
+def _descend(terms: list[_Noise], scale: Tensor, problem: Problem) -> Tensor:
+    rate = 1 / (max(term.p for term in terms) + 2)
+    for _ in range(_STEPS):
+        scale_BC = expand(scale, problem.ties, problem.absmax_BC.shape[-1])
+        positive, negative = (
+            pool(sum(parts[1:], parts[0]), problem.ties, "sum")
+            for parts in zip(*(term.pulls(scale_BC) for term in terms), strict=True)
+        )
+        scale = normalize(scale * (negative / positive).pow(rate))
+    return scale
+
+
+def _activation_noise(problem: Problem, scheme: Scheme, columns_BC: Tensor) -> _Noise:
+    if scheme.static:
+        # Other text overflows the channels that happened to stay small, so leave them room.
+        later_BC = floor(problem.later_absmax_BC, 0.1)
+        expected_BC = _HEADROOM * (later_BC * median(later_BC)).sqrt()
+        range_BRC = torch.maximum(problem.absmax_BC, expected_BC)[:, None]
+        return _noise(range_BRC, problem.fit.weights_BR.sum(1, keepdim=True), columns_BC, -1, None)
+    rows = problem.fit
+    noise = _noise(
+        rows.values_BRC.abs(), rows.weights_BR, columns_BC, -1, scheme.activations.columns
+    )
+    return replace(noise, rare_BC=problem.spikes().square() / problem.tokens_B[:, None])
+
+
+def _weight_noise(problem: Problem, scheme: Scheme, energy_BC: Tensor) -> _Noise:
+    sizes_BOC = problem.weights_BOC.abs()
+    rows_BO = torch.ones_like(sizes_BOC[..., 0])
+    if scheme.weights.rows != 1:
+        sizes_BOC = grouped(sizes_BOC.mT, scheme.weights.rows).amax(-1).mT
+        rows_BO = grouped(rows_BO, scheme.weights.rows).sum(-1)
+    return _noise(sizes_BOC, rows_BO, energy_BC, 1, scheme.weights.columns)
+
+
+def _source_noise(
+    problem: Problem, source_BCI: Tensor, scheme: Scheme, output_BC: Tensor
+) -> _Noise:
+    """A row that shrinks keeps its neighbours' step, and its channel gets noisier."""
+    width = output_BC.shape[-1]
+    sizes_BC = expand(source_BCI.abs().amax(-1), problem.ties, width)
+    squares_BC = expand(floor(source_BCI.square().mean(-1), 0.01), problem.ties, width)
+    once_BR = torch.ones_like(sizes_BC[:, :1])
+    return _noise(sizes_BC[:, None], once_BR, output_BC / squares_BC, -1, scheme.weights.rows)

@@ -1,0 +1,173 @@
+"""Accumulates one rank's statistics for one chunk. Only `finish` waits for the device."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.site import Tap
+from ray_smooth.stats import merge
+from ray_smooth.stats.rows import Sample
+from ray_smooth.stats.sampler import Sampler, row_keys
+
+FIRST_ROWS = 32  # rows of first tokens to keep, over the whole corpus
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What to keep from a chunk, beside the running vectors."""
+
+    first_rows: int = 0
+    later_rows: int = 0
+    seed: int = 0
+    fraction: float = 1.0  # the percentile to clip at
+    stride: int = 1
+
+
+@dataclass(frozen=True)
+class _Step:
+    tokens: int
+    first: Tensor  # the rows of first tokens
+    strided: Tensor | None  # the rows that count for the percentile
+
+
+class Recorder:
+    """An engine calls `step` before each forward pass, and its hooks call `feed`.
+
+    `lengths` holds the length of every sequence in the chunk, by stream, where they are known.
+    """
+
+    def __init__(
+        self,
+        taps: Sequence[Tap],
+        ranks: int,
+        device: torch.device,
+        sampling: Sampling,
+        lengths: Mapping[str, Sequence[int]],
+    ) -> None:
+        self._sampling, self._device, self._lengths = sampling, device, lengths
+        self._groups = merge.group_taps(taps, ranks)
+        self._buffers = {
+            group: torch.zeros(len(merge.VECTORS), len(members), group[0], device=device)
+            for group, members in self._groups.items()
+        }
+        self._vectors = {
+            tap.name: self._buffers[group][:, index].unbind()
+            for group, members in self._groups.items()
+            for index, tap in enumerate(members)
+        }
+        self._taps = {tap.name: tap for tap in taps}
+        self._counts = {tap.name: [0, 0] for tap in taps}
+        self._steps: dict[str, _Step] = {}
+        self._samplers: dict[str, Sampler] = {}
+        self._rows: dict[str, Tensor] = {}
+        self._largest: dict[str, Tensor] = {}
+        self._keep = {stream: self._tail(sizes) for stream, sizes in lengths.items()}
+
+    def step(self, stream: str, ids_T: Tensor, positions_T: Tensor, lengths: Sequence[int]) -> None:
+        """Announce whole sequences, laid end to end in any order."""
+        sampling = self._sampling
+        strided = None
+        if sampling.fraction < 1:
+            strided = _where(positions_T % sampling.stride == 0, self._strided(lengths))
+        self._steps[stream] = _Step(len(ids_T), _where(positions_T == 0, len(lengths)), strided)
+        if sampling.later_rows:
+            if stream not in self._samplers:
+                self._samplers[stream] = Sampler(
+                    sampling.first_rows, sampling.later_rows, self._device
+                )
+            keys_T = row_keys(ids_T, positions_T, len(lengths), sampling.seed)
+            self._samplers[stream].step(keys_T, positions_T == 0)
+
+    def feed(self, tap: Tap, x: Tensor) -> None:
+        vectors, step = self._vectors[tap.name], self._steps[tap.stream]
+        if x.numel() != step.tokens * len(vectors[0]):
+            raise SmoothError(
+                f"The tap {tap.name} expected {step.tokens} tokens of {len(vectors[0])} channels "
+                f"and got {tuple(x.shape)}. The architecture disagrees with the engine."
+            )
+        x_TC = x.reshape(step.tokens, -1)
+        if tap.stream in self._samplers:
+            self._rows[tap.name] = self._samplers[tap.stream].update(self._rows.get(tap.name), x_TC)
+        size_TC = x_TC.abs()
+        if step.strided is not None:
+            self._keep_largest(tap, size_TC.index_select(0, step.strided))
+        if len(step.first):
+            first_TC = size_TC.index_select(0, step.first)
+            _accumulate(first_TC, vectors[merge.FIRST_MAX], vectors[merge.FIRST_SQUARES])
+            size_TC.index_fill_(0, step.first, 0)
+        _accumulate(size_TC, vectors[merge.LATER_MAX], vectors[merge.LATER_SQUARES])
+        self._counts[tap.name][0] += step.tokens
+        self._counts[tap.name][1] += len(step.first)
+
+    def finish(self) -> tuple[merge.Partial, dict[str, Sample]]:
+        for name, (tokens, _) in self._counts.items():
+            if not tokens:
+                raise SmoothError(
+                    f"The tap {name} never fired: the model does not run that module."
+                )
+            expected = sum(self._lengths.get(self._taps[name].stream, [tokens]))
+            if tokens != expected:
+                raise SmoothError(f"The tap {name} saw {tokens} tokens of a chunk of {expected}.")
+        for buffer in self._buffers.values():
+            buffer[merge.CLIPPED] = torch.maximum(buffer[merge.FIRST_MAX], buffer[merge.LATER_MAX])
+        for name, largest in self._largest.items():
+            self._vectors[name][merge.CLIPPED].copy_(largest.amin(0))
+        vectors = {group: buffer.cpu().numpy() for group, buffer in self._buffers.items()}
+        self._require_finite(vectors)
+        counts = {
+            group: np.array([self._counts[tap.name] for tap in members])
+            for group, members in self._groups.items()
+        }
+        filled = {stream: sampler.filled() for stream, sampler in self._samplers.items()}
+        samples = {}
+        for name, rows_RC in self._rows.items():
+            first, later = filled[self._taps[name].stream]
+            rows_RC, start = rows_RC.cpu(), self._sampling.first_rows
+            samples[name] = Sample(rows_RC[:first].clone(), rows_RC[start : start + later])
+        return merge.Partial(vectors, counts), samples
+
+    def _strided(self, lengths: Sequence[int]) -> int:
+        return sum(-(-length // self._sampling.stride) for length in lengths)
+
+    def _tail(self, lengths: Sequence[int]) -> int:
+        """The percentile, by nearest rank, is the smallest of this many largest values."""
+        count = self._strided(lengths)
+        return count - max(math.ceil(round(self._sampling.fraction * count, 6)), 1) + 1
+
+    def _keep_largest(self, tap: Tap, size_TC: Tensor) -> None:
+        if tap.name in self._largest:
+            size_TC = torch.cat([self._largest[tap.name], size_TC])
+        keep = min(self._keep[tap.stream], len(size_TC))
+        self._largest[tap.name] = size_TC.topk(keep, 0, sorted=False).values
+
+    def _require_finite(self, vectors: Mapping[merge.Group, np.ndarray]) -> None:
+        broken = {
+            members[index].name
+            for group, members in self._groups.items()
+            for index in np.flatnonzero(~np.isfinite(vectors[group]).all((0, 2)))
+        }
+        if broken:
+            raise NonFiniteActivation(
+                f"The activation {next(name for name in self._taps if name in broken)} is not "
+                "finite. If the model overflows in float16, set engine.dtype=bfloat16 or float32."
+            )
+
+
+class NonFiniteActivation(SmoothError):
+    """The caller should look for a damaged weight before it reports this."""
+
+
+def _where(mask_T: Tensor, count: int) -> Tensor:
+    """`nonzero` for a known count, which spares the wait for the device."""
+    return (~mask_T).to(torch.uint8).argsort(stable=True)[:count]
+
+
+def _accumulate(size_TC: Tensor, top_C: Tensor, squares_C: Tensor) -> None:
+    """Add magnitudes to the running vectors. It may overwrite `size_TC`."""
+    torch.maximum(top_C, size_TC.amax(0), out=top_C)
+    squares_C += size_TC.float().square_().sum(0)
