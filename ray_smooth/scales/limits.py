@@ -22,6 +22,11 @@ def factor_range(
     return low_C.clamp(1 / _WIDEST, 1), high_C.clamp(1, _WIDEST)
 
 
+def least_gain(dtype: torch.dtype, snapped: bool) -> float:
+    """How near to 0 a norm's `1 + w` may come. It loses bits there, which `snap` can offset."""
+    return 1 / 32 if snapped else max(1 / 32, 64 * torch.finfo(dtype).eps)
+
+
 def constrain(scale: Tensor, low: Tensor, high: Tensor, power_of_two: bool) -> Tensor:
     scale = normalize(scale).nan_to_num(1.0)
     if not power_of_two:

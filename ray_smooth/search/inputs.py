@@ -10,13 +10,10 @@ from torch import Tensor
 from ray_smooth.checkpoint.fold import edits_by_tensor, fold, require_finite
 from ray_smooth.plan.site import Site, Slice, Tap
 from ray_smooth.scales.channels import as_matrix, expand, pool
-from ray_smooth.scales.limits import factor_range
+from ray_smooth.scales.limits import factor_range, least_gain
 from ray_smooth.scales.problem import Problem, Rows, first_token_weight
 from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
-
-# `offset + weight` loses bits as it nears 0. Snapping hands the loss to the sinks; ties forbid it.
-_SMALLEST_SNAPPED, _SMALLEST_TIED = 1 / 32, 1 / 2
 
 
 @dataclass(frozen=True)
@@ -123,7 +120,7 @@ class Inputs:
         for part in site.slices:
             matrix = self.matrix(part)
             size_C = (matrix + part.offset if part.offset else matrix).abs().amax(0)
-            smallest = part.offset * (_SMALLEST_TIED if site.ties else _SMALLEST_SNAPPED)
+            smallest = part.offset * least_gain(self.dtypes[part.tensor], snapped=not site.ties)
             low, high = factor_range(size_C, self.dtypes[part.tensor], smallest)
             if part.tensor.endswith(".bias"):
                 low = torch.zeros_like(low)  # it matters only beside its weights, so it may flush

@@ -1,6 +1,8 @@
 """Accumulates one rank's statistics for one chunk. Only `finish` waits for the device."""
 
+import importlib.util
 import math
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +17,9 @@ from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.sampler import Sampler, row_keys
 
 FIRST_ROWS = 32  # rows of first tokens to keep, over the whole corpus
+
+# Triton builds its launcher with the machine's C compiler.
+_HAS_TRITON = bool(importlib.util.find_spec("triton") and any(map(shutil.which, ("gcc", "clang"))))
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class Sampling:
 @dataclass(frozen=True)
 class _Step:
     tokens: int
-    first: Tensor  # the rows of first tokens
+    first_T: Tensor  # marks first tokens
+    first: Tensor  # their rows
     strided: Tensor | None  # the rows that count for the percentile
 
 
@@ -74,14 +80,15 @@ class Recorder:
         strided = None
         if sampling.fraction < 1:
             strided = _where(positions_T % sampling.stride == 0, self._strided(lengths))
-        self._steps[stream] = _Step(len(ids_T), _where(positions_T == 0, len(lengths)), strided)
+        first_T = positions_T == 0
+        self._steps[stream] = _Step(len(ids_T), first_T, _where(first_T, len(lengths)), strided)
         if sampling.later_rows:
             if stream not in self._samplers:
                 self._samplers[stream] = Sampler(
                     sampling.first_rows, sampling.later_rows, self._device
                 )
             keys_T = row_keys(ids_T, positions_T, len(lengths), sampling.seed)
-            self._samplers[stream].step(keys_T, positions_T == 0)
+            self._samplers[stream].step(keys_T, first_T)
 
     def feed(self, tap: Tap, x: Tensor) -> None:
         vectors, step = self._vectors[tap.name], self._steps[tap.stream]
@@ -93,14 +100,12 @@ class Recorder:
         x_TC = x.reshape(step.tokens, -1)
         if tap.stream in self._samplers:
             self._rows[tap.name] = self._samplers[tap.stream].update(self._rows.get(tap.name), x_TC)
-        size_TC = x_TC.abs()
         if step.strided is not None:
-            self._keep_largest(tap, size_TC.index_select(0, step.strided))
+            self._keep_largest(tap, x_TC.index_select(0, step.strided).abs_())
         if len(step.first):
-            first_TC = size_TC.index_select(0, step.first)
-            _accumulate(first_TC, vectors[merge.FIRST_MAX], vectors[merge.FIRST_SQUARES])
-            size_TC.index_fill_(0, step.first, 0)
-        _accumulate(size_TC, vectors[merge.LATER_MAX], vectors[merge.LATER_SQUARES])
+            first = _columns(x_TC.index_select(0, step.first).abs_())
+            _add(*first, vectors[merge.FIRST_MAX], vectors[merge.FIRST_SQUARES])
+        _add(*_later_columns(x_TC, step), vectors[merge.LATER_MAX], vectors[merge.LATER_SQUARES])
         self._counts[tap.name][0] += step.tokens
         self._counts[tap.name][1] += len(step.first)
 
@@ -125,10 +130,10 @@ class Recorder:
         }
         filled = {stream: sampler.filled() for stream, sampler in self._samplers.items()}
         samples = {}
-        for name, rows_RC in self._rows.items():
-            first, later = filled[self._taps[name].stream]
-            rows_RC, start = rows_RC.cpu(), self._sampling.first_rows
-            samples[name] = Sample(rows_RC[:first].clone(), rows_RC[start : start + later])
+        while self._rows:
+            name, rows_RC = self._rows.popitem()
+            slots = filled[self._taps[name].stream]
+            samples[name] = Sample(*(rows_RC.index_select(0, some).cpu() for some in slots))
         return merge.Partial(vectors, counts), samples
 
     def _strided(self, lengths: Sequence[int]) -> int:
@@ -167,7 +172,21 @@ def _where(mask_T: Tensor, count: int) -> Tensor:
     return (~mask_T).to(torch.uint8).argsort(stable=True)[:count]
 
 
-def _accumulate(size_TC: Tensor, top_C: Tensor, squares_C: Tensor) -> None:
-    """Add magnitudes to the running vectors. It may overwrite `size_TC`."""
-    torch.maximum(top_C, size_TC.amax(0), out=top_C)
-    squares_C += size_TC.float().square_().sum(0)
+def _later_columns(x_TC: Tensor, step: _Step) -> tuple[Tensor, Tensor]:
+    if x_TC.is_cuda and _HAS_TRITON:
+        from ray_smooth.stats.fused import later_columns
+
+        return later_columns(x_TC, step.first_T)
+    return _columns(x_TC.abs().index_fill_(0, step.first, 0))
+
+
+def _columns(size_TC: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's maximum and sum of squares. It may overwrite `size_TC`."""
+    return size_TC.amax(0), size_TC.float().square_().sum(0)
+
+
+def _add(
+    top_C: Tensor, squares_C: Tensor, running_top_C: Tensor, running_squares_C: Tensor
+) -> None:
+    torch.maximum(running_top_C, top_C, out=running_top_C)
+    running_squares_C += squares_C

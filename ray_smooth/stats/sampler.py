@@ -28,29 +28,31 @@ class Sampler:
     """Keeps the `first` first tokens and the `later` other tokens that have the smallest keys."""
 
     def __init__(self, first: int, later: int, device: torch.device) -> None:
-        self.sizes = [first, later]
-        self._keys = torch.full((first + later,), _EMPTY, device=device)
+        self._spare = first + later  # the slot that takes the rows which lose
+        self._keys = torch.full((self._spare,), _EMPTY, device=device)
+        self._kinds = [(0, self._keys[:first]), (first, self._keys[first:])]
 
     def step(self, keys_T: Tensor, first_T: Tensor) -> None:
         """Decide, once for all taps, which slots this step's rows take over."""
-        kept, slots, rows = [], [], []
-        start = 0
-        for old, eligible_T in zip(self._keys.split(self.sizes), (first_T, ~first_T), strict=True):
-            merged = torch.cat([old, keys_T.masked_fill(~eligible_T, _EMPTY)])
-            keys, order = (part[: len(old)] for part in merged.sort(stable=True))
-            kept.append(keys)
-            slots.append(order.clamp(max=len(old) - 1) + start)
-            rows.append(order - len(old))
-            start += len(old)
-        self._keys, self._slots, row = torch.cat(kept), torch.cat(slots), torch.cat(rows)
-        self._new, self._rows = (row >= 0)[:, None], row.clamp(min=0)
+        rows, slots = [], []
+        for (start, kept), eligible_T in zip(self._kinds, (first_T, ~first_T), strict=True):
+            count = min(len(kept), len(keys_T))
+            # The best newcomer meets the worst holder, the second best the second worst, and so on.
+            new, row = (
+                x[:count] for x in keys_T.masked_fill(~eligible_T, _EMPTY).sort(stable=True)
+            )
+            old, slot = (x[:count] for x in kept.sort(descending=True, stable=True))
+            kept.index_copy_(0, slot, torch.minimum(new, old))
+            rows.append(row)
+            slots.append((slot + start).masked_fill(new >= old, self._spare))
+        self._rows, self._slots = torch.cat(rows), torch.cat(slots)
 
     def update(self, kept_RC: Tensor | None, x_TC: Tensor) -> Tensor:
-        new_RC = x_TC.index_select(0, self._rows)
         if kept_RC is None:
-            return new_RC
-        return torch.where(self._new, new_RC, kept_RC.index_select(0, self._slots))
+            kept_RC = x_TC.new_empty(self._spare + 1, x_TC.shape[1])
+        return kept_RC.index_copy_(0, self._slots, x_TC.index_select(0, self._rows))
 
-    def filled(self) -> list[int]:
-        """How many slots of each kind hold a row. This waits for the device."""
-        return [int((keys < _EMPTY).sum()) for keys in self._keys.split(self.sizes)]
+    def filled(self) -> list[Tensor]:
+        """For each kind, the slots that hold a row, in key order. This waits for the device."""
+        ordered = [(start, *kept.sort(stable=True)) for start, kept in self._kinds]
+        return [slots[keys < _EMPTY] + start for start, keys, slots in ordered]

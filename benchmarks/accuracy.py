@@ -1,0 +1,122 @@
+"""Compares ray-smooth's search modes, and llm-compressor, by KL divergence after int8."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Iterator
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.divergence import Judge, windows
+from ray_smooth import smooth
+from ray_smooth.actors.cluster import connect
+from ray_smooth.checkpoint.source import find_source
+from ray_smooth.config import compose
+from ray_smooth.hf import load_tokenizer, quiet
+from ray_smooth.job import prepare
+
+RIVAL = "llmcompressor==0.15.0"
+RIVAL_ALPHAS = (0.5, 0.6, 0.7, 0.8, 0.9)
+SCHEMES = ("int8_dynamic", "int8_static")
+MODES = {
+    "solve (default)": {},
+    "grid": {"search": "grid"},
+    "act_first": {"search": "act_first"},
+    "alpha 0.5": {"smooth.alpha": 0.5},
+    "alpha 0.8": {"smooth.alpha": 0.8},
+}
+
+Run = tuple[str, str, Path]  # a row's label, the scheme, and the checkpoint
+
+
+def ours(
+    model: Path, settings: dict[str, object], scratch: Path, modes: list[str]
+) -> Iterator[Run]:
+    with connect(None):
+        for mode in modes:
+            for scheme in SCHEMES:
+                chosen = settings | MODES[mode] | {"quant": scheme, "overwrite": True}
+                smooth(model, scratch / "ours", settings=chosen)
+                yield f"ray-smooth, {mode}", scheme, scratch / "ours" / "model"
+
+
+def rival(model: Path, ids_BT: torch.Tensor, scratch: Path, environment: Path) -> Iterator[Run]:
+    python = environment / "bin" / "python"
+    if not python.exists():
+        venv.create(environment, with_pip=True)
+    same_torch = f"torch=={version('torch').partition('+')[0]}"
+    subprocess.run(
+        [python, "-m", "pip", "install", "-q", same_torch, RIVAL], check=True, stdout=sys.stderr
+    )
+    runs = {
+        f"llm-compressor, alpha {alpha}{', with a down mapping' * down}": {
+            "alpha": alpha,
+            "down": down,
+            "folder": str(scratch / f"rival-{alpha}-{down}"),
+        }
+        for down in (False, True)
+        for alpha in RIVAL_ALPHAS
+    }
+    request = {"model": str(model), "input_ids": ids_BT.tolist(), "runs": list(runs.values())}
+    (scratch / "request.json").write_text(json.dumps(request))
+    script = Path(__file__).with_name("llm_compressor_smooth.py")
+    subprocess.run(
+        [python, script, scratch / "request.json"], check=True, stdout=sys.stderr, cwd=scratch
+    )
+    for label, run in runs.items():
+        yield from ((label, scheme, Path(str(run["folder"]))) for scheme in SCHEMES)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calibration", type=Path, help="plain text to calibrate on")
+    parser.add_argument("tests", type=Path, nargs="+", help="plain texts to evaluate on")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--no-rival", action="store_true", help="leave llm-compressor out")
+    parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
+    args = parser.parse_args()
+
+    source = find_source(args.model)
+    source.fetch_weights()
+    settings = {
+        "engine": "transformers",
+        "data.path": args.calibration,
+        "data.samples": 16,
+        "data.length": 512,
+    }
+    corpus = prepare(compose(settings), source).corpus
+    assert corpus
+    ids_BT = torch.from_numpy(
+        np.stack([ids for c in corpus.chunks for ids in c.streams["source"]])
+    ).long()
+    tokenizer = load_tokenizer(source.folder)
+    texts = {path.name: windows(tokenizer, path, 8, 512) for path in args.tests}
+
+    with tempfile.TemporaryDirectory() as folder, quiet():
+        judge, scratch = Judge(source.folder, ids_BT, texts), Path(folder)
+        columns = [f"{scheme}, {name}" for scheme in SCHEMES for name in texts]
+        print(f"| scales | {' | '.join(columns)} |\n{'| --- ' * (len(columns) + 1)}|")
+        groups = [
+            iter([("none", scheme, source.folder) for scheme in SCHEMES]),
+            ours(source.folder, settings, scratch, args.modes),
+        ]
+        if not args.no_rival:
+            groups.append(rival(source.folder, ids_BT, scratch, args.rival_env.absolute()))
+        cells: list[float] = []
+        for label, scheme, checkpoint in chain(*groups):
+            cells += judge(checkpoint, static=scheme == "int8_static").values()
+            if len(cells) == len(columns):
+                print(f"| {label} | {' | '.join(f'{cell:.4f}' for cell in cells)} |", flush=True)
+                cells = []
+
+
+if __name__ == "__main__":
+    main()

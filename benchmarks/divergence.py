@@ -1,0 +1,80 @@
+"""KL divergence after round-to-nearest int8, written without any of ray-smooth's own maths."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+
+def windows(tokenizer: Any, path: Path, count: int, length: int) -> Tensor:
+    ids = torch.tensor(
+        tokenizer(path.read_text(), add_special_tokens=False, verbose=False).input_ids
+    )
+    starts = torch.linspace(0, len(ids) - length, count).long()
+    return torch.stack([ids[start : start + length] for start in starts])
+
+
+class Judge:
+    """Compares quantized checkpoints with the original model, all in float32."""
+
+    def __init__(self, original: Path, calibration_BT: Tensor, texts: Mapping[str, Tensor]) -> None:
+        self._calibration_BT, self._texts = calibration_BT, texts
+        model = _load(original)
+        self._expected = {
+            name: [_predict(model, ids) for ids in text] for name, text in texts.items()
+        }
+
+    def __call__(self, folder: Path, static: bool) -> dict[str, float]:
+        model = _load(folder)
+        linears = [m for m in model.base_model.modules() if isinstance(m, nn.Linear | Conv1D)]
+        ranges = self._ranges(model, linears) if static else {}
+        for linear in linears:
+            inputs = 0 if isinstance(linear, Conv1D) else 1
+            linear.weight.copy_(
+                _int8(linear.weight, linear.weight.abs().amax(inputs, keepdim=True))
+            )
+            linear.register_forward_pre_hook(partial(_round_input, ranges.get(linear)))
+        found = {}
+        for name, text in self._texts.items():
+            pairs = zip(self._expected[name], (_predict(model, ids) for ids in text), strict=True)
+            found[name] = sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / len(
+                text
+            )
+        return found
+
+    def _ranges(self, model: Any, linears: list[Any]) -> dict[nn.Module, float]:
+        ranges = dict.fromkeys(linears, 0.0)
+
+        def widen(linear: nn.Module, args: tuple[Tensor]) -> None:
+            ranges[linear] = max(ranges[linear], float(args[0].abs().max()))
+
+        hooks = [linear.register_forward_pre_hook(widen) for linear in linears]
+        for ids_T in self._calibration_BT:
+            model.base_model(ids_T[None], use_cache=False)
+        for hook in hooks:
+            hook.remove()
+        return ranges
+
+
+def _load(folder: Path) -> Any:
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def _predict(model: Any, ids_T: Tensor) -> Tensor:
+    return torch.log_softmax(model(ids_T[None], use_cache=False).logits[0], -1)
+
+
+def _round_input(top: float | None, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return _int8(
+        args[0], args[0].abs().amax(-1, keepdim=True) if top is None else torch.tensor(top)
+    )
+
+
+def _int8(x: Tensor, top: Tensor) -> Tensor:
+    step = top.clamp(min=1e-12) / 127
+    return (x / step).round_().clamp_(-127, 127).mul_(step)

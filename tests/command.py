@@ -1,0 +1,38 @@
+"""Runs the command line as a user would, and watches its traffic."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "ray_smooth"]
+SMALL = ["data.samples=12", "data.length=128", "calibrate.rows=256"]
+
+
+@contextmanager
+def guarded(**more):
+    """An environment without Ray's or vLLM's settings, so that the product must make its own."""
+    ours = ("RAY_", "VLLM_", "GLOO_", "DO_NOT_TRACK")
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    with tempfile.NamedTemporaryFile("r") as log:
+        guard = {"PYTHONPATH": str(ROOT / "tests" / "guard"), "OUTSIDE_LOG": log.name}
+        yield clean | guard | {"HF_HUB_OFFLINE": "1"} | more
+        attempts = log.read()
+        assert not attempts, f"Traffic was aimed off the machine:\n{attempts}"
+
+
+def run(*arguments, command=COMMAND, cwd=ROOT):
+    with guarded() as environment:
+        line = [*command, *map(str, arguments)]
+        return subprocess.run(
+            line, env=environment, cwd=cwd, capture_output=True, text=True, timeout=900
+        )
+
+
+def succeed(*arguments, **options):
+    done = run(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,184 @@
+"""Checkpoints as users have them, and the faults that other tools make with them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ray_smooth import SmoothError, SmoothQuantConfig
+from ray_smooth.checkpoint import writer
+from ray_smooth.checkpoint.source import INDEX
+from tests import stages, tiny
+
+
+def files(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def edited(source, folder, change):
+    shutil.copytree(source, folder)
+    tensors = tiny.tensors(folder)
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_shards_give_the_same_tensors_as_one_file_and_keep_their_names(
+    checkpoint, tmp_path, monkeypatch
+):
+    sharded = tiny.save(tiny.build("llama"), tmp_path / "sharded", max_shard_size="200KB")
+    stages.smooth(sharded, tmp_path / "many")
+    monkeypatch.setattr(writer, "_MIN_PIECE_BYTES", 1)
+    job, _, _ = stages.smooth(checkpoint(), tmp_path / "one")
+
+    assert len(writer.pieces(job.checkpoint, 2)) > 4
+    assert len(list(sharded.glob("*.safetensors"))) > 4
+    assert files(tmp_path / "many/model") == files(sharded)
+    assert not tiny.changed(
+        tiny.tensors(tmp_path / "one/model"), tiny.tensors(tmp_path / "many/model")
+    )
+    tiny.assert_same_logits(tiny.load(tmp_path / "many/model"), tiny.logits(tiny.load(sharded)))
+
+
+def test_other_files_are_copied_byte_for_byte_and_other_weights_are_left_out(checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint(), tmp_path / "source")
+    others = [
+        "consolidated.safetensors",
+        "onnx/model.onnx",
+        "original/consolidated.00.pth",
+        "original/params.json",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+    ]
+    for name in [*others, "LICENSE", "docs/card.md"]:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+
+    job, _, _ = stages.smooth(source, tmp_path)
+
+    assert job.source.other_files()[1] == others
+    assert files(tmp_path / "model") == files(source) - set(others)
+    for name in files(tmp_path / "model") - {"model.safetensors"}:
+        assert (tmp_path / "model" / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_a_tied_head_stays_absent_and_extra_layers_are_copied(checkpoint, tmp_path):
+    def add_prediction_layer(tensors):
+        tensors |= {k.replace(".1.", ".2."): v.clone() for k, v in tensors.items() if ".1." in k}
+
+    source = edited(
+        checkpoint("llama-tied-biased", "bfloat16"), tmp_path / "source", add_prediction_layer
+    )
+    stages.smooth(source, tmp_path)
+
+    before, after = tiny.tensors(source), tiny.tensors(tmp_path / "model")
+    assert "lm_head.weight" not in after
+    assert {name.split(".")[2] for name in tiny.changed(before, after)} == {"0", "1"}
+    assert {tensor.dtype for tensor in after.values()} == {torch.bfloat16}
+
+
+def test_a_checkpoint_without_the_base_prefix_is_smoothed(checkpoint, tmp_path):
+    source = tiny.save(tiny.build("gpt2").transformer, tmp_path / "source")
+    job, _, _ = stages.smooth(source, tmp_path, SmoothQuantConfig(include=["transformer.h.1"]))
+    assert {step.site.layer.name for step in job.plan.steps} == {"h.1"}
+    tiny.assert_same_logits(tiny.load(tmp_path / "model"), tiny.logits(tiny.load(source)))
+
+
+@pytest.mark.parametrize("alpha", ["auto", 0.0, 1.0])
+def test_dead_channels_and_zero_columns_give_finite_weights(alpha, checkpoint, tmp_path):
+    def kill(tensors):
+        tensors["model.layers.0.input_layernorm.weight"][5] = 0
+        tensors["model.layers.0.mlp.up_proj.weight"][:150] = 0
+        tensors["model.layers.1.mlp.down_proj.weight"][:, 7] = 0
+        tensors["model.layers.1.self_attn.o_proj.weight"].zero_()
+
+    source = edited(checkpoint(), tmp_path / "source", kill)
+    stages.smooth(source, tmp_path, SmoothQuantConfig(alpha=alpha))
+
+    assert all(tensor.isfinite().all() for tensor in tiny.tensors(tmp_path / "model").values())
+    tiny.assert_same_logits(tiny.load(tmp_path / "model"), tiny.logits(tiny.load(source)))
+
+
+def test_large_scales_are_bounded_for_float16(checkpoint, tmp_path):
+    def stretch(tensors):
+        tensors["model.layers.0.input_layernorm.weight"][5] = 200
+        tensors["model.layers.0.self_attn.v_proj.weight"][0, 5] = 900
+
+    source = edited(checkpoint("llama", "float16"), tmp_path / "source", stretch)
+    config = SmoothQuantConfig(alpha=1.0, only_appliers=["ln_to_qkv"])
+    _, stats, scales = stages.smooth(source, tmp_path, config, **{"engine.dtype": "float32"})
+
+    absmax = torch.from_numpy(stats["model.layers.0.self_attn.q_proj.input"].absmax)
+    assert 900 * absmax[5] / absmax.log().mean().exp() > 65504
+    assert 1 < scales["model.layers.0.self_attn:ln_to_qkv"][5] < 65504 / 900
+    assert all(tensor.isfinite().all() for tensor in tiny.tensors(tmp_path / "model").values())
+
+
+def test_powers_of_two_keep_a_bfloat16_model_bit_exact(checkpoint, tmp_path):
+    source = checkpoint("llama", "bfloat16")
+    stages.smooth(source, tmp_path, **{"search.power_of_two": True})
+    assert tiny.changed(tiny.tensors(source), tiny.tensors(tmp_path / "model"))
+    assert torch.equal(
+        *(tiny.logits(tiny.load(f).bfloat16()) for f in (source, tmp_path / "model"))
+    )
+
+
+def test_a_nan_that_calibration_never_meets_is_refused_by_name(checkpoint, tmp_path):
+    source = edited(
+        checkpoint(), tmp_path / "source", lambda t: t["lm_head.weight"][3].fill_(torch.nan)
+    )
+    with pytest.raises(SmoothError, match=r"lm_head\.weight holds a NaN"):
+        stages.smooth(source, tmp_path)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def as_index(folder, weight_map):
+    (folder / "model.safetensors").rename(folder / "shard.safetensors")
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: truncate(f / "model.safetensors"), "model.safetensors is truncated"),
+        (
+            lambda f: (f / "model.safetensors").write_text(
+                "version https://git-lfs.github.com/spec/v1"
+            ),
+            "Git LFS",
+        ),
+        (lambda f: (f / "model.safetensors").unlink(), "model.safetensors is missing"),
+        (
+            lambda f: as_index(f, {"a": "shard.safetensors"}),
+            "puts a in shard.safetensors, which lacks it",
+        ),
+        (lambda f: as_index(f, {"a": "../shard.safetensors"}), "not a file in its folder"),
+        (
+            lambda f: edit_json(f / "config.json", num_hidden_layers=3),
+            r"no tensor model\.layers\.2\.",
+        ),
+        (
+            lambda f: edit_json(f / "config.json", num_key_value_heads=4),
+            "disagrees with the tensors",
+        ),
+        (
+            lambda f: edit_json(f / "config.json", model_type="mamba"),
+            "Unknown architecture 'mamba'",
+        ),
+        (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "tokenizer"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_while_planning(damage, message, checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint(), tmp_path / "source")
+    damage(source)
+    with pytest.raises(SmoothError, match=message):
+        stages.plan(source)

@@ -1,0 +1,188 @@
+"""The whole job on real Ray, with the transformers engine."""
+
+import json
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+import ray
+import torch
+from filelock import FileLock
+
+from ray_smooth import SmoothError, SmoothQuantConfig, load_stats, smooth
+from ray_smooth.actors.collector import Seat, rank_environments
+from ray_smooth.plan.site import APPLIERS
+from tests import stages, tiny
+from tests.test_checkpoints import edited
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+
+ALL = SmoothQuantConfig(only_appliers=APPLIERS)
+SETTINGS = stages.SMALL | {"data.samples": 28}
+
+
+def run(model, folder, config=ALL, **settings):
+    return smooth(model, folder, config=config, settings=SETTINGS | settings)
+
+
+def reused(result):
+    return {stage: entry["reused"] for stage, entry in result.summary["stages"].items()}
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    model = tiny.build("qwen3", num_hidden_layers=6)
+    return tiny.save(model, tmp_path_factory.mktemp("source"), max_shard_size="1MB")
+
+
+@pytest.fixture(scope="module")
+def finished(source, cluster, tmp_path_factory):
+    return run(source, tmp_path_factory.mktemp("finished"))
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    """A copy of the finished run."""
+    return shutil.copytree(finished.model.parent, tmp_path / "out")
+
+
+def test_the_job_publishes_a_model_with_the_same_logits(source, finished):
+    tiny.assert_same_logits(tiny.load(finished.model), tiny.logits(tiny.load(source)))
+    assert len(tiny.changed(tiny.tensors(source), tiny.tensors(finished.model))) >= 6 * 9
+    assert str(finished).endswith(str(finished.model))
+    assert ray.is_initialized()  # the caller's connection is left open
+
+
+def test_the_job_records_what_it_did(finished):
+    root = finished.model.parent
+    summary, plan, search = (
+        json.loads((root / f"{n}.json").read_text()) for n in ("summary", "plan", "search")
+    )
+    candidates = pq.read_table(root / "search.parquet").to_pylist()
+
+    assert (
+        summary["calibration"]["tokens"]
+        == 28 * 128
+        == load_stats(root)["model.layers.5.self_attn.k"].tokens
+    )
+    assert summary["calibration"]["reused"] is False
+    assert all(
+        summary["stages"][stage]["seconds"] > 0 for stage in ("calibrate", "search", "convert")
+    )
+    assert summary["gate"]["layers"] == 6
+    assert 0 < summary["gate"]["worst_error"] < 1e-4
+    assert [entry["site"] for entry in plan["applied"]] == list(search["sites"])
+    for site, winner in search["sites"].items():
+        own = [row for row in candidates if row["site"] == site]
+        (chosen,) = (row for row in own if row["chosen"])
+        assert own[0]["candidate"] == "none"
+        assert winner["loss"] == chosen["loss"] == min(row["loss"] for row in own)
+
+
+def test_stage_by_stage_and_with_other_pools_gives_the_same_bytes(source, finished, tmp_path):
+    first = run(source, tmp_path, stage="calibrate", **{"engine.replicas": 2})
+    assert (first.model, reused(first)) == (None, {"calibrate": False})
+    second = run(source, tmp_path, stage="search")
+    assert (second.model, reused(second)) == (None, {"calibrate": True, "search": False})
+    (tmp_path / ".unverified").mkdir()  # as a kill would leave it
+    third = run(source, tmp_path, **{"cluster.converters": 1})
+
+    assert reused(third) == {"calibrate": True, "search": True, "convert": False}
+    for part in ("stats/rows", "model"):
+        assert contents(tmp_path / part) == contents(finished.model.parent / part)
+    assert pq.read_table(tmp_path / "stats/channels.parquet") == pq.read_table(
+        finished.model.parent / "stats/channels.parquet"
+    )
+
+
+def test_a_finished_run_repeats_nothing_even_without_its_statistics(source, folder):
+    assert run(source, folder).summary["calibration"]["reused"] is True
+    shutil.rmtree(folder / "stats")
+    assert all(reused(run(source, folder)).values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"smooth.alpha": 0.5}, "smooth"),
+        ({"data.samples": 5}, "data"),
+        ({"quant": "int8_static"}, "quant"),
+    ],
+)
+def test_a_finished_model_of_other_settings_is_kept(changes, named, source, folder):
+    before = contents(folder)
+    with pytest.raises(SmoothError, match=rf"(?s)changed: {named}.*overwrite=true"):
+        run(source, folder, **changes)
+    run(source, folder, stage="plan", **changes)
+    assert contents(folder) == before
+
+
+def test_finished_statistics_of_other_data_are_kept(source, folder):
+    shutil.rmtree(folder / "model")
+    with pytest.raises(SmoothError, match=r"statistics of other settings \(changed: data\)"):
+        run(source, folder, **{"data.samples": 5})
+
+
+def test_overwrite_replaces_the_model_and_keeps_the_statistics(source, finished, folder):
+    result = run(source, folder, overwrite=True, search="grid")
+    assert reused(result) == {"calibrate": True, "search": False, "convert": False}
+    assert tiny.changed(tiny.tensors(finished.model), tiny.tensors(result.model))
+
+
+def test_the_statistics_of_another_run_serve_a_copy_of_the_model(source, finished, tmp_path):
+    copy = shutil.copytree(source, tmp_path / "copy", copy_function=shutil.copyfile)
+    result = run(copy, tmp_path / "out", stage="search", stats=finished.model.parent / "stats")
+    assert result.summary["calibration"]["reused"] is True
+    assert (tmp_path / "out/scales.safetensors").read_bytes() == (
+        finished.model.parent / "scales.safetensors"
+    ).read_bytes()
+
+
+def test_the_statistics_of_another_model_are_refused(finished, checkpoint, tmp_path):
+    with pytest.raises(SmoothError, match="belongs to another model"):
+        run(checkpoint("llama"), tmp_path, stats=finished.model.parent)
+
+
+def test_two_runs_cannot_write_one_folder(source, folder):
+    with FileLock(folder / ".lock"), pytest.raises(SmoothError, match="Another run"):
+        run(source, folder)
+
+
+def test_the_reducer_gets_as_many_messages_for_20_layers_as_for_2(checkpoint, tmp_path):
+    counts = []
+    for depth in (2, 20):
+        result = run(checkpoint(num_hidden_layers=depth), tmp_path / str(depth), stage="calibrate")
+        assert len(load_stats(tmp_path / str(depth))) == 7 * depth
+        counts.append(result.summary["calibration"]["messages"])
+    assert counts == [result.summary["calibration"]["chunks"]] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_nan_in_a_weight_is_named_and_nothing_is_published(dtype, checkpoint, tmp_path):
+    name = "model.layers.0.self_attn.v_proj.weight"
+    model = edited(
+        checkpoint("llama", dtype), tmp_path / "m", lambda t: t[name][3, 4].fill_(torch.nan)
+    )
+    with pytest.raises(SmoothError, match=f"{name} holds a NaN"):
+        run(model, tmp_path / "out")
+    assert not list((tmp_path / "out").rglob("config.json"))
+
+
+def test_a_request_that_cannot_be_placed_says_what_is_missing(source, tmp_path):
+    with pytest.raises(SmoothError, match=r"no room within 0\.5 s for 1 actors of 1 GPU"):
+        run(source, tmp_path, **{"cluster.device": "cuda", "cluster.wait_seconds": 0.5})
+
+
+def test_ranks_follow_the_nodes_and_name_their_own_devices():
+    seats = [Seat("b", "3", "host-b", 2), Seat("a", "10", "host-a", 7), Seat("a", "2", "host-a", 9)]
+    found = [
+        (e["RANK"], e["LOCAL_RANK"], e["CUDA_VISIBLE_DEVICES"], e["MASTER_PORT"])
+        for e in rank_environments(seats)
+    ]
+    assert found == [("2", "0", "3", "9"), ("1", "1", "2,10", "9"), ("0", "0", "2,10", "9")]

@@ -1,0 +1,237 @@
+"""Tiny models of every family, with random norms and biases and a few large channels."""
+
+import copy
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+VOCABULARY = 264
+SPECIAL = {"pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    **SPECIAL,
+}
+LLAMA = COMMON | {"intermediate_size": 192, "num_key_value_heads": 2}
+GEMMA = LLAMA | {"head_dim": 32, "query_pre_attn_scalar": 32}
+OPT = COMMON | {"ffn_dim": 192, "word_embed_proj_dim": 128}
+NEOX = COMMON | {"intermediate_size": 192}
+NEW_FALCON = COMMON | {"new_decoder_architecture": True, "num_kv_heads": 2}
+FAIRSEQ = {
+    "vocab_size": VOCABULARY,
+    "d_model": 128,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_attention_heads": 4,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 192,
+    "decoder_ffn_dim": 160,
+    "decoder_start_token_id": 258,
+    **SPECIAL,
+}
+CLIP = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 28,
+    "patch_size": 14,
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
+
+ATTENTION = {"qk", "vo"}
+NORMS = {"ln_to_qkv", "ln_to_mlp"}
+GATED = ATTENTION | NORMS | {"down"}
+GELU = ATTENTION | NORMS
+RELU = GELU | {"relu_bridge"}
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    appliers: set  # all that are exact for it
+    config: dict = field(default_factory=dict)
+
+
+def wrapper(model_type, text, vision, **more):
+    return Family(model_type, GATED, {"text_config": text, "vision_config": vision, **more})
+
+
+FAMILIES = {
+    "llama": Family("llama", GATED, LLAMA),
+    "llama-tied-biased": Family(
+        "llama",
+        GATED,
+        LLAMA | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "mistral-wide-heads": Family("mistral", GATED, LLAMA | {"head_dim": 64}),
+    "qwen2": Family("qwen2", GATED, LLAMA),
+    "qwen3": Family("qwen3", GATED, LLAMA | {"head_dim": 32}),
+    "granite": Family(
+        "granite", GATED, LLAMA | {"residual_multiplier": 0.3, "attention_multiplier": 0.1}
+    ),
+    "gemma": Family("gemma", GATED, LLAMA | {"head_dim": 32}),
+    "gemma2": Family("gemma2", GATED, GEMMA | {"sliding_window": 16}),
+    "gemma3": Family(
+        "gemma3_text", GATED, GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
+    ),
+    "phi3": Family("phi3", GATED, LLAMA),
+    "phi3-partial-rope": Family("phi3", GATED, LLAMA | {"partial_rotary_factor": 0.75}),
+    "olmo2": Family("olmo2", ATTENTION | {"down"}, LLAMA),
+    "cohere": Family("cohere", GATED - {"ln_to_mlp"}, LLAMA),
+    "cohere-qk-norm": Family("cohere", GATED - {"ln_to_mlp"}, LLAMA | {"use_qk_norm": True}),
+    "glm4": Family("glm4", GATED, LLAMA | {"head_dim": 32}),
+    "opt": Family("opt", RELU, OPT),
+    "opt-post-norm": Family(
+        "opt", RELU - NORMS, OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 64}
+    ),
+    "opt-gelu-no-bias": Family(
+        "opt", GELU, OPT | {"activation_function": "gelu", "enable_bias": False}
+    ),
+    "opt-bare-norms": Family("opt", RELU - NORMS, OPT | {"layer_norm_elementwise_affine": False}),
+    "gpt2": Family("gpt2", GELU, COMMON),
+    "gpt2-relu": Family("gpt2", RELU, COMMON | {"activation_function": "relu"}),
+    "gpt_neox": Family("gpt_neox", GELU, NEOX),
+    "gpt_neox-serial-relu": Family(
+        "gpt_neox", RELU, NEOX | {"use_parallel_residual": False, "hidden_act": "relu"}
+    ),
+    "bloom": Family("bloom", GELU, COMMON),
+    "bloom-post-norm": Family(
+        "bloom", ATTENTION, COMMON | {"apply_residual_connection_post_layernorm": True}
+    ),
+    "falcon": Family("falcon", GELU - {"ln_to_mlp"}, COMMON),
+    "falcon-two-norms": Family("falcon", GELU, NEW_FALCON),
+    "falcon-one-norm": Family(
+        "falcon", GELU - {"ln_to_mlp"}, NEW_FALCON | {"num_ln_in_parallel_attn": 1}
+    ),
+    "falcon-serial-alibi": Family(
+        "falcon",
+        GELU,
+        COMMON | {"parallel_attn": False, "multi_query": False, "alibi": True, "bias": True},
+    ),
+    "m2m_100": Family("m2m_100", RELU, FAIRSEQ),
+    "mbart": Family("mbart", GELU, FAIRSEQ | {"decoder_start_token_id": None}),
+    "mbart-relu": Family("mbart", RELU, FAIRSEQ | {"activation_function": "relu"}),
+    "bart": Family("bart", ATTENTION, FAIRSEQ),
+    "llava": wrapper("llava", LLAMA | {"model_type": "llama"}, CLIP),
+    "idefics3": wrapper("idefics3", LLAMA | {"model_type": "llama"}, CLIP, pad_token_id=256),
+    "mistral3": wrapper("mistral3", LLAMA | {"model_type": "mistral"}, CLIP),
+    "gemma3-vision": wrapper("gemma3", GEMMA, CLIP, mm_tokens_per_image=4),
+    "qwen2_vl": wrapper(
+        "qwen2_vl", LLAMA | MROPE, {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 1}
+    ),
+    "qwen2_5_vl": wrapper("qwen2_5_vl", LLAMA | MROPE, QWEN_VISION | {"out_hidden_size": 128}),
+    "qwen3_vl": wrapper(
+        "qwen3_vl",
+        LLAMA | MROPE | {"head_dim": 32},
+        QWEN_VISION | {"out_hidden_size": 128, "deepstack_visual_indexes": []},
+    ),
+}
+
+
+def auto_class(config):
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
+def build(name, seed=0, **changes):
+    family = FAMILIES[name]
+    # Config classes edit the dicts that they are given.
+    config = transformers.AutoConfig.for_model(
+        family.model_type, **copy.deepcopy(family.config | changes)
+    )
+    torch.manual_seed(seed)
+    return plant_outliers(auto_class(config).from_config(config).eval())
+
+
+@torch.no_grad()
+def plant_outliers(model):
+    """Fresh norms are 1 and fresh biases 0, which would hide most wrong folds."""
+    for name, tensor in model.named_parameters():
+        module = model.get_submodule(name.rpartition(".")[0])
+        kind = type(module).__name__
+        if name.endswith("bias"):
+            tensor.normal_(0, 0.1)
+        elif "Norm" in kind:
+            tensor.uniform_(0.2, 0.6)
+            tensor.view(-1)[torch.randperm(tensor.numel())[:2]] *= 12
+            tensor -= float(kind.startswith("Gemma"))
+        elif kind.endswith(("Linear", "Conv1D")) and "lm_head" not in name:
+            rows = tensor.T if kind == "Conv1D" else tensor
+            rows.normal_(0, 0.5 * rows.shape[1] ** -0.5)
+            rows[3::29] *= 8
+    return model
+
+
+def tokenizer():
+    """One token for each byte, and a BOS in front."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = [*alphabet, "<pad>", "<s>", "</s>"]
+    inner = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<pad>",
+    )
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model, report = auto_class(config).from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model
+
+
+def tensors(folder):
+    return {
+        k: v.clone() for path in folder.glob("*.safetensors") for k, v in load_file(path).items()
+    }
+
+
+def token_ids(seed=0, shape=(4, 48)):
+    return torch.randint(0, 256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+@torch.no_grad()
+def logits(model):
+    inputs = {"input_ids": token_ids(99).to(model.device)}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = token_ids(98, (4, 20)).to(model.device)
+    return model(**inputs).logits
+
+
+def assert_same_logits(model, expected):
+    torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=0)
+
+
+def snapshot(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def changed(before, after):
+    """The names of the tensors whose bytes differ."""
+    assert before.keys() == after.keys()
+    raw = lambda tensor: tensor.flatten().view(torch.uint8)  # noqa: E731
+    return {name for name in before if not torch.equal(raw(before[name]), raw(after[name]))}
