@@ -141,7 +141,7 @@ def submit(tmp_path_factory):
 
         def run(*line):
             return subprocess.run(
-                [ray, "job", *line],
+                line,
                 env=environment,
                 cwd=command.ROOT,
                 capture_output=True,
@@ -150,19 +150,19 @@ def submit(tmp_path_factory):
             )
 
         try:
-            wait_until(lambda: run("list").returncode == 0)
-            yield lambda *arguments: run(
-                "submit", "--working-dir", ".", "--", "python", "-m", "ray_smooth", *arguments
-            )
+            wait_until(lambda: run(ray, "job", "list").returncode == 0)
+            yield lambda *arguments: run(command.ROOT / "jobs/submit.sh", *arguments)
         finally:
             head.terminate()
             head.wait(60)
 
 
 def test_ray_job_submit_runs_the_checkout_on_the_cluster(submit, checkpoint, tmp_path):
-    done = submit(f"model={checkpoint()}", f"output_dir={tmp_path}", *FAST)
+    rule = "smooth.exclude=['model.layers.[0]', '*.mlp']"  # quotes, globs and a space
+    done = submit(f"model={checkpoint()}", f"output_dir={tmp_path}", rule, *FAST)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Starting a local Ray" not in done.stdout
+    assert len(json.loads((tmp_path / "plan.json").read_text())["applied"]) == 2
     tiny.assert_same_logits(tiny.load(tmp_path / "model"), tiny.logits(tiny.load(checkpoint())))
 
     lost = submit(f"model={checkpoint()}", "output_dir=out")

@@ -34,7 +34,7 @@ def calibrate(
             )
             for _ in range(replicas)
         ]
-        starting = []
+        starting: list[tuple[Any, dict[str, str]]] = []
         for ranks in engines:
             environments = rank_environments(get([rank.seat.remote() for rank in ranks]))
             starting += zip(ranks, environments, strict=True)

@@ -35,6 +35,7 @@ def private_environment() -> Iterator[dict[str, str]]:
         yield {
             "HOME": folder,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "",  # or a head may report that reporting is off
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes Ray use 127.0.0.1, on Linux too
         }
 

@@ -45,7 +45,7 @@ def search(plan: Plan, checkpoint: Checkpoint, stats: Path, settings: Settings) 
             searcher.search.remote(steps, {n: taps[n] for step in steps for n in step.site.taps})
         ]
 
-    found = {}
+    found: dict[str, Outcome] = {}
     with (
         placement.actors(
             Searcher, count, each, cluster.wait_seconds, each.device, checkpoint, stats, settings

@@ -66,7 +66,7 @@ class Checkpoint:
         data = torch.empty(min(entry.size - offset, limit or entry.size), dtype=torch.uint8)
         with (self.folder / entry.file).open("rb") as file:
             file.seek(entry.start + offset)
-            if file.readinto(memoryview(data.numpy())) != len(data):
+            if file.readinto(data.numpy().data) != len(data):
                 raise SmoothError(f"{self.folder / entry.file} ends in the middle of {name}.")
         return data
 

@@ -81,7 +81,8 @@ class Source:
     def other_files(self) -> tuple[list[str], list[str]]:
         """Beside the shards: the files to copy, and the other copies of the weights."""
         shards = self.shards()
-        copy, leave = [], []
+        copy: list[str] = []
+        leave: list[str] = []
         for root, folders, files in os.walk(self.folder, followlinks=True):
             folders[:] = [name for name in folders if name not in (".git", ".cache")]
             for file in files:

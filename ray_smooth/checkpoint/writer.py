@@ -56,10 +56,10 @@ def write_piece(
                 tensor = source.read(name)
                 require_finite(name, tensor)
                 rounded = fold(tensor, edits[name], scales).to(tensor.dtype)
-                file.write(memoryview(rounded.view(-1).view(torch.uint8).numpy()))
+                file.write(rounded.view(-1).view(torch.uint8).numpy().data)
             else:
                 for block in checked_blocks(source, name):
-                    file.write(memoryview(block.numpy()))
+                    file.write(block.numpy().data)
         file.flush()
         os.fsync(file.fileno())
 

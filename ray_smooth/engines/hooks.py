@@ -20,7 +20,7 @@ class Modules:
     """Finds a layer's modules in a built model, whose prefix may differ from the checkpoint's."""
 
     def __init__(self, model: nn.Module, stack: str, base: str) -> None:
-        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
         self._prefix = find_prefix(self._modules, stack, base)
 
     def get(self, layer: Layer, relative: str) -> nn.Module:

@@ -30,7 +30,7 @@ def layout_of(module: nn.Module, file: str | None) -> Layout:
     if hasattr(config, "model_type"):
         return lay_out(find_architecture(config, file), language_config(config), shapes)
     if file is not None:
-        return lay_out(load_architecture(file), config, shapes)
+        return lay_out(load_architecture(file), config or module, shapes)
 
     stacks, depths = [], {}
     for path, layers in module.named_modules():

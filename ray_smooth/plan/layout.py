@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.blocks import Architecture
+from ray_smooth.plan.blocks import Architecture, Block, Fold, Stack
 from ray_smooth.plan.site import Site, Tap, Unfit
 from ray_smooth.plan.wiring import Shapes, Wiring
 
@@ -35,11 +35,12 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
     taps: list[Tap] = []
     sites: list[Site | Unfit] = []
     for stack in architecture.stacks:
+        if not hasattr(config, stack.depth):
+            raise SmoothError(f"The config has no {stack.depth} to count {stack.path} with.")
         for index in range(getattr(config, stack.depth)):
             name = f"{prefix}{stack.path}.{index}"
-            wiring = Wiring(
-                name, stack, index, stack.blocks(config, index), shapes, architecture.vllm
-            )
+            blocks = _blocks(stack, config, index, name)
+            wiring = Wiring(name, stack, index, blocks, shapes, architecture.vllm)
             taps += wiring.taps.values()
             sites += wiring.sites
     for name, count in Counter(site.name for site in sites).items():
@@ -48,6 +49,18 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
     return Layout(
         tuple(taps), tuple(sites), module_names(shapes), prefix, f"{architecture.prefix}."
     )
+
+
+def _blocks(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
+    try:
+        blocks = list(stack.blocks(config, index))
+    except Exception as error:  # the function may be the user's
+        raise SmoothError(f"The architecture cannot describe {name}: {error!r}") from error
+    if not all(isinstance(b, Block) for b in blocks) or all(isinstance(b, Fold) for b in blocks):
+        raise SmoothError(
+            f"{name} needs an Attention or an MLP, for the gate to compare, beside any Folds."
+        )
+    return blocks
 
 
 def module_names(tensors: Iterable[str]) -> frozenset[str]:

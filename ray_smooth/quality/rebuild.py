@@ -30,9 +30,10 @@ def run_layer(
     path = f"{layer.stack}.0"
     state = {path + name.removeprefix(layer.name): tensor for name, tensor in tensors.items()}
     small = _one_layer(config, layer.index)
+    kind: Any = MODEL_MAPPING[type(small)]
     with quiet(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # for the tensors around the layer
-        model, report = MODEL_MAPPING[type(small)].from_pretrained(
+        model, report = kind.from_pretrained(
             None,
             config=small,
             state_dict=state,

@@ -116,7 +116,8 @@ class Inputs:
 
     def limits(self, site: Site) -> tuple[Tensor, Tensor]:
         """The lowest and the highest scale that the site's tensors and activations can take."""
-        divided, multiplied = [], []
+        divided: list[tuple[Tensor, Tensor]] = []
+        multiplied: list[tuple[Tensor, Tensor]] = []
         for part in site.slices:
             matrix = self.matrix(part)
             size_C = (matrix + part.offset if part.offset else matrix).abs().amax(0)

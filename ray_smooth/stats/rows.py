@@ -28,7 +28,7 @@ def _path(folder: Path, chunk: int, rank: int) -> Path:
 
 
 def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, sample in samples.items():
         tensors |= {f"{name}/first": sample.first_RC, f"{name}/later": sample.later_RC}
     with atomic(_path(folder, chunk, rank)) as temporary:

@@ -14,7 +14,7 @@ WRAPPERS = ("gemma3", "idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen2_vl",
 
 
 def built_in() -> dict[str, Architecture]:
-    families = {}
+    families: dict[str, Architecture] = {}
     for module in pkgutil.iter_modules(__path__):
         family = importlib.import_module(f"{__name__}.{module.name}").ARCHITECTURE
         families |= dict.fromkeys(family.model_types, family)

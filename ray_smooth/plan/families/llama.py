@@ -32,7 +32,7 @@ def attention(config: Any, **changes: Any) -> Attention:
 
 
 def mlp(**changes: Any) -> MLP:
-    llama = {
+    llama: dict[str, Any] = {
         "module": "mlp",
         "norm": Norm("post_attention_layernorm"),
         **{name: Linear(f"mlp.{name}_proj") for name in ("gate", "up", "down")},
