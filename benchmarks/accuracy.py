@@ -39,7 +39,7 @@ Run = tuple[str, str, Path]  # a row's label, the scheme, and the checkpoint
 def ours(
     model: Path, settings: dict[str, object], scratch: Path, modes: list[str]
 ) -> Iterator[Run]:
-    with connect(None):
+    with connect(compose({}).cluster):
         for mode in modes:
             for scheme in SCHEMES:
                 chosen = settings | MODES[mode] | {"quant": scheme, "overwrite": True}

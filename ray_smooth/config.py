@@ -161,6 +161,8 @@ def compose(overrides: Mapping[str, Any], rules: SmoothQuantConfig | None = None
     tree = read_yaml(CONF / "config.yaml")
     del tree["hydra"]
     if rules is not None:
+        if not isinstance(rules, SmoothQuantConfig):
+            raise SmoothError(f"config must be a SmoothQuantConfig, not a {type(rules).__name__}.")
         tree["smooth"] |= rules.model_dump(exclude_unset=True)
     chosen = {
         k: v for entry in tree.pop("defaults") if isinstance(entry, dict) for k, v in entry.items()

@@ -20,6 +20,8 @@ from ray_smooth.plan.wiring import Shapes
 from ray_smooth.stats.store import read_manifest, stats_folder
 from ray_smooth.storage import digest
 
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -28,6 +30,7 @@ class Job:
     shapes: Shapes
     size: int  # of the weights, in bytes
     dtype: str  # to calibrate in
+    generates: bool  # False for an embedding or reward model
     layout: Layout
     plan: Plan
     corpus: Corpus | None  # None when statistics are given
@@ -47,7 +50,7 @@ class Job:
         assert self.corpus
         options, taps = self.settings.engine, self.plan.taps
         return EngineSpec(
-            name=choose_engine(options, served=all(tap.vllm for tap in taps)),
+            name=choose_engine(options, served=self.generates and all(tap.vllm for tap in taps)),
             model=self.source.folder,
             taps=taps,
             base=self.layout.base.removesuffix("."),
@@ -64,13 +67,12 @@ class Job:
         if self.given_stats:
             return dict(read_manifest(self.given_stats)["inputs"])
         assert self.corpus
-        options = self.settings.calibrate.model_dump(exclude={"norms", "attention", "down"})
         return {
             "model": self.checkpoint.stamp(),
             "data": self.corpus.digest(),
             "engine.dtype": self.dtype,
             "seed": self.settings.seed,
-            **{f"calibrate.{name}": value for name, value in options.items()},
+            **_calibration_inputs(self.settings),
         }
 
     @cached_property
@@ -107,7 +109,9 @@ def prepare(settings: Settings, source: Source) -> Job:
     )
     notes = list(plan.warnings)
     corpus = None
-    if not given:
+    if given:
+        notes += _ignored_settings(settings, given)
+    else:
         corpus = load_corpus(settings.data, settings.seed, load_tokenizer(source.folder), language)
         notes += corpus.notes
     if language is not config:
@@ -119,7 +123,28 @@ def prepare(settings: Settings, source: Source) -> Job:
     if dtype == "auto":
         dtype = str(language.dtype or config.dtype or "float32").removeprefix("torch.")
     size = sum(size for _, size in headers.values())
-    return Job(settings, source, shapes, size, dtype, layout, plan, corpus, given, tuple(notes))
+    generates = all(name.endswith(_GENERATORS) for name in config.architectures or ())
+    generates &= not (source.folder / "modules.json").exists()
+    return Job(
+        settings, source, shapes, size, dtype, generates, layout, plan, corpus, given, tuple(notes)
+    )
+
+
+def _calibration_inputs(settings: Settings) -> dict[str, Any]:
+    options = settings.calibrate.model_dump(exclude={"norms", "attention", "down"})
+    return {f"calibrate.{name}": value for name, value in options.items()}
+
+
+def _ignored_settings(settings: Settings, stats: Path) -> list[str]:
+    saved = read_manifest(stats)["inputs"]
+    notes = [
+        f"{key}={value} has no effect: {stats} was collected with {saved.get(key)}."
+        for key, value in _calibration_inputs(settings).items()
+        if saved.get(key) != value
+    ]
+    if settings.data.path:
+        notes.append(f"data.path is not read, since the statistics come from {stats}.")
+    return notes
 
 
 def _saved_taps(folder: Path, layout: Layout) -> list[str]:

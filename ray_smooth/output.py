@@ -10,8 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.search.results import CANDIDATES, SCALES, WINNERS
-from ray_smooth.stats.store import MANIFEST
+from ray_smooth.search.results import SCALES, WINNERS
+from ray_smooth.stats.store import MANIFEST, read_manifest
 from ray_smooth.storage import read_record, write_record
 
 Inputs = Mapping[str, Any]
@@ -21,11 +21,11 @@ class Output:
     def __init__(self, output_dir: str, model: Path) -> None:
         self.root = Path(output_dir).expanduser().resolve()
         self.model, self.stats = self.root / "model", self.root / "stats"
-        self.staging = self.root / ".unverified"
+        self.staging, self._replaced = self.root / ".unverified", self.root / ".replaced"
         self.scales, self.winners = self.root / SCALES, self.root / WINNERS
         self.plan, self.gate = self.root / "plan.json", self.root / "gate.json"
         self.summary = self.root / "summary.json"
-        ours = (self.model, self.stats, self.staging)
+        ours = (self.model, self.stats, self.staging, self._replaced)
         if self.root.is_relative_to(model) or any(model.is_relative_to(p.resolve()) for p in ours):
             raise SmoothError(
                 f"output_dir={output_dir} overlaps the model in {model}. Choose another."
@@ -53,30 +53,37 @@ class Output:
         with lock:
             yield
 
-    def saved_stats(self) -> dict[str, Any] | None:
-        return _record(self.stats / MANIFEST)
+    def refuse_foreign_folders(self) -> None:
+        """Not even `overwrite` removes what ray-smooth did not write."""
+        for folder, record in ((self.model, self.gate), (self.stats, self.stats / MANIFEST)):
+            if folder.exists() and not record.is_file():
+                raise SmoothError(
+                    f"{folder} exists, and ray-smooth has no record of writing it. "
+                    "Move it, or choose another output_dir."
+                )
 
     def has_scales(self, inputs: Inputs) -> bool:
-        record = _record(self.winners)
-        return record is not None and record.get("inputs") == inputs and self.scales.is_file()
+        saved = self.winners.is_file() and self.scales.is_file()
+        return saved and read_record(self.winners).get("inputs") == inputs
+
+    def has_model(self, inputs: Inputs) -> bool:
+        return self.model.exists() and not self.model_conflict(inputs)
 
     def model_conflict(self, inputs: Inputs) -> str | None:
         """Why the model in this folder is not the one that these inputs give."""
-        if not self.model.exists():
-            return None
-        if (record := _record(self.gate)) is None:
-            return f"{self.model} exists, and ray-smooth has no record of writing it."
-        if changed := differences(record.get("inputs", {}), inputs):
+        if self.model.exists() and (
+            changed := differences(read_record(self.gate).get("inputs", {}), inputs)
+        ):
             return f"{self.model} holds a finished model of other settings ({changed})."
         return None
 
+    def has_stats(self, inputs: Inputs, taps: Mapping[str, int]) -> bool:
+        return self.stats.exists() and not self.stats_conflict(inputs, taps)
+
     def stats_conflict(self, inputs: Inputs, taps: Mapping[str, int]) -> str | None:
-        if (manifest := self.saved_stats()) is None:
-            foreign = self.stats.exists() and any(
-                path.name not in ("rows", "channels.parquet") and path.suffix != ".tmp"
-                for path in self.stats.iterdir()
-            )
-            return f"{self.stats} holds files that ray-smooth did not write." if foreign else None
+        if not self.stats.exists():
+            return None
+        manifest = read_manifest(self.stats)
         changed = differences(manifest["inputs"], inputs)
         if not changed and taps.items() <= manifest["taps"].items():
             return None
@@ -85,42 +92,37 @@ class Output:
             "To use them as they are, name that folder in stats=."
         )
 
-    def remove_stats(self) -> None:
-        (self.stats / MANIFEST).unlink(missing_ok=True)
-        _remove(self.stats)
-
-    def remove_scales(self) -> None:
-        for name in (WINNERS, SCALES, CANDIDATES):
-            _remove(self.root / name)
-
-    def remove_model(self) -> None:
-        _remove(self.staging)
-        if self.model.exists():
-            self.model.rename(self.staging)  # so that a kill leaves no half of a model in place
-        for path in (self.staging, self.gate, self.summary):
-            _remove(path)
-
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """A folder to write the model in. It is gone after the block, published or not."""
-        _remove(self.staging)
+        """A folder to write a result in. It is gone after the block, published or not."""
+        for folder in (self.staging, self._replaced):
+            _remove(folder)
         try:
             yield self.staging
         finally:
             _remove(self.staging)
 
-    def publish(self, gate: dict[str, Any]) -> None:
-        write_record(self.gate, gate)
-        self.staging.rename(self.model)
+    def publish_stats(self) -> None:
+        with self._replacing(self.stats):
+            self.staging.rename(self.stats)
+
+    def publish_model(self, gate: dict[str, Any]) -> None:
+        with self._replacing(self.model):
+            write_record(self.gate, gate)
+            self.staging.rename(self.model)
+
+    @contextmanager
+    def _replacing(self, folder: Path) -> Iterator[None]:
+        """An earlier result goes only once its replacement is in place."""
+        if folder.exists():
+            folder.rename(self._replaced)
+        yield
+        _remove(self._replaced)
 
 
 def differences(saved: Inputs, wanted: Inputs) -> str:
     changed = sorted(key for key in {*saved, *wanted} if saved.get(key) != wanted.get(key))
     return f"changed: {', '.join(changed)}" if changed else ""
-
-
-def _record(path: Path) -> dict[str, Any] | None:
-    return read_record(path) if path.is_file() else None
 
 
 def _remove(path: Path) -> None:

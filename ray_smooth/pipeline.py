@@ -37,6 +37,8 @@ def run(settings: Settings, source: Source) -> Result:
         log.warning(note)
     if output is None or settings.stage == "plan":
         return _dry_run(job, output)
+    if job.corpus and not source.has_weights():
+        job.engine()  # refuse a bad choice before the download
     with output.locked():
         return _Run(job, output).execute()
 
@@ -54,11 +56,12 @@ class _Run:
     def __init__(self, job: Job, output: Output) -> None:
         self.job, self.output, self.settings = job, output, job.settings
         self.stats = job.given_stats or output.stats
+        self.notes = list(job.notes)
         last = self.settings.stage
         self.stages = _STAGES[: _STAGES.index(last) + 1] if last in _STAGES else _STAGES
 
     def execute(self) -> Result:
-        todo = self._clear_the_way()
+        todo = self._stages_to_run()
         work: dict[str, Callable[[], None]] = {
             "calibrate": self._calibrate,
             "search": self._search,
@@ -67,48 +70,40 @@ class _Run:
         times = {stage: {"seconds": 0.0, "reused": True} for stage in self.stages}
         with ExitStack() as stack:
             if todo:
-                stack.enter_context(connect(self.settings.cluster.address))
+                cluster = stack.enter_context(connect(self.settings.cluster))
+                self.settings = self.settings.model_copy(update={"cluster": cluster})
             for stage in todo:
                 start = time.monotonic()
                 work[stage]()
                 times[stage] = {"seconds": round(time.monotonic() - start, 2), "reused": False}
         return self._summarize(times)
 
-    def _clear_the_way(self) -> list[str]:
-        """The stages to run. Results of other settings go only after every check has passed."""
+    def _has_stats(self) -> bool:
+        job = self.job
+        return bool(job.given_stats) or self.output.has_stats(job.stats_inputs, job.tap_widths)
+
+    def _stages_to_run(self) -> list[str]:
+        """Those after the last saved one, unless they would replace a result without leave."""
         job, output = self.job, self.output
-        old_model = output.model_conflict(job.search_inputs)
-        old_stats = (
-            None if job.given_stats else output.stats_conflict(job.stats_inputs, job.tap_widths)
-        )
+        output.refuse_foreign_folders()
         saved = {
-            "calibrate": bool(job.given_stats or (output.saved_stats() and not old_stats)),
+            "calibrate": self._has_stats(),
             "search": output.has_scales(job.search_inputs),
-            "convert": output.model.exists() and not old_model,
+            "convert": output.has_model(job.search_inputs),
         }
         done = max((i + 1 for i, stage in enumerate(self.stages) if saved[stage]), default=0)
         todo = list(self.stages[done:])
-        conflict = old_model or (old_stats if "calibrate" in todo else None)
-        if conflict and not self.settings.overwrite:
-            raise SmoothError(f"{conflict}\nChoose another output_dir, or set overwrite=true.")
+        conflict = output.model_conflict(job.search_inputs)
         if "calibrate" in todo:
             job.engine()  # refuses an engine that cannot run
-        if (
-            job.given_stats
-            and read_manifest(self.stats)["weights"] != job.checkpoint.sample_digest()
-        ):
-            log.warning(
-                "%s was collected on other weights, so its scales may fit badly.", self.stats
-            )
-
-        if old_model:
-            output.remove_model()
-        if not saved["search"]:
-            output.remove_scales()
-        if "calibrate" in todo:
-            output.remove_stats()
-        write_record(output.plan, plan_record(job.plan))
+            conflict = conflict or output.stats_conflict(job.stats_inputs, job.tap_widths)
+        if conflict and not self.settings.overwrite:
+            raise SmoothError(f"{conflict}\nChoose another output_dir, or set overwrite=true.")
         return todo
+
+    def _note(self, note: str) -> None:
+        log.warning(note)
+        self.notes.append(note)
 
     def _calibrate(self) -> None:
         job, engine = self.job, self.job.engine()
@@ -125,14 +120,19 @@ class _Run:
         }
         log.info("Loading the model in %s, as %s.", engine.name, engine.dtype)
         try:
-            calibrate(engine, job.corpus, self.settings, self.stats, manifest)
+            with self.output.staged() as folder:
+                calibrate(engine, job.corpus, self.settings, folder, manifest)
+                self.output.publish_stats()
         except NonFiniteActivation:
             writer.check_weights(job.checkpoint)
             raise
 
     def _search(self) -> None:
-        outcomes = search(self.job.plan, self.job.checkpoint, self.stats, self.settings)
-        save_outcomes(self.output.root, outcomes, self.job.search_inputs)
+        job = self.job
+        if read_manifest(self.stats)["weights"] != job.checkpoint.sample_digest():
+            self._note(f"{self.stats} was collected on other weights, so the scales may fit badly.")
+        outcomes = search(job.plan, job.checkpoint, self.stats, self.settings)
+        save_outcomes(self.output.root, outcomes, job.search_inputs)
 
     def _convert(self) -> None:
         job, output = self.job, self.output
@@ -140,29 +140,34 @@ class _Run:
         with output.staged() as folder:
             errors = convert(job.plan, job.checkpoint, output.scales, folder, self.settings.cluster)
             writer.copy_files(job.source.folder, folder, files)
-            output.publish({"inputs": job.search_inputs, "layers": errors, "left_out": left_out})
+            output.publish_model(
+                {"inputs": job.search_inputs, "layers": errors, "left_out": left_out}
+            )
 
     def _summarize(self, times: dict[str, dict[str, Any]]) -> Result:
-        output = self.output
+        output, inputs = self.output, self.job.search_inputs
+        if output.model_conflict(inputs):
+            self._note(f"{output.model} is of earlier settings until stage=convert replaces it.")
         summary: dict[str, Any] = {
-            "settings": self.settings.model_dump(mode="json"),
+            "settings": self.job.settings.model_dump(mode="json"),
             "versions": summaries.versions(),
             "stages": times,
-            "notes": list(self.job.notes),
+            "notes": self.notes,
         }
-        if self.job.given_stats or output.saved_stats():
+        if self._has_stats():
             manifest = read_manifest(self.stats)
             kept = {key: manifest.get(key) for key in ("tokens", "chunks", "messages", "engine")}
             summary["calibration"] = kept | {"reused": times["calibrate"]["reused"]}
-        if output.winners.exists():
+        if output.has_scales(inputs):
             winners = read_record(output.winners)["sites"]
             summary["sites"] = summaries.search_summary(winners, len(self.job.plan.skipped))
-        model = output.model if output.model.exists() else None
+        model = output.model if output.has_model(inputs) else None
         if model:
             gate = read_record(output.gate)
             summary |= {
                 "gate": summaries.gate_summary(gate["layers"]),
                 "left_out": gate["left_out"],
             }
+        write_record(output.plan, plan_record(self.job.plan))
         write_record(output.summary, summary)
         return Result(model, summary, summaries.account(summary, self.stats, output.scales, model))

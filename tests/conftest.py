@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from ray_smooth.config import compose
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -27,5 +28,5 @@ def cluster():
     """One embedded Ray for the tests of a module."""
     from ray_smooth.actors.cluster import connect
 
-    with connect("local"):
+    with connect(compose({"cluster.address": "local"}).cluster):
         yield

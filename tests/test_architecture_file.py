@@ -49,6 +49,38 @@ def test_the_gate_refuses_an_applier_that_is_not_exact(tmp_path):
         smooth_module(starcoder("gelu"), [tiny.token_ids()], config)
 
 
+def test_the_gate_in_memory_takes_the_longest_batch(tmp_path):
+    config = config_with(
+        EXAMPLE.replace("rope=Rope(", "rope=None and Rope("), tmp_path, only_appliers=["qk"]
+    )
+    with pytest.raises(GateError):
+        smooth_module(starcoder("relu"), [tiny.token_ids(0, (200, 1)), tiny.token_ids()], config)
+
+
+@pytest.mark.parametrize("has_rope", [[0, 1], [1, 0]])
+def test_the_gate_builds_each_layer_with_its_own_switches(has_rope, tmp_path):
+    torch.manual_seed(0)
+    model = transformers.SmolLM3ForCausalLM(
+        transformers.SmolLM3Config(**tiny.LLAMA, no_rope_layers=has_rope)
+    )
+    source = tiny.save(tiny.plant_outliers(model), tmp_path / "source")
+    text = (
+        EXAMPLE.replace("starcoder2", "smollm3")
+        .replace("c_fc", "up_proj")
+        .replace("c_proj", "down_proj")
+    )
+    right, wrong = (
+        text.replace("rope=Rope(", f"rope=None if not config.no_rope_layers[{i}] else Rope(")
+        for i in ("index", "1 - index")
+    )
+
+    stages.smooth(source, tmp_path / "right", config_with(right, tmp_path, only_appliers=["qk"]))
+    with pytest.raises(GateError, match=f"layers.{has_rope.index(1)}"):
+        stages.smooth(
+            source, tmp_path / "wrong", config_with(wrong, tmp_path, only_appliers=["qk"])
+        )
+
+
 def test_a_second_applier_on_one_activation_sees_it_smoothed(tmp_path):
     config = config_with(EXAMPLE.replace("down=down)", 'down=down, activation="relu")'), tmp_path)
     scales = smooth_module(starcoder("relu"), [tiny.token_ids()], config)

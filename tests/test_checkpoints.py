@@ -52,7 +52,7 @@ def test_other_files_are_copied_byte_for_byte_and_other_weights_are_left_out(che
         "pytorch_model.bin",
         "pytorch_model.bin.index.json",
     ]
-    for name in [*others, "LICENSE", "docs/card.md"]:
+    for name in [*others, "LICENSE", "docs/card.md", "2_Dense/model.safetensors"]:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
 
@@ -131,6 +131,22 @@ def test_a_nan_that_calibration_never_meets_is_refused_by_name(checkpoint, tmp_p
     )
     with pytest.raises(SmoothError, match=r"lm_head\.weight holds a NaN"):
         stages.smooth(source, tmp_path)
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+@pytest.mark.parametrize(("name", "applier"), [("gpt_neox", "vo"), ("phi3", "down")])
+def test_per_tensor_weights_keep_the_step_of_a_fused_source(
+    name, applier, power_of_two, checkpoint, tmp_path
+):
+    settings = {"quant.weights.granularity": "tensor", "search.power_of_two": power_of_two}
+    config = SmoothQuantConfig(only_appliers=[applier], alpha=0.3)
+    job, _, _ = stages.smooth(checkpoint(name), tmp_path, config, **settings)
+
+    before, after = tiny.tensors(checkpoint(name)), tiny.tensors(tmp_path / "model")
+    for step in job.plan.steps:
+        fused = step.site.sources[0].tensor
+        assert not torch.equal(before[fused], after[fused])
+        assert 0.5 < after[fused].abs().max() / before[fused].abs().max() < 1 + 1e-6
 
 
 def edit_json(path, **changes):

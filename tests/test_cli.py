@@ -12,7 +12,7 @@ import ray
 from ray_smooth import cli
 from ray_smooth.config import Settings, compose
 from ray_smooth.validation import keys_of
-from tests import command
+from tests import command, stages, tiny
 from tests.test_checkpoints import edit_json
 
 
@@ -90,7 +90,9 @@ def test_the_output_cannot_overlap_the_input(model, output, main, checkpoint, tm
 def test_a_folder_of_the_users_own_is_not_replaced(folder, main, checkpoint, tmp_path):
     (tmp_path / "out" / folder).mkdir(parents=True)
     (tmp_path / "out" / folder / "mine.txt").touch()
-    assert "overwrite=true" in main(f"model={checkpoint()}", "output_dir=out")
+    assert "no record of writing it" in main(
+        f"model={checkpoint()}", "output_dir=out", "overwrite=true"
+    )
     assert (tmp_path / "out" / folder / "mine.txt").exists()
 
 
@@ -154,6 +156,17 @@ def test_each_run_of_a_sweep_has_its_own_folder(main, checkpoint, tmp_path):
     plans = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("out/*/plan.json"))]
     assert [plan["applied"][0]["alpha"] for plan in plans] == [0.4, "auto"]
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_an_adapter_is_refused(main, checkpoint, tmp_path):
+    (shutil.copytree(checkpoint(), tmp_path / "m") / "adapter_config.json").touch()
+    assert "Merge it into the model" in main("model=m", "output_dir=out")
+
+
+def test_a_model_without_a_language_head_calibrates_on_transformers(checkpoint, tmp_path):
+    source = tiny.save(tiny.build("llama").model, tmp_path)
+    engines = [stages.plan(f, engine="auto").engine().name for f in (checkpoint(), source)]
+    assert engines == ["vllm", "transformers"]
 
 
 def test_help_and_version():

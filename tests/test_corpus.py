@@ -80,6 +80,11 @@ def test_a_text_with_its_own_bos_gets_no_second_and_is_cut_to_the_model(tmp_path
     assert "Left out 1 empty" in corpus.notes[1]
 
 
+def test_longrope_keeps_its_short_factors_at_the_length_where_they_end():
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 64}
+    assert [load(None, length=n, rope_parameters=rope).longest for n in (64, 65)] == [63, 65]
+
+
 def test_an_encoder_decoder_reads_source_and_shifted_target(tmp_path):
     (tmp_path / "a.jsonl").write_text(
         lines([{"source": "cat", "target": "chat."}, {"text": "dog."}])

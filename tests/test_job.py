@@ -135,10 +135,52 @@ def test_overwrite_replaces_the_model_and_keeps_the_statistics(source, finished,
     assert tiny.changed(tiny.tensors(finished.model), tiny.tensors(result.model))
 
 
+@pytest.mark.parametrize("changes", [{"data.samples": 5}, {"smooth.alpha": 0.5}])
+def test_an_overwrite_that_fails_loses_nothing(changes, source, folder):
+    before = contents(folder)
+    impossible = {"cluster.device": "cuda", "cluster.wait_seconds": 0.2}
+    with pytest.raises(SmoothError, match="no room"):
+        run(source, folder, overwrite=True, **changes, **impossible)
+    assert contents(folder) == before
+
+
+def test_overwrite_calibrates_again_and_does_not_pass_the_old_model_off_as_new(source, folder):
+    result = run(source, folder, overwrite=True, stage="calibrate", **{"data.samples": 5})
+    assert load_stats(folder)["model.layers.0.self_attn.k"].sequences == 5
+    assert result.model is None
+    assert result.summary.keys().isdisjoint({"gate", "sites"})
+    assert "earlier settings" in result.summary["notes"][-1]
+
+
+def test_a_pool_shrinks_when_another_job_holds_a_core(source, folder):
+    group = ray.util.placement_group([{"CPU": 1}])
+    assert group.wait(30)
+    try:
+        result = run(
+            source,
+            folder,
+            overwrite=True,
+            stage="search",
+            search="fixed",
+            **{"cluster.wait_seconds": 2},
+        )
+    finally:
+        ray.util.remove_placement_group(group)
+    assert result.summary["sites"]["smoothed"] == 30
+
+
 def test_the_statistics_of_another_run_serve_a_copy_of_the_model(source, finished, tmp_path):
     copy = shutil.copytree(source, tmp_path / "copy", copy_function=shutil.copyfile)
-    result = run(copy, tmp_path / "out", stage="search", stats=finished.model.parent / "stats")
+    result = run(
+        copy,
+        tmp_path / "out",
+        stage="search",
+        stats=finished.model.parent / "stats",
+        **{"calibrate.percentile": 99},
+    )
     assert result.summary["calibration"]["reused"] is True
+    (note,) = result.summary["notes"]
+    assert "calibrate.percentile=99.0 has no effect" in note
     assert (tmp_path / "out/scales.safetensors").read_bytes() == (
         finished.model.parent / "scales.safetensors"
     ).read_bytes()

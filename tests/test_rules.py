@@ -311,6 +311,16 @@ def test_bad_rules_are_refused(fields, message, checkpoint):
         decisions(checkpoint(), **fields)
 
 
+def test_a_rule_that_covers_no_sink_gets_a_warning(checkpoint):
+    config = SmoothQuantConfig(per_module={"*.input_layernorm": {"alpha": 0.9}})
+    assert "selects no site" in stages.plan(checkpoint(), config).notes[0]
+
+
+def test_unobserving_the_projections_drops_q_k_and_v_too(checkpoint):
+    plan = stages.plan(checkpoint(), SmoothQuantConfig(observe_exclude=["*.self_attn.*"])).plan
+    assert all(".mlp." in tap.name for tap in plan.taps)
+
+
 def test_a_shared_config_may_turn_unmatched_patterns_into_warnings(checkpoint):
     job = stages.plan(checkpoint(), SmoothQuantConfig(exclude=["*.experts"], unmatched="warn"))
     assert "'*.experts' matches no module" in job.notes[0]

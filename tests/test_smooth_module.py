@@ -66,6 +66,15 @@ def test_a_base_model_takes_patterns_with_the_prefix():
     assert list(scales) == ["layers.1.mlp:ln_to_mlp", "layers.1.mlp:down"]
 
 
+def test_a_fused_attention_kernel_is_set_aside_and_restored():
+    model = tiny.build("llama")
+    model.set_attn_implementation("flex_attention")
+    assert (
+        len(smooth_module(model, [tiny.token_ids()], SmoothQuantConfig(only_appliers=["qk"]))) == 2
+    )
+    assert model.config._attn_implementation == "flex_attention"
+
+
 def shared_layers():
     model = tiny.build("llama")
     model.model.layers[1].mlp = model.model.layers[0].mlp
@@ -84,6 +93,7 @@ def with_nan():
         (lambda: torch.nn.Linear(4, 4), [tiny.token_ids()], "Linear is not a transformers model"),
         (lambda: tiny.build("llama"), [], "batches is empty"),
         (lambda: tiny.build("llama"), ["some text"], "not a str"),
+        (lambda: tiny.build("llama"), [tiny.token_ids(0, (64, 1))], "gate needs one sequence"),
         (shared_layers, [tiny.token_ids()], "is shared with another module"),
         (with_nan, [tiny.token_ids()], r"model\.layers\.1\.mlp\.up_proj\.weight holds a NaN"),
     ],

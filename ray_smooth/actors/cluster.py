@@ -7,21 +7,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import ray
+import torch
 from ray._private import ray_constants
 
 from ray_smooth.actors.embedded import environment, private_environment
+from ray_smooth.config import Cluster
 from ray_smooth.errors import SmoothError
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def connect(address: str | None) -> Iterator[None]:
-    """A connection that the caller has already made is used, and left open."""
+def connect(cluster: Cluster) -> Iterator[Cluster]:
+    """Yields the settings, as they apply there. A connection of the caller's is left open."""
     if ray.is_initialized():
-        yield
+        yield cluster
         return
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    address = cluster.address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         if address == "local":
             log.info("Starting a local Ray.")
@@ -29,10 +31,19 @@ def connect(address: str | None) -> Iterator[None]:
             stack.callback(ray.shutdown)
             with environment(variables), _loopback():
                 _init(address, include_dashboard=False)
+            cluster = _alone(cluster)
         else:
             stack.callback(ray.shutdown)
             _init(address)
-        yield
+        yield cluster
+
+
+def _alone(cluster: Cluster) -> Cluster:
+    """No node will join a Ray of our own, and its actors have this process's build of torch."""
+    changes: dict[str, object] = {"wait_seconds": min(cluster.wait_seconds, 15.0)}
+    if cluster.device == "auto" and not torch.backends.cuda.is_built():
+        changes["device"] = "cpu"
+    return cluster.model_copy(update=changes)
 
 
 def _init(address: str, include_dashboard: bool | None = None) -> None:

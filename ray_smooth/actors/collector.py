@@ -42,8 +42,8 @@ def rank_environments(seats: Sequence[Seat]) -> list[dict[str, str]]:
             "MASTER_ADDR": master.address,
             "MASTER_PORT": str(master.free_port),
         }
-        if seat.gpu:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(seats[other].gpu for other in local)
+        gpus = filter(None, (seats[other].gpu for other in local))
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         environments.append(variables)
     return environments
 

@@ -70,7 +70,7 @@ def convert(
 
     errors = {}
     with placement.actors(
-        Converter, count, each, cluster.wait_seconds, source, target, scales
+        Converter, count, each, cluster.wait_seconds, source, target, scales, least=1
     ) as pool:
         with Progress("convert", source.size(), "B") as progress:
             for names, _ in dispatch(pool, pieces, write):

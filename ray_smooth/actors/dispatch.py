@@ -42,6 +42,11 @@ def get(calls: Any) -> Any:
     except RayTaskError as error:
         if isinstance(error.cause, SmoothError | OSError):
             raise error.cause from None
+        if type(error.cause).__name__ in ("OutOfMemoryError", "MemoryError"):
+            raise SmoothError(
+                f"An actor ran out of memory: {error.cause}\nLower data.length or calibrate.rows, "
+                "or spread the model with engine=vllm and engine.tensor_parallel_size."
+            ) from None
         raise
     except RayError as error:
         raise SmoothError(

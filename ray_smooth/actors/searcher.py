@@ -48,7 +48,15 @@ def search(plan: Plan, checkpoint: Checkpoint, stats: Path, settings: Settings) 
     found: dict[str, Outcome] = {}
     with (
         placement.actors(
-            Searcher, count, each, cluster.wait_seconds, each.device, checkpoint, stats, settings
+            Searcher,
+            count,
+            each,
+            cluster.wait_seconds,
+            each.device,
+            checkpoint,
+            stats,
+            settings,
+            least=1,
         ) as pool,
         Progress("search", len(plan.steps), "sites") as progress,
     ):

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ray_smooth.checkpoint.source import INDEX, SINGLE, Source
+from ray_smooth.checkpoint.source import CONVERT, INDEX, SINGLE, Source
 from ray_smooth.errors import SmoothError
 from ray_smooth.storage import digest
 
@@ -93,7 +93,7 @@ class Checkpoint:
 
 def _read_header(path: Path) -> dict[str, Entry]:
     if not path.is_file():
-        raise SmoothError(f"{path} is missing. ray-smooth reads weights as safetensors.")
+        raise SmoothError(f"{path} is missing. {CONVERT}")
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise SmoothError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")

@@ -3,12 +3,12 @@
 import fnmatch
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HFValidationError, NotASafetensorsRepoError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from ray_smooth.errors import SmoothError
@@ -23,6 +23,9 @@ _WEIGHTS = (
     *("*.gguf", "*.onnx", "*.onnx_data", "*.onnx.data", "*.tflite", "*.mlmodel", "*.nemo"),
     *("*.index.json", "original/*", "onnx/*", "openvino/*", "coreml/*", "*.mlpackage/*"),
 )
+# Files with such names that are parts of the model beside its layers.
+_PARTS = ("[0-9]_*/*", "value_head.*", "*projector*", "training_args.bin")
+CONVERT = "ray-smooth reads safetensors: load the model in transformers and call save_pretrained."
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Source:
         if not (self.folder / "config.json").is_file():
             raise SmoothError(f"{self.repo or self.folder} has no config.json, so it is no model.")
         config = read_json(self.folder / "config.json")
+        if (self.folder / "adapter_config.json").exists():
+            raise SmoothError(
+                f"{self.repo or self.folder} has an adapter, which smoothing would break. "
+                "Merge it into the model first."
+            )
         if config.get("quantization_config"):
             raise SmoothError(
                 f"{self.repo or self.folder} is already quantized. Smooth the original model."
@@ -79,20 +87,23 @@ class Source:
         }
 
     def other_files(self) -> tuple[list[str], list[str]]:
-        """Beside the shards: the files to copy, and the other copies of the weights."""
+        """Beside the shards: the files to copy, and the other weight files."""
         shards = self.shards()
-        copy: list[str] = []
-        leave: list[str] = []
+        local = set()
         for root, folders, files in os.walk(self.folder, followlinks=True):
             folders[:] = [name for name in folders if name not in (".git", ".cache")]
-            for file in files:
-                name = (Path(root) / file).relative_to(self.folder).as_posix()
-                if name in shards:
-                    continue
-                weights = any(fnmatch.fnmatch(name, pattern) for pattern in _WEIGHTS)
-                needed = name == "training_args.bin" or (name == INDEX and shards != [SINGLE])
-                (leave if weights and not needed else copy).append(name)
-        return sorted(copy), sorted(leave)
+            local |= {(Path(root) / file).relative_to(self.folder).as_posix() for file in files}
+        names = set(local)
+        if self.repo:
+            with suppress(SmoothError), _hub_errors(self.repo):  # offline, only the report suffers
+                names.update(huggingface_hub.list_repo_files(self.repo, revision=self.folder.name))
+        own = {*shards, *([] if shards == [SINGLE] else [INDEX])}
+        leave = {n for n in names - own if _matches(n, _WEIGHTS) and not _matches(n, _PARTS)}
+        return sorted(local - leave - set(shards)), sorted(leave)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
 def find_source(model: str) -> Source:
@@ -107,13 +118,17 @@ def find_source(model: str) -> Source:
         raise SmoothError(f"model={model}: there is no such folder.") from None
     small = [pattern for pattern in _WEIGHTS if pattern != "*.index.json"]
     with _hub_errors(model):
-        return Source(Path(huggingface_hub.snapshot_download(model, ignore_patterns=small)), model)
+        folder = Path(huggingface_hub.snapshot_download(model, ignore_patterns=small))
+        huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=list(_PARTS))
+    return Source(folder, model)
 
 
 @contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
     try:
         yield
+    except NotASafetensorsRepoError:
+        raise SmoothError(f"{repo} has no {SINGLE}. {CONVERT}") from None
     except Exception as error:  # the hub's client raises its transport's errors too
         cause = str(error).strip().partition("\n")[0][:200]
         raise SmoothError(

@@ -36,6 +36,12 @@ def load_corpus(data: Data, seed: int, tokenizer: Any, config: Any) -> Corpus:
     length = min(data.length, getattr(config, "max_position_embeddings", None) or data.length)
     if length < data.length:
         notes.append(f"The model takes at most {length} tokens, so sequences are cut to that.")
+    # vLLM makes room for one more token, and would then switch to LongRoPE's long factors.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and length == rope.get(
+        "original_max_position_embeddings"
+    ):
+        length -= 1
     encoder = _Encoder(tokenizer, length)
 
     pairs: list[tuple[list[int], list[int] | None]] = []
@@ -60,6 +66,8 @@ def load_corpus(data: Data, seed: int, tokenizer: Any, config: Any) -> Corpus:
     if config.is_encoder_decoder:
         if any(target is None for _, target in pairs):
             notes.append('Where the data has no "target", the decoder reads the source text.')
+        if not getattr(tokenizer, "tgt_lang", True):
+            notes.append("Targets get the source's language tag: the tokenizer has no tgt_lang.")
         streams["target"] = [_shift(target or source, config) for source, target in pairs]
     highest = max(max(ids) for stream in streams.values() for ids in stream)
     if highest >= config.vocab_size:

@@ -1,6 +1,7 @@
 """Cuts plain text into windows of tokens, spread over the file."""
 
 import re
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
@@ -9,6 +10,7 @@ from ray_smooth.corpus.chunks import spread
 from ray_smooth.text import open_text
 
 _BLOCK = 1 << 20
+_ENCODED = 1 << 17  # at a time: a tokenizer takes over 100 bytes of memory for each character
 _CHARACTERS_PER_TOKEN = 12  # more than any usual tokenizer averages
 
 
@@ -21,10 +23,12 @@ def windows(
     piece = length * _CHARACTERS_PER_TOKEN
     with open_text(path) as file:
         if total <= count * piece:
-            ids = encode(file.read())
+            ids = array("i")
+            while text := file.read(_ENCODED) + file.readline(_ENCODED):
+                ids.extend(encode(text))
             whole = len(ids) // length
             starts = spread(whole, count) if whole >= count else range(-(-len(ids) // length))
-            return [ids[start * length : (start + 1) * length] for start in starts]
+            return [ids[start * length : (start + 1) * length].tolist() for start in starts]
         found, position = [], 0
         for start in spread(total, count):
             _skip(file, start - position)

@@ -37,7 +37,7 @@ class Engine(Protocol):
 
 
 def choose_engine(settings: EngineSettings, served: bool) -> str:
-    """`served` says whether vLLM has the model's family."""
+    """`served` says whether vLLM can generate with the model."""
     installed = importlib.util.find_spec("vllm") is not None
     needs_vllm = settings.tensor_parallel_size > 1 or bool(settings.vllm_args)
     if settings.name == "transformers" and needs_vllm:
@@ -48,7 +48,7 @@ def choose_engine(settings: EngineSettings, served: bool) -> str:
     if settings.name == "vllm" or needs_vllm:
         if not served:
             raise SmoothError(
-                "vLLM does not serve this family. Use engine=transformers, on one rank."
+                "vLLM cannot calibrate this model. Use engine=transformers, on one rank."
             )
         if not installed:
             raise SmoothError(

@@ -20,6 +20,7 @@ from ray_smooth.stats.table import Stats
 Batch = Tensor | Mapping[str, Any]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_GATE_TOKENS = 4
 _MASKS = {"source": "attention_mask", "target": "decoder_attention_mask"}
 
 
@@ -27,7 +28,7 @@ _MASKS = {"source": "attention_mask", "target": "decoder_attention_mask"}
 class Observation:
     stats: Stats
     samples: dict[str, Sample]
-    calls: dict[Layer, Call]  # each layer's arguments for the first batch
+    calls: dict[Layer, Call]  # each layer's arguments for its longest sequences
 
 
 @torch.no_grad()
@@ -43,6 +44,7 @@ def observe(
     apart = {tap.name: replace(tap, stream=tap.name) for tap in taps}
     recorder = Recorder(list(apart.values()), 1, device, sampling, {})
     calls: dict[Layer, Call] = {}
+    longest: dict[Layer, int] = {}
     batch: Batch | None = None
     seen = dict.fromkeys(apart, 0)
 
@@ -62,7 +64,10 @@ def observe(
     def keep_call(
         layer: Layer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        calls.setdefault(layer, (args, dict(kwargs)))
+        x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        length = x.shape[1] if _is_transformers(module) else max(x.shape[:-1])
+        if length > longest.get(layer, 0):
+            calls[layer], longest[layer] = (args, dict(kwargs)), length
 
     def find(layer: Layer, relative: str) -> nn.Module:
         return module.get_submodule(layer.name).get_submodule(relative)
@@ -76,30 +81,40 @@ def observe(
     if batch is None:
         raise SmoothError("batches is empty. Give at least one batch to calibrate on.")
     partial_result, samples = recorder.finish()
+    if min(longest.values()) < _GATE_TOKENS:
+        raise SmoothError(
+            f"The gate needs one sequence of {_GATE_TOKENS} tokens or more, to check attention."
+        )
     totals = Totals(list(apart.values()), 1, 0.0)
     totals.add(0, 0, partial_result)
     return Observation(totals.result(), samples, calls)
 
 
 @contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Turn dropout off, and fairseq's fused attention, which bypasses the projections' modules."""
+def evaluating(module: Any) -> Iterator[None]:
+    """Turn dropout off, and the fused attention kernels that hooks and float32 cannot enter."""
     modes = {part: part.training for part in module.modules()}
     fused = {
         part: part.onnx_trace
         for part in modes
         if hasattr(part, "onnx_trace") and hasattr(part, "q_proj")
     }
+    kernel = module.config._attn_implementation if _is_transformers(module) else None
+    swap = kernel not in (None, "sdpa", "eager")
     module.eval()
     try:
+        if swap:
+            module.set_attn_implementation("eager")
         for part in fused:
-            setattr(part, "onnx_trace", True)  # noqa: B010
+            part.onnx_trace = True  # fairseq then calls its projections as modules
         yield
     finally:
+        if swap:
+            module.set_attn_implementation(kernel)
         for part, training in modes.items():
             part.training = training
         for part, value in fused.items():
-            setattr(part, "onnx_trace", value)  # noqa: B010
+            part.onnx_trace = value
 
 
 def _is_transformers(module: nn.Module) -> bool:

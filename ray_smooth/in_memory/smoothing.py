@@ -47,6 +47,10 @@ def smooth_module(
                 f"smooth_module has no setting {key}. It takes {', '.join(_SETTINGS)}."
             )
     options = compose(settings or {}, config)
+    if options.search.use_ema:
+        raise SmoothError(
+            "smooth_module has no chunks to average over, so leave search.use_ema off."
+        )
     layout = layout_of(module, options.smooth.architecture)
     kv_cache = options.quant.kv_cache is not None
     plan = make_plan(layout, options.smooth, groups=options.calibrate.groups, kv_cache=kv_cache)

@@ -81,6 +81,7 @@ class _Policy:
     def __init__(self, layout: Layout, rules: SmoothQuantConfig, kv_cache: bool) -> None:
         self.rules, self.kv_cache = rules, kv_cache
         self.patterns = Patterns(layout)
+        self.sinks = tuple(p.module for s in layout.sites if isinstance(s, Site) for p in s.sinks)
         self.appliers = list(dict.fromkeys([*APPLIERS, *(site.applier for site in layout.sites)]))
 
     def check(self) -> list[str]:
@@ -99,7 +100,14 @@ class _Policy:
         if complaints and self.rules.unmatched == "error":
             hint = "For a config that several models share, set smooth.unmatched=warn."
             raise SmoothError("\n".join([*complaints, hint]))
-        return complaints
+        selectors = [("include", pattern) for pattern in self.rules.include or ()]
+        selectors += [("per_module", rule.match) for rule in self.rules.per_module]
+        return complaints + [
+            f"smooth.{field}: {pattern!r} covers no sink, so it selects no site."
+            for field, pattern in selectors
+            if not self.patterns.first((pattern,), self.sinks)
+            and not self.patterns.complaint(pattern)
+        ]
 
     def why_unobserved(self, tap: Tap) -> str | None:
         rules, first = self.rules, self.patterns.first

@@ -176,7 +176,7 @@ class Wiring:
             group="attention",
             layer=self.layer,
             width=rows.width,
-            readers=(self._name(block.module),),
+            readers=(self._name(block.module), self._name(linear.module)),
             shards=heads,
             stream="source" if block.cross and point != "q" else self._stream,
             address=Address(linear.module, "output", linear.rows)

@@ -66,10 +66,12 @@ def run_layer(
 def _one_layer(config: Any, index: int) -> Any:
     small = copy.deepcopy(config)
     for name, value in vars(config).items():
-        if isinstance(value, list) and name.endswith("layer_types"):
-            setattr(small, name, value[index : index + 1])
-        elif name.endswith("_token_id") and value is not None:
-            setattr(small, name, 0)
+        if name.endswith("_token_id"):
+            setattr(small, name, None if value is None else 0)
+        elif isinstance(value, list) and len(value) == config.num_hidden_layers:
+            setattr(
+                small, name, value[index : index + 1] or value
+            )  # it has an entry for each layer
     for name in _DEPTHS:
         if hasattr(small, name):
             setattr(small, name, 1)

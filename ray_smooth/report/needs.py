@@ -12,11 +12,12 @@ def needs(job: Job) -> str:
     disk = f"{size(job.size)} for the model"
     if job.corpus:
         engine, corpus = job.engine(), job.corpus
+        weights = sizes.engine_memory(job.shapes, engine.dtype, engine.ranks)
         lines += [
             f"  calibration  {corpus.tokens:,} tokens in {corpus.sequences:,} sequences and "
             f"{len(corpus.chunks)} chunks, at {len(plan.taps):,} taps",
             f"  engine       {engine.name} in {engine.dtype}: {settings.engine.replicas} x "
-            f"{engine.ranks} devices, each with about {size(job.size / engine.ranks)} of weights",
+            f"{engine.ranks} devices, each with about {size(weights)} of weights",
         ]
         rows = min(settings.calibrate.rows + FIRST_ROWS, corpus.tokens)
         disk += f", {size(sizes.rows_size(plan, rows, job.dtype))} for sampled rows"

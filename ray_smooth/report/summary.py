@@ -72,7 +72,7 @@ def account(summary: Mapping[str, Any], stats: Path, scales: Path, model: Path |
             f"{gate['worst_error']:.1e} (limit {gate['tolerance']:.0e})"
         )
     if left_out := summary.get("left_out"):
-        lines.append(f"Left out:   other copies of the weights: {', '.join(left_out)}")
+        lines.append(f"Left out:   other weight files: {', '.join(left_out)}")
     lines.append(
         f"Model:      {model}" if model else "Run again without stage= to go on from here."
     )

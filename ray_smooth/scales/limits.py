@@ -27,8 +27,20 @@ def least_gain(dtype: torch.dtype, snapped: bool) -> float:
     return 1 / 32 if snapped else max(1 / 32, 64 * torch.finfo(dtype).eps)
 
 
-def constrain(scale: Tensor, low: Tensor, high: Tensor, power_of_two: bool) -> Tensor:
+def constrain(
+    scale: Tensor, low: Tensor, high: Tensor, power_of_two: bool, source: Tensor | None = None
+) -> Tensor:
+    """`source` holds each source row's absmax, as a share of a range that others use too.
+
+    The common factor then keeps the divided rows within that range, so the others' step stays.
+    """
     scale = normalize(scale).nan_to_num(1.0)
+    if power_of_two:
+        scale = scale.log2().round().exp2()
+    if source is not None:
+        factor = (source / scale).amax(-1, keepdim=True)
+        factor = factor.log2().ceil().exp2() if power_of_two else factor
+        scale = scale * torch.where(factor > 0, factor, 1.0)
     if not power_of_two:
         return scale.clamp(low, high)
     exponent = scale.log2().round().clamp(low.log2().ceil(), high.log2().floor())

@@ -65,11 +65,13 @@ def _search_batch(
     propose = _for_logits if sites[0].on_logits else _for_outputs
     proposals, loss = propose(sites, inputs, search, scheme, pinned)
     low, high = (torch.stack(side) for side in zip(*map(inputs.limits, sites), strict=True))
+    source = None
+    if scheme.weights.rows is None and not sites[0].from_norm and not sites[0].on_logits:
+        source = torch.stack([inputs.source_shares(site) for site in sites])
+    allowed = [constrain(p.scale, low, high, search.power_of_two, source) for p in proposals]
     proposals.insert(0, _Proposal(NONE, None, torch.ones_like(low)))
 
-    scales_KBC = torch.stack(
-        [constrain(p.scale, low, high, search.power_of_two) for p in proposals]
-    )
+    scales_KBC = torch.stack([proposals[0].scale, *allowed])
     losses_KB = torch.stack([loss(scale) for scale in scales_KBC])
     best_B = losses_KB.nan_to_num(torch.inf).argmin(0)  # a tie goes to no smoothing
     if pinned is not None:

@@ -114,6 +114,12 @@ class Inputs:
             )
         return problem
 
+    def source_shares(self, site: Site) -> Tensor:
+        """Each source row's absmax over that of its whole tensor, which may be a fused one."""
+        part = site.sources[0]
+        rows_C = pool(self.matrix(part).abs().amax(0), site.ties, "max")
+        return rows_C / self._tensors[part.tensor].abs().max()
+
     def limits(self, site: Site) -> tuple[Tensor, Tensor]:
         """The lowest and the highest scale that the site's tensors and activations can take."""
         divided: list[tuple[Tensor, Tensor]] = []
