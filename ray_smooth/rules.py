@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +16,9 @@ Alpha = float | str | dict[str, float | str]
 def _one_alpha(value: Any) -> float | str:
     if value == "auto":
         return "auto"
+    if isinstance(value, str):
+        with suppress(ValueError):  # a number in quotes
+            value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
         raise ValueError("use auto, a number from 0 to 1, or a map of these by applier")
     return float(value)

@@ -331,7 +331,7 @@ RULES = """\
 include: ["model.layers.*"]
 exclude: ["model.layers.0.*", "model.layers.1.*", "model.layers.2.*"]
 per_module:
-  "model.layers.20*": {appliers: [ln_to_qkv, relu_bridge], alpha: 0.55}
+  "model.layers.20*": {appliers: [ln_to_qkv, relu_bridge], alpha: "0.55"}
 """
 
 
