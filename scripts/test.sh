@@ -16,4 +16,11 @@ if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
   "$venv/bin/pip" uninstall --quiet --yes torchvision torchaudio torchcodec
   echo "$wanted" >"$venv/installed"
 fi
+if [[ " $* " == *" -m matrix "* ]]; then
+  # vLLM's multimodal models import torchvision. Text needs none of its compiled operators, and
+  # without the file that registers them the rest loads beside a CPU build of torch.
+  "$venv/bin/pip" install --quiet --no-deps --upgrade --target "$venv/vision" torchvision==0.28.0
+  : >"$venv/vision/torchvision/_meta_registrations.py"
+  export PYTHONPATH=$PWD/$venv/vision
+fi
 exec "$venv/bin/python" -m pytest "$@"

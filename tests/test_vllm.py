@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.models.bloom import modeling_bloom
 
 from ray_smooth import SmoothQuantConfig, load_stats, smooth
 from ray_smooth.plan.site import APPLIERS
@@ -126,7 +127,9 @@ SERVED = [name for name, family in tiny.FAMILIES.items() if "encoder_layers" not
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", SERVED)
-def test_every_family_matches_transformers(name, checkpoint, tmp_path):
+def test_every_family_matches_transformers(name, checkpoint, tmp_path, monkeypatch):
+    # vLLM gives BLOOM the exact GELU, and transformers its tanh approximation, up to 5e-4 away.
+    monkeypatch.setattr(modeling_bloom.BloomGelu, "forward", staticmethod(torch.nn.functional.gelu))
     small = {key: stages.SMALL[key] for key in ("data.samples", "data.length")}
     plain = small | {"calibrate.percentile": None, "engine.tensor_parallel_size": 2}
     found = load_stats(calibrate(checkpoint(name), tmp_path, "vllm", **plain))

@@ -38,11 +38,11 @@ CLIP = {
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 1,
-    "num_attention_heads": 1,
+    "num_attention_heads": 2,
     "image_size": 28,
     "patch_size": 14,
 }
-QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
 
 ATTENTION = {"qk", "vo"}
@@ -124,7 +124,7 @@ FAMILIES = {
     "mistral3": wrapper("mistral3", LLAMA | {"model_type": "mistral"}, CLIP),
     "gemma3-vision": wrapper("gemma3", GEMMA, CLIP, mm_tokens_per_image=4),
     "qwen2_vl": wrapper(
-        "qwen2_vl", LLAMA | MROPE, {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 1}
+        "qwen2_vl", LLAMA | MROPE, {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 2}
     ),
     "qwen2_5_vl": wrapper("qwen2_5_vl", LLAMA | MROPE, QWEN_VISION | {"out_hidden_size": 128}),
     "qwen3_vl": wrapper(

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,8 +80,10 @@ class Collector:
         except SmoothError:
             raise
         except Exception as error:
+            origin = traceback.extract_tb(error.__traceback__)[-1]
             raise SmoothError(
                 f"vLLM could not start on {device.type}: {type(error).__name__}: {error}\n"
+                f"It was raised at {origin.filename}:{origin.lineno}: {origin.line}\n"
                 "Mend that, or use engine=transformers."
             ) from error
 
