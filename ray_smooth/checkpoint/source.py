@@ -34,6 +34,7 @@ class Source:
 
     folder: Path
     repo: str | None
+    remote_files: tuple[str, ...] = ()  # none when offline
 
     def check_config(self) -> None:
         if not (self.folder / "config.json").is_file():
@@ -93,10 +94,7 @@ class Source:
         for root, folders, files in os.walk(self.folder, followlinks=True):
             folders[:] = [name for name in folders if name not in (".git", ".cache")]
             local |= {(Path(root) / file).relative_to(self.folder).as_posix() for file in files}
-        names = set(local)
-        if self.repo:
-            with suppress(SmoothError), _hub_errors(self.repo):  # offline, only the report suffers
-                names.update(huggingface_hub.list_repo_files(self.repo, revision=self.folder.name))
+        names = {*local, *self.remote_files}
         own = {*shards, *([] if shards == [SINGLE] else [INDEX])}
         leave = {n for n in names - own if _matches(n, _WEIGHTS) and not _matches(n, _PARTS)}
         return sorted(local - leave - set(shards)), sorted(leave)
@@ -119,8 +117,13 @@ def find_source(model: str) -> Source:
     small = [pattern for pattern in _WEIGHTS if pattern != "*.index.json"]
     with _hub_errors(model):
         folder = Path(huggingface_hub.snapshot_download(model, ignore_patterns=small))
-        huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=list(_PARTS))
-    return Source(folder, model)
+    files: list[str] = []
+    with suppress(SmoothError), _hub_errors(model):  # offline, the cache has all that there is
+        files = huggingface_hub.list_repo_files(model, revision=folder.name)
+    if parts := [name for name in files if _matches(name, _PARTS)]:
+        with _hub_errors(model):
+            huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=parts)
+    return Source(folder, model, tuple(files))
 
 
 @contextmanager
