@@ -7,9 +7,16 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def prepare() -> None:
-    """Call before an engine starts."""
+def prepare(rendezvous: str | None) -> None:
+    """Call before an engine starts. Ranks on one machine may meet in the file `rendezvous`."""
     from vllm.platforms import current_platform
+    from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
+
+    if rendezvous:
+        # torch's TCP store would listen on every interface, and ask DNS for loopback's name.
+        executor: Any = ExecutorWithExternalLauncher
+        original = executor._distributed_args
+        executor._distributed_args = lambda self: (f"file://{rendezvous}", *original(self)[1:])
 
     if current_platform.is_cpu():
         from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
@@ -24,7 +25,7 @@ def calibrate(
     replicas = min(settings.engine.replicas, len(corpus.chunks))
     each = placement.share(replicas * spec.ranks, placement.uses_gpus(settings.cluster))
     sampling = _sampling(settings, corpus)
-    with ExitStack() as stack:
+    with TemporaryDirectory(prefix="ray-smooth-") as scratch, ExitStack() as stack:
         reducer: Any = Reducer.remote(spec.taps, spec.ranks, settings.calibrate.ema_momentum)  # type: ignore[attr-defined]
         stack.callback(ray.kill, reducer)
         wait = settings.cluster.wait_seconds
@@ -34,11 +35,15 @@ def calibrate(
             )
             for _ in range(replicas)
         ]
-        starting: list[tuple[Any, dict[str, str]]] = []
-        for ranks in engines:
-            environments = rank_environments(get([rank.seat.remote() for rank in ranks]))
-            starting += zip(ranks, environments, strict=True)
-        get([rank.start.remote(variables) for rank, variables in starting])
+        environments = [
+            rank_environments(get([r.seat.remote() for r in ranks])) for ranks in engines
+        ]
+        starting = [
+            rank.start.remote(variables, f"{scratch}/engine-{number}")
+            for number, ranks in enumerate(engines)
+            for rank, variables in zip(ranks, environments[number], strict=True)
+        ]
+        get(starting)
 
         def submit(ranks: list[Any], chunk: Chunk) -> list[Any]:
             shared = ray.put(chunk)

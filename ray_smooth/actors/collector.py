@@ -63,7 +63,8 @@ class Collector:
         gpu = "".join(map(str, ray.get_gpu_ids()))
         return Seat(ray.get_runtime_context().get_node_id(), gpu, address, port)
 
-    def start(self, variables: Mapping[str, str]) -> None:
+    def start(self, variables: Mapping[str, str], rendezvous: str) -> None:
+        """`rendezvous` is a file on the driver's machine, for a cluster that is only that."""
         self._rank = int(variables["RANK"])
         device = torch.device("cuda" if ray.get_gpu_ids() else "cpu")
         self._engine: Engine
@@ -72,11 +73,13 @@ class Collector:
 
             self._engine = TransformersEngine(self._spec, device)
             return
-        os.environ.update(_vllm_environment(ray.util.get_node_ip_address()) | dict(variables))
+        address = ray.util.get_node_ip_address()
+        alone = ipaddress.ip_address(address).is_loopback
+        os.environ.update(_vllm_environment(address, alone) | dict(variables))
         try:
             from ray_smooth.engines.vllm_engine import VllmEngine
 
-            self._engine = VllmEngine(self._spec, device)
+            self._engine = VllmEngine(self._spec, device, rendezvous if alone else None)
         except SmoothError:
             raise
         except Exception as error:
@@ -98,10 +101,10 @@ class Collector:
         ray.get(self._reducer.add.remote(chunk.number, self._rank, partial))
 
 
-def _vllm_environment(address: str) -> dict[str, str]:
+def _vllm_environment(address: str, alone: bool) -> dict[str, str]:
     # Without a host address, vLLM finds one by opening a socket towards a public server.
     defaults = {"VLLM_HOST_IP": address}
-    if ipaddress.ip_address(address).is_loopback:
+    if alone:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
         "VLLM_NO_USAGE_STATS": "1",

@@ -24,8 +24,8 @@ _BLOCK_TOKENS = 128  # the largest KV-cache block that a back end picks by defau
 
 
 class VllmEngine:
-    def __init__(self, spec: EngineSpec, device: torch.device) -> None:
-        runtime.prepare()
+    def __init__(self, spec: EngineSpec, device: torch.device, rendezvous: str | None) -> None:
+        runtime.prepare(rendezvous)
         self._taps = spec.taps
         tokens = spec.vllm_args.get("max_num_batched_tokens", _STEP_TOKENS[device.type])
         self._tokens = max(tokens, spec.longest + 1)
