@@ -8,8 +8,9 @@ import pytest
 import ray
 import torch
 from filelock import FileLock
+from safetensors.torch import load, save_file
 
-from ray_smooth import SmoothError, SmoothQuantConfig, load_stats, smooth
+from ray_smooth import GateError, SmoothError, SmoothQuantConfig, load_stats, smooth
 from ray_smooth.actors.collector import Seat, rank_environments
 from ray_smooth.plan.site import APPLIERS
 from tests import stages, tiny
@@ -214,6 +215,20 @@ def test_a_nan_in_a_weight_is_named_and_nothing_is_published(dtype, checkpoint, 
     with pytest.raises(SmoothError, match=f"{name} holds a NaN"):
         run(model, tmp_path / "out")
     assert not list((tmp_path / "out").rglob("config.json"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_one_wrong_channel_or_a_nan_in_the_scales_publishes_nothing(dtype, checkpoint, tmp_path):
+    config = SmoothQuantConfig(only_appliers=["qk"], include=["layers.0"], alpha=0.5)
+    run(checkpoint("llama", dtype), tmp_path, config, stage="search")
+    scales = load((tmp_path / "scales.safetensors").read_bytes())
+    # The channel no longer equals its RoPE partner, and then is no number at all.
+    for factor, message in ((1.05, "computes"), (torch.nan, "holds a NaN")):
+        scales["model.layers.0.self_attn:qk"][3] *= factor
+        save_file(scales, tmp_path / "scales.safetensors", {"format_version": "1"})
+        with pytest.raises(GateError, match=message):
+            run(checkpoint("llama", dtype), tmp_path, config)
+        assert not list(tmp_path.rglob("model*"))
 
 
 def test_a_request_that_cannot_be_placed_says_what_is_missing(source, tmp_path):
