@@ -26,25 +26,25 @@ RIVAL = "llmcompressor==0.15.0"
 RIVAL_ALPHAS = (0.5, 0.6, 0.7, 0.8, 0.9)
 SCHEMES = ("int8_dynamic", "int8_static")
 MODES = {
-    "solve (default)": {},
+    "solve": {},
     "grid": {"search": "grid"},
     "act_first": {"search": "act_first"},
-    "alpha 0.5": {"smooth.alpha": 0.5},
-    "alpha 0.8": {"smooth.alpha": 0.8},
 }
 
 Run = tuple[str, str, Path]  # a row's label, the scheme, and the checkpoint
 
 
 def ours(
-    model: Path, settings: dict[str, object], scratch: Path, modes: list[str]
+    model: Path, settings: dict[str, object], scratch: Path, args: argparse.Namespace
 ) -> Iterator[Run]:
+    modes = {mode: MODES[mode] for mode in args.modes}
+    modes |= {f"alpha {alpha}": {"smooth.alpha": alpha} for alpha in args.alphas}
     with connect(compose({}).cluster):
-        for mode in modes:
-            for scheme in SCHEMES:
-                chosen = settings | MODES[mode] | {"quant": scheme, "overwrite": True}
+        for label, mode in modes.items():
+            for scheme in args.schemes:
+                chosen = settings | mode | {"quant": scheme, "overwrite": True, "stage": "convert"}
                 smooth(model, scratch / "ours", settings=chosen)
-                yield f"ray-smooth, {mode}", scheme, scratch / "ours" / "model"
+                yield f"ray-smooth, {label}", scheme, scratch / "ours" / "model"
 
 
 def rival(model: Path, ids_BT: torch.Tensor, scratch: Path, environment: Path) -> Iterator[Run]:
@@ -79,7 +79,11 @@ def main() -> None:
     parser.add_argument("calibration", type=Path, help="plain text to calibrate on")
     parser.add_argument("tests", type=Path, nargs="+", help="plain texts to evaluate on")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
+    parser.add_argument("--alphas", nargs="*", type=float, default=[0.5, 0.8])
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
+    parser.add_argument("--windows", type=int, default=8, help="of each text, to evaluate on")
+    parser.add_argument("--ranks", type=int, help="calibrate on vLLM, at this tensor-parallel size")
     parser.add_argument("--no-rival", action="store_true", help="leave llm-compressor out")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
     args = parser.parse_args()
@@ -87,7 +91,8 @@ def main() -> None:
     source = find_source(args.model)
     source.fetch_weights()
     settings = {
-        "engine": "transformers",
+        "engine": "vllm" if args.ranks else "transformers",
+        "engine.tensor_parallel_size": args.ranks or 1,
         "data.path": args.calibration,
         "data.samples": 16,
         "data.length": 512,
@@ -98,18 +103,19 @@ def main() -> None:
         np.stack([ids for c in corpus.chunks for ids in c.streams["source"]])
     ).long()
     tokenizer = load_tokenizer(source.folder)
-    texts = {path.name: windows(tokenizer, path, 8, 512) for path in args.tests}
+    texts = {path.name: windows(tokenizer, path, args.windows, 512) for path in args.tests}
 
     with tempfile.TemporaryDirectory() as folder, quiet():
         judge, scratch = Judge(source.folder, ids_BT, texts), Path(folder)
-        columns = [f"{scheme}, {name}" for scheme in SCHEMES for name in texts]
+        columns = [f"{scheme}, {name}" for scheme in args.schemes for name in texts]
         print(f"| scales | {' | '.join(columns)} |\n{'| --- ' * (len(columns) + 1)}|")
         groups = [
-            iter([("none", scheme, source.folder) for scheme in SCHEMES]),
-            ours(source.folder, settings, scratch, args.modes),
+            iter([("none", scheme, source.folder) for scheme in args.schemes]),
+            ours(source.folder, settings, scratch, args),
         ]
         if not args.no_rival:
-            groups.append(rival(source.folder, ids_BT, scratch, args.rival_env.absolute()))
+            runs = rival(source.folder, ids_BT, scratch, args.rival_env.absolute())
+            groups.append(run for run in runs if run[1] in args.schemes)
         cells: list[float] = []
         for label, scheme, checkpoint in chain(*groups):
             cells += judge(checkpoint, static=scheme == "int8_static").values()

@@ -39,6 +39,11 @@ class Judge:
                 _int8(linear.weight, linear.weight.abs().amax(inputs, keepdim=True))
             )
             linear.register_forward_pre_hook(partial(_round_input, ranges.get(linear)))
+        for experts in (m for m in model.modules() if type(m).__name__.endswith("Experts")):
+            assert not static, "no server takes static int8 experts"
+            for weight in (experts.gate_up_proj, experts.down_proj):
+                weight.copy_(_int8(weight, weight.abs().amax(2, keepdim=True)))
+            experts.forward = partial(_rounded_experts, experts)
         found = {}
         for name, text in self._texts.items():
             pairs = zip(self._expected[name], (_predict(model, ids) for ids in text), strict=True)
@@ -67,6 +72,16 @@ def _load(folder: Path) -> Any:
 
 def _predict(model: Any, ids_T: Tensor) -> Tensor:
     return torch.log_softmax(model(ids_T[None], use_cache=False).logits[0], -1)
+
+
+def _rounded_experts(experts: Any, x_TH: Tensor, chosen_TK: Tensor, weights_TK: Tensor) -> Tensor:
+    y_TH, x_TH = torch.zeros_like(x_TH), _round_input(None, experts, (x_TH,))
+    for expert in chosen_TK.unique():
+        token, slot = torch.where(chosen_TK == expert)
+        gate, up = (x_TH[token] @ experts.gate_up_proj[expert].T).chunk(2, -1)
+        hidden = _round_input(None, experts, (experts.act_fn(gate) * up,))
+        y_TH[token] += hidden @ experts.down_proj[expert].T * weights_TK[token, slot, None]
+    return y_TH
 
 
 def _round_input(top: float | None, _: nn.Module, args: tuple[Tensor]) -> Tensor:

@@ -50,7 +50,9 @@ def measure(folder: Path, config: LlamaConfig, chunk: Chunk, device: torch.devic
     settings, checkpoint = compose({}), Checkpoint.open(find_source(str(folder)))
     layout = lay_out(find_architecture(config, None), config, checkpoint.shapes)
     plan = make_plan(layout, settings.smooth, groups=settings.calibrate.groups, kv_cache=False)
-    spec = EngineSpec("transformers", folder, plan.taps, "model", "bfloat16", 1, 0, 0, {})
+    spec = EngineSpec(
+        "transformers", folder, plan.taps, "model", "bfloat16", 1, 0, 0, {}, layout.layers
+    )
     engine = TransformersEngine(spec, device)
 
     def collect(sampling: Sampling) -> Recorder:

@@ -30,10 +30,12 @@ calibrate:
   norms: true
   attention: true
   down: true
+  experts: true
   ema_momentum: 0.9
   percentile: null
   percentile_stride: 1
   rows: 2048
+  expert_rows: 512
 
 quant:
   kv_cache: null

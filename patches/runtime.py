@@ -1,10 +1,13 @@
 """Wrappers around a running vLLM engine."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.wrapping import watched
 
 
 def prepare(rendezvous: str | None) -> None:
@@ -36,7 +39,7 @@ def before_forward(
         # Multimodal RoPE has three rows of positions, which are equal for text.
         announce(input_ids, positions if positions.dim() == 1 else positions[0])
 
-    return _watch(model, "forward", look)
+    return watched(model, "forward", look)
 
 
 def attention_input(
@@ -44,19 +47,20 @@ def attention_input(
 ) -> AbstractContextManager[None]:
     """Report q, k or v. A hook will not do: the Transformers back end calls `forward` itself."""
     position = "qkv".index(which)
-    return _watch(attention, "forward", lambda *args, **_: feed(args[position]))
+    return watched(attention, "forward", lambda *args, **_: feed(args[position]))
 
 
-@contextmanager
-def _watch(owner: Any, method: str, look: Callable[..., None]) -> Iterator[None]:
-    original = getattr(owner, method)
+def refuse_fused_attention(model: nn.Module) -> None:
+    if any(getattr(module, "hpc_rope_norm", None) is not None for module in model.modules()):
+        raise SmoothError(
+            "vLLM's HPC_ATTN back end hides q and k inside its kernel. Choose another attention "
+            "back end in engine.vllm_args."
+        )
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        look(*args, **kwargs)
-        return original(*args, **kwargs)
 
-    setattr(owner, method, wrapper)
-    try:
-        yield
-    finally:
-        setattr(owner, method, original)
+def stop_after(model: nn.Module, layers: int) -> None:
+    """Skip the later layers, in the models that run a range of them."""
+    module: Any
+    for module in model.modules():
+        if isinstance(vars(module).get("end_layer"), int):
+            module.end_layer = min(module.end_layer, layers)

@@ -1,6 +1,16 @@
 """What an architecture file imports. See docs/families.md."""
 
-from ray_smooth.plan.blocks import MLP, Architecture, Attention, Fold, Linear, NoNorm, Norm, Stack
+from ray_smooth.plan.blocks import (
+    MLP,
+    Architecture,
+    Attention,
+    Fold,
+    Linear,
+    MoE,
+    NoNorm,
+    Norm,
+    Stack,
+)
 from ray_smooth.plan.site import Rope, Span
 
 __all__ = [
@@ -9,6 +19,7 @@ __all__ = [
     "Attention",
     "Fold",
     "Linear",
+    "MoE",
     "NoNorm",
     "Norm",
     "Rope",

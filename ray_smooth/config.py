@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -14,6 +15,7 @@ from pydantic import (
 )
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.plan.site import Group
 from ray_smooth.rules import PathName, SmoothQuantConfig
 from ray_smooth.validation import Section, explain, read_yaml
 
@@ -36,6 +38,8 @@ _RESERVED_VLLM_ARGS = {
     "long_prefill_token_threshold": "sequences must run whole",
     "speculative_config": "draft tokens would enter the statistics",
     "enable_expert_parallel": "expert parallelism is not supported",
+    "enable_eplb": "expert parallelism is not supported",
+    "trust_remote_code": "use trust_remote_code",
     "quantization": "calibration must see the unquantized model",
     "load_format": "calibration must see the weights that are converted",
 }
@@ -67,14 +71,16 @@ class Calibrate(Section):
     norms: bool
     attention: bool
     down: bool
+    experts: bool
     ema_momentum: Annotated[float, Field(ge=0, lt=1)]
     percentile: Annotated[float, Field(gt=0, lt=100)] | None
     percentile_stride: PositiveInt
     rows: PositiveInt
+    expert_rows: NonNegativeInt
 
     @property
     def groups(self) -> list[str]:
-        return [group for group in ("norms", "attention", "down") if getattr(self, group)]
+        return [group for group in get_args(Group) if getattr(self, group)]
 
     @property
     def fraction(self) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
 from ray_smooth.errors import SmoothError
@@ -26,13 +27,21 @@ def quiet() -> Iterator[None]:
         logging.set_tqdm_hook(hook)
 
 
-def load_config(folder: Path) -> Any:
-    model_type = read_json(folder / "config.json").get("model_type")
-    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+def load_config(folder: Path, trusted: bool = False) -> Any:
+    """transformers' own class where it has one, and else the model's, if that is `trusted`."""
+    saved = read_json(folder / "config.json")
+    model_type = saved.get("model_type")
+    remote = not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING
+    if remote and not saved.get("auto_map"):
         raise unknown_architecture(model_type)
+    if remote and not trusted:
+        raise SmoothError(
+            f"{folder} brings its own code for {model_type!r}. If you have read and trust it, set "
+            "trust_remote_code=true, and describe the model in smooth.architecture."
+        )
     try:
         with quiet():
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
     except Exception as error:  # each config class validates in its own way
         raise SmoothError(f"transformers refuses {folder / 'config.json'}: {error}") from None
     if getattr(config, "slow_but_exact", False):
@@ -40,10 +49,27 @@ def load_config(folder: Path) -> Any:
     return config
 
 
-def load_tokenizer(folder: Path) -> Any:
+def model_class(config: Any, auto: str) -> Any:
+    """The class that one of transformers' Auto classes takes for a config."""
+    mapping = getattr(transformers, auto)._model_mapping
+    # Only a trusted config is of a class from outside transformers.
+    if type(config).__module__.startswith("transformers."):
+        return mapping[type(config)]
+    if auto not in config.auto_map:
+        raise SmoothError(f"The auto_map in the model's config.json names no {auto}.")
+    return get_class_from_dynamic_module(config.auto_map[auto], config.name_or_path)
+
+
+def base_class(config: Any) -> Any:
+    return model_class(config, "AutoModel")
+
+
+def load_tokenizer(folder: Path, trusted: bool = False) -> Any:
     try:
         with quiet():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trusted
+            )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise SmoothError(f"Cannot load a tokenizer from {folder}: {cause}") from None

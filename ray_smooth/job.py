@@ -16,7 +16,7 @@ from ray_smooth.hf import load_config, load_tokenizer
 from ray_smooth.plan.families import find_architecture, language_config
 from ray_smooth.plan.layout import Layout, lay_out
 from ray_smooth.plan.policy import Plan, Step, make_plan
-from ray_smooth.plan.wiring import Shapes
+from ray_smooth.plan.stacked import Shapes, unstack_shapes
 from ray_smooth.stats.store import read_manifest, stats_folder
 from ray_smooth.storage import digest
 
@@ -40,7 +40,7 @@ class Job:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         self.source.fetch_weights()
-        return Checkpoint.open(self.source)
+        return Checkpoint.open(self.source).unstack(self.layout.stacked)
 
     @property
     def tap_widths(self) -> dict[str, int]:
@@ -59,6 +59,10 @@ class Job:
             longest=self.corpus.longest,
             seed=self.settings.seed,
             vllm_args=options.vllm_args or {},
+            layers=self.layout.layers,
+            experts={t.layer: self.layout.experts[t.layer] for t in taps if t.expert is not None},
+            expert_rows=self.settings.calibrate.expert_rows > 0,
+            widen=options.dtype == "auto",
         )
 
     @cached_property
@@ -97,6 +101,7 @@ def prepare(settings: Settings, source: Source) -> Job:
         headers = {name: (e.shape, e.size) for name, e in Checkpoint.open(source).entries.items()}
     shapes = {name: shape for name, (shape, _) in headers.items()}
     layout = lay_out(architecture, language, shapes)
+    shapes = dict(unstack_shapes(shapes, layout.stacked))
     check_ranks(layout.taps, settings.engine.tensor_parallel_size)
 
     given = stats_folder(Path(settings.stats).expanduser().resolve()) if settings.stats else None
@@ -131,7 +136,7 @@ def prepare(settings: Settings, source: Source) -> Job:
 
 
 def _calibration_inputs(settings: Settings) -> dict[str, Any]:
-    options = settings.calibrate.model_dump(exclude={"norms", "attention", "down"})
+    options = settings.calibrate.model_dump(exclude={"norms", "attention", "down", "experts"})
     return {f"calibrate.{name}": value for name, value in options.items()}
 
 

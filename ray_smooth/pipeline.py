@@ -116,6 +116,7 @@ class _Run:
             "tokens": job.corpus.tokens,
             "chunks": len(job.corpus.chunks),
             "row_chunks": job.corpus.row_chunks,
+            "expert_rows": engine.expert_rows,
             "taps": job.tap_widths,
         }
         log.info("Loading the model in %s, as %s.", engine.name, engine.dtype)

@@ -28,7 +28,7 @@ def calibrate(job, folder):
     engine, taps = TransformersEngine(job.engine(), DEVICE), job.plan.taps
     totals = Totals(taps, 1, 0.9)
     for chunk in job.corpus.chunks:
-        recorder = Recorder(taps, 1, DEVICE, Sampling(8, 128), chunk.lengths)
+        recorder = Recorder(taps, 1, DEVICE, Sampling(8, 128, expert_rows=64), chunk.lengths)
         engine.run(chunk, recorder)
         partial, samples = recorder.finish()
         totals.add(chunk.number, 0, partial)

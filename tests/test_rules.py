@@ -275,7 +275,9 @@ def test_unobserved_modules_get_no_hook(checkpoint):
     config = SmoothQuantConfig(observe_include=["*.mlp"], observe_exclude=["layers.0.*.down_proj"])
     plan, model = stages.plan(checkpoint(), config).plan, tiny.build("llama")
 
-    with attach(lambda layer, name: model.get_submodule(f"{layer.name}.{name}"), plan.taps, print):
+    with attach(
+        lambda layer, name: model.get_submodule(f"{layer.name}.{name}"), plan.taps, print, print
+    ):
         hooked = {n for n, m in model.named_modules() if m._forward_pre_hooks or m._forward_hooks}
 
     assert hooked == {f"model.layers.{x}_proj" for x in ("0.mlp.gate", "1.mlp.gate", "1.mlp.down")}

@@ -20,7 +20,9 @@ from tests import stages, tiny
 from tests.device import DEVICE
 
 TAP = Tap("x", "down", Layer("l.0", "l", 0, ()), 8, (), None, "source", Address("", "input"), None)
-MANIFEST = dict.fromkeys(["inputs", "weights", "engine", "tokens", "taps", "ranks", "row_chunks"])
+MANIFEST = dict.fromkeys(
+    ["inputs", "weights", "engine", "tokens", "taps", "ranks", "row_chunks", "expert_rows"]
+)
 
 
 def sequences(seed, lengths):

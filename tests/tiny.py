@@ -22,6 +22,12 @@ GEMMA = LLAMA | {"head_dim": 32, "query_pre_attn_scalar": 32}
 OPT = COMMON | {"ffn_dim": 192, "word_embed_proj_dim": 128}
 NEOX = COMMON | {"intermediate_size": 192}
 NEW_FALCON = COMMON | {"new_decoder_architecture": True, "num_kv_heads": 2}
+MIXTRAL = LLAMA | {"intermediate_size": 64, "num_local_experts": 6, "num_experts_per_tok": 2}
+ROUTED = LLAMA | {"moe_intermediate_size": 64, "num_experts_per_tok": 2, "head_dim": 32}
+GLM_MOE = ROUTED | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "use_qk_norm": True}
+# vLLM reads the last four.
+HY3 = ROUTED | {"num_experts": 6, "num_hidden_layers": 3}
+HY3 |= {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True, "qk_norm": True}
 FAIRSEQ = {
     "vocab_size": VOCABULARY,
     "d_model": 128,
@@ -115,6 +121,19 @@ FAMILIES = {
         GELU,
         COMMON | {"parallel_attn": False, "multi_query": False, "alibi": True, "bias": True},
     ),
+    "mixtral": Family("mixtral", GATED, MIXTRAL),
+    "granitemoe": Family("granitemoe", GATED, MIXTRAL | {"residual_multiplier": 0.3}),
+    "qwen2_moe": Family(
+        "qwen2_moe",
+        GATED,
+        ROUTED | {"num_experts": 6, "shared_expert_intermediate_size": 96, "mlp_only_layers": [1]},
+    ),
+    "qwen3_moe": Family("qwen3_moe", GATED, ROUTED | {"num_experts": 6}),
+    "qwen3_moe-alternating": Family(
+        "qwen3_moe", GATED, ROUTED | {"num_experts": 6, "decoder_sparse_step": 2}
+    ),
+    "glm4_moe": Family("glm4_moe", GATED, GLM_MOE),
+    "hy_v3": Family("hy_v3", GATED, HY3),
     "m2m_100": Family("m2m_100", RELU, FAIRSEQ),
     "mbart": Family("mbart", GELU, FAIRSEQ | {"decoder_start_token_id": None}),
     "mbart-relu": Family("mbart", RELU, FAIRSEQ | {"activation_function": "relu"}),
@@ -133,6 +152,9 @@ FAMILIES = {
         QWEN_VISION | {"out_hidden_size": 128, "deepstack_visual_indexes": []},
     ),
 }
+
+
+MIXTURES = [name for name, f in FAMILIES.items() if "num_experts_per_tok" in f.config]
 
 
 def auto_class(config):
@@ -169,6 +191,14 @@ def plant_outliers(model):
             rows = tensor.T if kind == "Conv1D" else tensor
             rows.normal_(0, 0.5 * rows.shape[1] ** -0.5)
             rows[3::29] *= 8
+        elif kind.endswith("Router"):
+            tensor.normal_(0, tensor.shape[1] ** -0.5)
+        elif kind.endswith("Experts"):
+            tensor.normal_(0, 0.5 * tensor.shape[2] ** -0.5)
+            tensor[:, 3::29] *= 8
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.02)
     return model
 
 

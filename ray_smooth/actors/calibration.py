@@ -59,10 +59,12 @@ def _sampling(settings: Settings, corpus: Corpus) -> Callable[[Chunk], Sampling]
     options, sampled = settings.calibrate, corpus.row_chunks
 
     def for_chunk(chunk: Chunk) -> Sampling:
-        first, later = (
+        first, later, experts = (
             -(-rows // len(sampled)) if chunk.number in sampled else 0
-            for rows in (FIRST_ROWS, options.rows)
+            for rows in (FIRST_ROWS, options.rows, options.expert_rows)
         )
-        return Sampling(first, later, settings.seed, options.fraction, options.percentile_stride)
+        return Sampling(
+            first, later, settings.seed, options.fraction, options.percentile_stride, experts
+        )
 
     return for_chunk

@@ -15,6 +15,7 @@ import torch
 from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.engines.base import Engine, EngineSpec
 from ray_smooth.errors import SmoothError
+from ray_smooth.patches.variables import environment
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.stats.rows import save_rows
 
@@ -67,6 +68,7 @@ class Collector:
         """`rendezvous` is a file on the driver's machine, for a cluster that is only that."""
         self._rank = int(variables["RANK"])
         device = torch.device("cuda" if ray.get_gpu_ids() else "cpu")
+        self._spec = self._spec.on(device)
         self._engine: Engine
         if self._spec.name == "transformers":
             from ray_smooth.engines.transformers_engine import TransformersEngine
@@ -74,8 +76,9 @@ class Collector:
             self._engine = TransformersEngine(self._spec, device)
             return
         address = ray.util.get_node_ip_address()
+        switches = environment(bool(self._spec.experts), self._spec.expert_rows)
         alone = ipaddress.ip_address(address).is_loopback
-        os.environ.update(_vllm_environment(address, alone) | dict(variables))
+        os.environ.update(_vllm_environment(address, alone) | dict(variables) | switches)
         try:
             from ray_smooth.engines.vllm_engine import VllmEngine
 
@@ -96,8 +99,10 @@ class Collector:
         self._engine.run(chunk, recorder)
         partial, samples = recorder.finish()
         if samples:
-            own = [tap.name for tap in spec.taps if self._rank % tap.replication(spec.ranks) == 0]
-            save_rows(self._folder, chunk.number, self._rank, {name: samples[name] for name in own})
+            for tap in spec.taps:
+                if self._rank % tap.replication(spec.ranks):
+                    del samples[tap.name]
+            save_rows(self._folder, chunk.number, self._rank, samples)
         ray.get(self._reducer.add.remote(chunk.number, self._rank, partial))
 
 

@@ -52,6 +52,39 @@ def fold(
     return result
 
 
+class Folds:
+    """Sites with their scales: what they do to each tensor, and to each activation."""
+
+    def __init__(
+        self, sites: Iterable[Site] = (), scales: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self.edits: dict[str, list[Edit]] = {}
+        self.scales: dict[str, Tensor] = {}
+        self._dividers: dict[str, list[Site]] = {}
+        for site in sites:
+            self.add(site, (scales or {})[site.name])
+
+    def add(self, site: Site, scale: Tensor) -> None:
+        self.scales[site.name] = scale
+        for tensor, edits in edits_by_tensor([site]).items():
+            self.edits.setdefault(tensor, []).extend(edits)
+        for tap in site.divides:
+            self._dividers.setdefault(tap, []).append(site)
+
+    def apply(self, name: str, tensor: Tensor) -> Tensor:
+        """The tensor in float32 or wider. It may be `tensor` itself, where no site touches it."""
+        if name not in self.edits:
+            return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
+        return fold(tensor, self.edits[name], self.scales)
+
+    def shrink(self, tap: str, values: Tensor, power: int = 1) -> Tensor:
+        """What becomes of an activation's channels, or of their squares."""
+        for site in self._dividers.get(tap, ()):
+            scale = self.scales[site.name].to(values.device)
+            values = values / expand(scale, site.ties, values.shape[-1]).pow(power)
+        return values
+
+
 def require_finite(name: str, tensor: Tensor) -> None:
     if not all_finite(tensor):
         raise SmoothError(f"The tensor {name} holds a NaN or an infinity, so the model is damaged.")

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from ray_smooth.checkpoint.source import CONVERT, INDEX, SINGLE, Source
 from ray_smooth.errors import SmoothError
+from ray_smooth.plan.stacked import unstack
 from ray_smooth.storage import digest
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -27,11 +30,17 @@ class Entry:
     dtype: str
     shape: tuple[int, ...]
 
+    def parts(self) -> list["Entry"]:
+        size = self.size // self.shape[0]
+        starts = range(self.start, self.start + self.size, size)
+        return [Entry(self.file, start, size, self.dtype, self.shape[1:]) for start in starts]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     entries: dict[str, Entry]
+    trusted: bool = False  # its remote code
 
     @classmethod
     def open(cls, source: Source) -> Self:
@@ -48,15 +57,34 @@ class Checkpoint:
                     raise SmoothError(
                         f"{source.folder / INDEX} puts {name} in {file}, which lacks it."
                     )
-        return cls(source.folder, entries)
+        return cls(source.folder, entries, source.trusted)
 
-    @property
+    def unstack(self, stacked: Collection[str]) -> Self:
+        """With an entry for each expert in these tensors, in place of theirs."""
+        return (
+            replace(self, entries=unstack(self.entries, stacked, Entry.parts)) if stacked else self
+        )
+
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self.entries.items()}
 
     @property
     def files(self) -> list[str]:
         return sorted({entry.file for entry in self.entries.values()})
+
+    def layer(self, name: str) -> list[str]:
+        """The float tensors of a layer."""
+        return self._numbered.get(name, [])
+
+    @cached_property
+    def _numbered(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, entry in self.entries.items():
+            if entry.dtype in FLOATS:
+                for number in re.finditer(r"\.\d+(?=\.)", name):
+                    found.setdefault(name[: number.end()], []).append(name)
+        return found
 
     def size(self, names: Iterable[str] | None = None) -> int:
         return sum(self.entries[name].size for name in (self.entries if names is None else names))

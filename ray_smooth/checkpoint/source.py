@@ -35,6 +35,7 @@ class Source:
     folder: Path
     repo: str | None
     remote_files: tuple[str, ...] = ()  # none when offline
+    trusted: bool = False  # its remote code
 
     def check_config(self) -> None:
         if not (self.folder / "config.json").is_file():

@@ -1,17 +1,17 @@
 """What a collector needs from an engine, and the choice between the engines."""
 
 import importlib.util
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 
 from ray_smooth.config import Engine as EngineSettings
 from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.site import Tap
+from ray_smooth.plan.site import Layer, Slice, Tap
 from ray_smooth.stats.recorder import Recorder
 
 
@@ -28,6 +28,18 @@ class EngineSpec:
     longest: int  # sequence
     seed: int
     vllm_args: dict[str, Any]
+    layers: tuple[Layer, ...]
+    # Each observed expert's gate and up rows, for a back end that hides the activation.
+    experts: Mapping[Layer, Sequence[tuple[Slice, Slice]]] = field(default_factory=dict)
+    expert_rows: bool = True
+    widen: bool = False  # run in float32 on a CPU that would only emulate `dtype`
+    stream: bool | None = None  # hold one layer at a time; None: if the model does not fit
+    trusted: bool = False  # its remote code
+
+    def on(self, device: torch.device) -> Self:
+        native = torch.cpu._is_avx512_bf16_supported() and self.dtype == "bfloat16"
+        slow = device.type == "cpu" and not native
+        return replace(self, dtype="float32") if self.widen and slow else self
 
 
 class Engine(Protocol):

@@ -1,19 +1,24 @@
 """Attaches taps to a torch model that is laid out as transformers does it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ray_smooth.engines.experts import run_experts
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.layout import find_prefix
 from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.scales.channels import as_matrix
+from ray_smooth.stats.experts import Routed
+from ray_smooth.wrapping import replaced
 
+Find = Callable[[Layer, str], nn.Module]
 Feed = Callable[[Tap, Tensor], None]
+FeedExperts = Callable[[Layer, Routed], None]
 
 
 class Modules:
@@ -32,23 +37,29 @@ class Modules:
         return self._modules[name]
 
 
-def attach(find: Callable[[Layer, str], nn.Module], taps: Sequence[Tap], feed: Feed) -> ExitStack:
+def attach(find: Find, taps: Sequence[Tap], feed: Feed, feed_experts: FeedExperts) -> ExitStack:
     """Hook the taps' modules and no others. Closing the result removes the hooks."""
     attentions: dict[nn.Module, list[Tap]] = {}
     with ExitStack() as hooks:
-        for tap in taps:
+        for tap in one_for_each_bank(taps):
             module = find(tap.layer, tap.address.module)
             if tap.address.point == "input":
                 hooks.enter_context(module.register_forward_pre_hook(partial(on_input, feed, tap)))
             elif tap.address.point == "output":
                 hooks.enter_context(module.register_forward_hook(partial(_on_output, feed, tap)))
+            elif tap.address.point == "experts":
+                forward = partial(run_experts, module, partial(feed_experts, tap.layer))
+                hooks.enter_context(replaced(module, "forward", forward))
             else:
                 attentions.setdefault(module, []).append(tap)
         for module, members in attentions.items():
-            watch = _LogitsWatch(members, feed)
-            hooks.enter_context(module.register_forward_pre_hook(watch.start))
-            hooks.enter_context(module.register_forward_hook(watch.stop, always_call=True))
+            hooks.enter_context(at_logits(module, partial(_on_logits, feed, members)))
         return hooks.pop_all()
+
+
+def one_for_each_bank(taps: Sequence[Tap]) -> list[Tap]:
+    """All the experts of a layer share one hook."""
+    return list({tap.name if tap.expert is None else tap.layer.name: tap for tap in taps}.values())
 
 
 def on_input(feed: Feed, tap: Tap, module: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -59,12 +70,29 @@ def _on_output(feed: Feed, tap: Tap, module: nn.Module, args: Any, output: Tenso
     feed(tap, as_matrix(output, -1, tap.address.span) if tap.address.span else output)
 
 
-class _LogitsWatch(TorchFunctionMode):
-    """Sees q and k after RoPE, where no module does: at the product that makes the logits."""
+def _on_logits(feed: Feed, taps: Sequence[Tap], q_BHTD: Tensor, k_BHTD: Tensor) -> Tensor:
+    for tap in taps:
+        x_BHTD = q_BHTD if tap.address.point == "q" else k_BHTD
+        repeats = x_BHTD.shape[1] * x_BHTD.shape[3] // tap.width
+        feed(tap, x_BHTD[:, :: max(repeats, 1)].transpose(1, 2))
+    return k_BHTD
 
-    def __init__(self, taps: Sequence[Tap], feed: Feed) -> None:
+
+@contextmanager
+def at_logits(attention: nn.Module, look: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
+    """`look` gets q and k after RoPE, which no module sees, and returns the k to go on with."""
+    watch = _LogitsWatch(look)
+    with (
+        attention.register_forward_pre_hook(watch.start),
+        attention.register_forward_hook(watch.stop, always_call=True),
+    ):
+        yield
+
+
+class _LogitsWatch(TorchFunctionMode):
+    def __init__(self, look: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
-        self._taps, self._feed, self._waiting = taps, feed, False
+        self._look, self._waiting = look, False
 
     def start(self, *_: Any) -> None:
         self._waiting = True
@@ -78,8 +106,6 @@ class _LogitsWatch(TorchFunctionMode):
         fused = name == "scaled_dot_product_attention"
         if self._waiting and (fused or (name in ("matmul", "__matmul__") and args[1].dim() == 4)):
             self._waiting = False
-            for tap in self._taps:
-                x_BHTD = args[0] if tap.address.point == "q" else args[1] if fused else args[1].mT
-                repeats = x_BHTD.shape[1] * x_BHTD.shape[3] // tap.width
-                self._feed(tap, x_BHTD[:, :: max(repeats, 1)].transpose(1, 2))
+            q, k, *rest = args
+            args = q, self._look(q, k) if fused else self._look(q, k.mT).mT, *rest
         return func(*args, **(kwargs or {}))

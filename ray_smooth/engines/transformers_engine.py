@@ -36,7 +36,7 @@ class TransformersEngine:
 
     @torch.inference_mode()
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
-        with attach(self._modules.get, self._taps, recorder.feed):
+        with attach(self._modules.get, self._taps, recorder.feed, recorder.feed_experts):
             for batch in self._batches(chunk):
                 inputs = {}
                 for stream, sequences in chunk.streams.items():

@@ -1,22 +1,31 @@
 """One rank of a vLLM engine, in this process. Every rank runs the same prompts in step."""
 
 import os
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm import LLM, SamplingParams
 
+from ray_smooth.checkpoint.reader import Checkpoint
+from ray_smooth.checkpoint.source import Source
 from ray_smooth.corpus.chunks import Chunk, runs
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.engines.hooks import Modules, on_input
+from ray_smooth.engines.hooks import Modules, on_input, one_for_each_bank
 from ray_smooth.errors import SmoothError
 from ray_smooth.hf import load_config
-from ray_smooth.patches import runtime
+from ray_smooth.patches import check, experts, runtime, variables
 from ray_smooth.plan.families import language_config
+from ray_smooth.plan.families.llama import head_dim
+from ray_smooth.plan.site import Layer, Slice
+from ray_smooth.plan.sizes import value_bytes
+from ray_smooth.plan.stacked import whole_name
 from ray_smooth.stats.recorder import Recorder
+
+ExpertTap = Callable[[experts.Feed], AbstractContextManager[None]]
 
 _STEP_TOKENS = {"cpu": 2048, "cuda": 16384}
 _STEP_SEQUENCES = {"cpu": 16, "cuda": 128}
@@ -25,19 +34,22 @@ _BLOCK_TOKENS = 128  # the largest KV-cache block that a back end picks by defau
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec, device: torch.device, rendezvous: str | None) -> None:
+        check.require()
         runtime.prepare(rendezvous)
-        self._taps = spec.taps
+        self._taps = one_for_each_bank(spec.taps)
         tokens = spec.vllm_args.get("max_num_batched_tokens", _STEP_TOKENS[device.type])
         self._tokens = max(tokens, spec.longest + 1)
         self._sequences = spec.vllm_args.get("max_num_seqs", _STEP_SEQUENCES[device.type])
-        config = load_config(spec.model)
+        config = load_config(spec.model, spec.trusted)
         cached = self._tokens + (2 * self._sequences + 2) * _BLOCK_TOKENS
-        defaults = {
+        defaults: dict[str, Any] = {
             "seed": spec.seed,
             "max_num_seqs": self._sequences,
             "kv_cache_memory_bytes": cached * _kv_bytes(language_config(config), spec),
             "language_model_only": language_config(config) is not config,
         }
+        if spec.experts and device.type == "cuda":
+            defaults["moe_backend"] = "triton"  # the one whose activation can be read
         # A prompt must be shorter than max_model_len. The one token generated is never run.
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
         self._llm = LLM(
@@ -51,12 +63,34 @@ class VllmEngine:
             load_format="safetensors",
             generation_config="vllm",
             skip_tokenizer_init=True,
+            trust_remote_code=spec.trusted,
             enforce_eager=True,
             enable_prefix_caching=False,
         )
         self._model: nn.Module = self._llm.apply_model(lambda model: model)[0]
         self.device = next(self._model.parameters()).device
         self._modules = Modules(self._model, spec.taps[0].layer.stack, spec.base)
+        runtime.refuse_fused_attention(self._model)
+        runtime.stop_after(self._model, spec.taps[-1].layer.index + 1)
+        self._expert_taps = (
+            self._tap_experts(spec) if variables.enabled(variables.STATISTICS) else {}
+        )
+
+    def _tap_experts(self, spec: EngineSpec) -> dict[Layer, ExpertTap]:
+        taps: dict[Layer, ExpertTap] = {}
+        weights = cache(lambda: Checkpoint.open(Source(spec.model, None)))
+        for tap in self._taps:
+            if tap.vllm and tap.layer.bank and tap.expert is not None:
+                runner = self._modules.get(tap.layer, tap.vllm.module)
+                layer = experts.routed_experts(runner, tap.layer.bank.name)
+                if experts.runs_on_triton(layer):
+                    taps[tap.layer] = partial(experts.kernel_tap, layer)
+                else:
+                    rank = layer.moe_config.tp_rank
+                    rows = _gate_up(weights(), spec.experts[tap.layer], rank, spec.ranks)
+                    rows = rows.to(self.device, getattr(torch, spec.dtype))
+                    taps[tap.layer] = partial(experts.recomputed_tap, layer, rows)
+        return taps
 
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
         sequences, lengths = chunk.streams["source"], chunk.lengths["source"]
@@ -77,10 +111,27 @@ class VllmEngine:
                 if tap.vllm.point == "input":
                     hook = partial(on_input, recorder.feed, tap)
                     hooks.enter_context(module.register_forward_pre_hook(hook))
-                else:
+                elif tap.expert is None:
                     feed = partial(recorder.feed, tap)
                     hooks.enter_context(runtime.attention_input(module, tap.vllm.point, feed))
+            sample = variables.enabled(variables.ROWS)
+            for layer, tap_experts in self._expert_taps.items():
+                hooks.enter_context(
+                    tap_experts(partial(recorder.feed_experts, layer, sample=sample))
+                )
             return hooks.pop_all()
+
+
+def _gate_up(
+    checkpoint: Checkpoint, rows: Sequence[tuple[Slice, Slice]], rank: int, ranks: int
+) -> Tensor:
+    """This rank's rows of each expert's gate, and then of its up."""
+    checkpoint = checkpoint.unstack({whole_name(rows[0][0].tensor)[0]} - {rows[0][0].tensor})
+
+    def own(part: Slice) -> Tensor:
+        return checkpoint.read(part.tensor)[part.span.start : part.span.end].chunk(ranks)[rank]
+
+    return torch.stack([torch.cat([own(gate), own(up)]) for gate, up in rows])
 
 
 def _announce(recorder: Recorder, lengths: list[int], ids_T: Tensor, positions_T: Tensor) -> None:
@@ -95,6 +146,5 @@ def _announce(recorder: Recorder, lengths: list[int], ids_T: Tensor, positions_T
 def _kv_bytes(config: Any, spec: EngineSpec) -> int:
     """An upper bound on the KV cache that one token takes on one rank."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    size = 4 if spec.dtype == "float32" else 2
+    dim, size = head_dim(config), value_bytes(spec.dtype)
     return int(2 * config.num_hidden_layers * -(-heads // spec.ranks) * dim * size)

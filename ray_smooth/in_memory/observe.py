@@ -1,5 +1,6 @@
 """Runs the user's batches through a module, for statistics and for the gate's inputs."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from ray_smooth.engines.hooks import attach
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Tap
+from ray_smooth.stats.experts import Routed
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import Recorder, Sampling
-from ray_smooth.stats.rows import Sample
+from ray_smooth.stats.rows import Packed, Sample
 from ray_smooth.stats.table import Stats
 
 Batch = Tensor | Mapping[str, Any]
@@ -30,6 +32,13 @@ class Observation:
     samples: dict[str, Sample]
     calls: dict[Layer, Call]  # each layer's arguments for its longest sequences
 
+    def rows(self, tap: Tap, limit: int) -> Sample:
+        name = tap.layer.bank.name if tap.layer.bank and tap.expert is not None else tap.name
+        sample = self.samples.get(name) or Sample(*torch.empty(2, 0, tap.width))
+        if isinstance(sample, Packed):
+            sample = sample.of(tap.expert or 0)
+        return Sample(sample.first_RC, sample.later_RC[:limit])
+
 
 @torch.no_grad()
 def observe(
@@ -41,38 +50,53 @@ def observe(
 ) -> Observation:
     device = next(module.parameters()).device
     # Only the module knows how it lays its tokens out, so each tap counts its own.
-    apart = {tap.name: replace(tap, stream=tap.name) for tap in taps}
+    apart = {t.name: replace(t, stream=t.name if t.expert is None else t.layer.name) for t in taps}
     recorder = Recorder(list(apart.values()), 1, device, sampling, {})
     calls: dict[Layer, Call] = {}
     longest: dict[Layer, int] = {}
     batch: Batch | None = None
-    seen = dict.fromkeys(apart, 0)
+    seen: Counter[str] = Counter()
+
+    def step(own: str, stream: str, tokens: int) -> Tensor | None:
+        """Announces the real tokens, and returns their mask if there is one."""
+        positions_T, lengths = torch.arange(1, tokens + 1, device=device), []
+        mask_BT = _mask(module, batch, stream)
+        if mask_BT is None or mask_BT.numel() != tokens:
+            mask_BT = None
+        else:
+            mask_BT = mask_BT.to(device)
+            positions_T = (mask_BT.cumsum(1) - 1)[mask_BT]
+            lengths = [length for length in mask_BT.sum(1).tolist() if length]
+        serial_T = torch.arange(len(positions_T), device=device) + seen[own]
+        seen[own] += len(positions_T)
+        recorder.step(own, serial_T, positions_T, lengths)
+        return None if mask_BT is None else mask_BT.flatten()
 
     def feed(tap: Tap, x: Tensor) -> None:
         x_TC = x.reshape(-1, tap.width).to(device)
-        positions_T, lengths = torch.arange(1, len(x_TC) + 1, device=device), []
-        mask_BT = _mask(module, batch, tap.stream)
-        if mask_BT is not None and mask_BT.numel() == len(x_TC):
-            mask_BT = mask_BT.to(device)
-            x_TC, positions_T = x_TC[mask_BT.flatten()], (mask_BT.cumsum(1) - 1)[mask_BT]
-            lengths = [length for length in mask_BT.sum(1).tolist() if length]
-        serial_T = torch.arange(len(x_TC), device=device) + seen[tap.name]
-        seen[tap.name] += len(x_TC)
-        recorder.step(tap.name, serial_T, positions_T, lengths)
-        recorder.feed(apart[tap.name], x_TC)
+        real_T = step(tap.name, tap.stream, len(x_TC))
+        recorder.feed(apart[tap.name], x_TC if real_T is None else x_TC[real_T])
+
+    def feed_experts(layer: Layer, routed: Routed) -> None:
+        hidden_SC, experts_S, tokens_S = (x.to(device) for x in vars(routed).values())
+        if (real_T := step(layer.name, "source", int(tokens_S.max()) + 1)) is not None:
+            real_S = real_T[tokens_S]
+            hidden_SC, experts_S = hidden_SC[real_S], experts_S[real_S]
+            tokens_S = (real_T.cumsum(0) - 1)[tokens_S[real_S]]
+        recorder.feed_experts(layer, Routed(hidden_SC, experts_S, tokens_S))
 
     def keep_call(
         layer: Layer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        length = x.shape[1] if _is_transformers(module) else max(x.shape[:-1])
+        length = x.shape[1] if is_transformers(module) else max(x.shape[:-1])
         if length > longest.get(layer, 0):
             calls[layer], longest[layer] = (args, dict(kwargs)), length
 
     def find(layer: Layer, relative: str) -> nn.Module:
         return module.get_submodule(layer.name).get_submodule(relative)
 
-    with attach(find, taps, feed), ExitStack() as hooks:
+    with attach(find, taps, feed, feed_experts), ExitStack() as hooks:
         for layer in layers:
             hook = partial(keep_call, layer)
             hooks.enter_context(find(layer, "").register_forward_pre_hook(hook, with_kwargs=True))
@@ -99,7 +123,7 @@ def evaluating(module: Any) -> Iterator[None]:
         for part in modes
         if hasattr(part, "onnx_trace") and hasattr(part, "q_proj")
     }
-    kernel = module.config._attn_implementation if _is_transformers(module) else None
+    kernel = module.config._attn_implementation if is_transformers(module) else None
     swap = kernel not in (None, "sdpa", "eager")
     module.eval()
     try:
@@ -117,7 +141,7 @@ def evaluating(module: Any) -> Iterator[None]:
             part.onnx_trace = value
 
 
-def _is_transformers(module: nn.Module) -> bool:
+def is_transformers(module: nn.Module) -> bool:
     return hasattr(getattr(module, "config", None), "model_type")
 
 
@@ -136,7 +160,7 @@ def _run(module: nn.Module, batch: Batch, device: torch.device) -> None:
 
 
 def _arguments(module: Any, batch: Batch | None) -> dict[str, Any]:
-    if not _is_transformers(module):
+    if not is_transformers(module):
         return dict(batch) if isinstance(batch, Mapping) else {}
     arguments = (
         dict(batch) if isinstance(batch, Mapping) else {"input_ids": torch.atleast_2d(batch)}
@@ -150,7 +174,7 @@ def _arguments(module: Any, batch: Batch | None) -> dict[str, Any]:
 
 def _mask(module: nn.Module, batch: Batch | None, stream: str) -> Tensor | None:
     """Which tokens are real, where the module follows transformers' conventions."""
-    if not _is_transformers(module):
+    if not is_transformers(module):
         return None
     arguments = _arguments(module, batch)
     given: Tensor | None = arguments.get(_MASKS[stream])

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.in_memory.observe import is_transformers
 from ray_smooth.plan.blocks import POST_NORM, Architecture, Block, NoNorm, Stack
 from ray_smooth.plan.families import fairseq, find_architecture, language_config, load_architecture
 from ray_smooth.plan.layout import Layout, lay_out
@@ -27,7 +28,7 @@ _INNER_NORMS = ("ffn_layernorm", "attn_ln", "c_attn")
 def layout_of(module: nn.Module, file: str | None) -> Layout:
     shapes = {name: tuple(p.shape) for name, p in module.named_parameters(remove_duplicate=False)}
     config: Any = getattr(module, "config", None)
-    if hasattr(config, "model_type"):
+    if is_transformers(module):
         return lay_out(find_architecture(config, file), language_config(config), shapes)
     if file is not None:
         return lay_out(load_architecture(file), config or module, shapes)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,17 +16,17 @@ from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.in_memory.observe import Batch, Call, evaluating, observe
 from ray_smooth.in_memory.recognize import layout_of
 from ray_smooth.plan.policy import make_plan
-from ray_smooth.plan.site import Layer, Tap
+from ray_smooth.plan.site import Layer
+from ray_smooth.plan.stacked import unstack
 from ray_smooth.quality import gate
 from ray_smooth.rules import SmoothQuantConfig
 from ray_smooth.search.choose import scheme_of, search_steps
 from ray_smooth.search.inputs import Evidence
 from ray_smooth.stats.recorder import FIRST_ROWS, Sampling
-from ray_smooth.stats.rows import Sample
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ("quant", "search", "smooth", "seed", "calibrate.rows")
+_SETTINGS = ("quant", "search", "smooth", "seed", "calibrate.rows", "calibrate.expert_rows")
 
 
 def smooth_module(
@@ -39,7 +39,7 @@ def smooth_module(
     """Smooth a torch module in place, and return the scales by site. On failure it is unchanged.
 
     A batch is a tensor of token ids or a dict of the module's keyword arguments. `settings` takes
-    the command line's `quant`, `search`, `seed` and `calibrate.rows` keys.
+    the command line's `quant`, `search`, `seed`, `calibrate.rows` and `.expert_rows` keys.
     """
     for key in settings or {}:
         if key not in _SETTINGS and key.partition(".")[0] not in _SETTINGS:
@@ -56,36 +56,38 @@ def smooth_module(
     plan = make_plan(layout, options.smooth, groups=options.calibrate.groups, kv_cache=kv_cache)
     for warning in plan.warnings:
         log.warning(warning)
-    tensors = dict(module.named_parameters(remove_duplicate=False))
+    tensors = _tensors(module, "", layout.stacked)
     layers = plan.by_layer()
     edits = {layer: edits_by_tensor(step.site for step in steps) for layer, steps in layers.items()}
     _check_tensors(tensors, [name for some in edits.values() for name in some])
 
     needed = {name for step in plan.steps for name in step.site.taps}
     taps = {tap.name: tap for tap in plan.taps if tap.name in needed}
-    sampling = Sampling(FIRST_ROWS, options.calibrate.rows, options.seed)
+    rows = options.calibrate
+    sampling = Sampling(FIRST_ROWS, rows.rows, options.seed, expert_rows=rows.expert_rows)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     scales: dict[str, Tensor] = {}
     with evaluating(module), torch.no_grad():
         seen = observe(module, batches, list(taps.values()), layers, sampling)
-
-        def rows(tap: Tap, limit: int) -> Sample:
-            return Sample(seen.samples[tap.name].first_RC, seen.samples[tap.name].later_RC[:limit])
-
         for layer, steps in layers.items():
             device = tensors[next(iter(edits[layer]))].device
-            evidence = Evidence(taps, seen.stats, rows, tensors.__getitem__, device)
+            evidence = Evidence(taps, seen.stats, seen.rows, tensors.__getitem__, device)
             for outcome in search_steps(
                 steps, evidence, shapes, options.search, scheme_of(options.quant)
             ):
                 scales[outcome.site] = torch.from_numpy(outcome.scale)
-            _check_layer(
-                module.get_submodule(layer.name), layer, seen.calls[layer], edits[layer], scales
-            )
+            original = module.get_submodule(layer.name)
+            _check_layer(original, layer, layout.stacked, seen.calls[layer], edits[layer], scales)
         for some in edits.values():
             for name, changes in some.items():
                 tensors[name].copy_(fold(tensors[name], changes, scales))
     return scales
+
+
+def _tensors(module: nn.Module, name: str, stacked: Collection[str]) -> dict[str, Tensor]:
+    """The parameters by name, with a view of each expert in the stacked ones."""
+    named = module.named_parameters(name, remove_duplicate=False)
+    return unstack({key: tensor.detach() for key, tensor in named}, stacked, torch.unbind)
 
 
 def _check_tensors(tensors: Mapping[str, Tensor], changed: Sequence[str]) -> None:
@@ -101,31 +103,34 @@ def _check_tensors(tensors: Mapping[str, Tensor], changed: Sequence[str]) -> Non
             )
     for name, tensor in tensors.items():
         if not tensor.is_meta:
-            require_finite(name, tensor.detach())
+            require_finite(name, tensor)
 
 
 def _check_layer(
     original: nn.Module,
     layer: Layer,
+    stacked: Collection[str],
     call: Call,
     edits: Mapping[str, Sequence[Edit]],
     scales: Mapping[str, Tensor],
 ) -> None:
     def run(dtype: torch.dtype) -> tuple[gate.Outputs, gate.Outputs]:
         twin = copy.deepcopy(original).to(dtype)
+        if layer.bank:  # the grouped kernel takes no float64
+            experts: Any = twin.get_submodule(layer.bank.module)
+            experts.config._experts_implementation = "eager"
 
         def outputs() -> gate.Outputs:
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.to(dtype, copy=True) if x.is_floating_point() else x, call
             )
-            return gate.observe(twin, layer.outputs, lambda: twin(*args, **kwargs))
+            return gate.observe(twin, layer, lambda: twin(*args, **kwargs))
 
         before = outputs()
+        stored, tensors = (_tensors(part, layer.name, stacked) for part in (original, twin))
         for name, changes in edits.items():
-            relative = name.removeprefix(f"{layer.name}.")
-            tensor = twin.get_parameter(relative)
-            tensor.copy_(fold(tensor, changes, scales, dtype))
-            if not all_finite(tensor.to(original.get_parameter(relative).dtype)):
+            tensors[name].copy_(fold(tensors[name], changes, scales, dtype))
+            if not all_finite(tensors[name].to(stored[name].dtype)):
                 raise GateError(f"The gate failed: the smoothed {name} holds a NaN or an infinity.")
         return before, outputs()
 

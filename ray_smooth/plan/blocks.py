@@ -69,6 +69,26 @@ class MLP:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MoE:
+    """`count` gated experts of `size` channels under `module`.experts, `active` for each token.
+
+    Names are the checkpoint's. `renames` maps their beginnings to transformers' where they differ.
+    """
+
+    module: str
+    norm: Norm | NoNorm
+    router: str
+    count: int
+    active: int
+    size: int
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    stacked: tuple[str, str] | None = None  # 3-D tensors in `module`: gate and up, then down
+    shared: str | None = None  # an MLP that every token takes
+    shared_gate: str | None = None
+    renames: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fold:
     """An applier of your own: `source`'s output channels reach `sinks`, and nothing else."""
 
@@ -77,7 +97,7 @@ class Fold:
     sinks: Sequence[Linear]
 
 
-Block = Attention | MLP | Fold
+Block = Attention | MLP | MoE | Fold
 
 
 @dataclass(frozen=True)

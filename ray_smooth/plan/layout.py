@@ -1,14 +1,15 @@
 """Everything that an architecture offers in one model, before the user's rules choose from it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.blocks import Architecture, Block, Fold, Stack
-from ray_smooth.plan.site import Site, Tap, Unfit
-from ray_smooth.plan.wiring import Shapes, Wiring
+from ray_smooth.plan.site import Layer, Projection, Site, Slice, Tap, Unfit
+from ray_smooth.plan.stacked import Shapes
+from ray_smooth.plan.wiring import Wiring
 
 # Checkpoints, transformers and vLLM each nest a wrapped language model in their own way.
 _WRAPPED = (
@@ -22,8 +23,12 @@ _WRAPPED = (
 
 @dataclass(frozen=True)
 class Layout:
+    layers: tuple[Layer, ...]  # in the order in which they run
     taps: tuple[Tap, ...]
     sites: tuple[Site | Unfit, ...]
+    projections: tuple[Projection, ...]
+    experts: Mapping[Layer, list[tuple[Slice, Slice]]]  # each one's gate and up rows
+    stacked: frozenset[str]  # the tensors that hold all of a layer's experts
     modules: frozenset[str]
     prefix: str  # in front of each stack, in this model's names
     base: str  # the prefix that transformers gives the base model
@@ -32,28 +37,37 @@ class Layout:
 def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
     """Wire every layer that the config counts. Further layers in `shapes` are left alone."""
     prefix = find_prefix(shapes, architecture.stacks[0].path, architecture.prefix)
-    taps: list[Tap] = []
-    sites: list[Site | Unfit] = []
+    wirings = []
     for stack in architecture.stacks:
         if not hasattr(config, stack.depth):
             raise SmoothError(f"The config has no {stack.depth} to count {stack.path} with.")
         for index in range(getattr(config, stack.depth)):
             name = f"{prefix}{stack.path}.{index}"
             blocks = _blocks(stack, config, index, name)
-            wiring = Wiring(name, stack, index, blocks, shapes, architecture.vllm)
-            taps += wiring.taps.values()
-            sites += wiring.sites
+            wirings.append(Wiring(name, stack, index, blocks, shapes, architecture.vllm))
+    sites = tuple(site for wiring in wirings for site in wiring.sites)
     for name, count in Counter(site.name for site in sites).items():
         if count > 1:
             raise SmoothError(f"The architecture declares {name} twice. Rename one applier.")
+    projections = tuple(p for wiring in wirings for p in wiring.projections.values())
     return Layout(
-        tuple(taps), tuple(sites), module_names(shapes), prefix, f"{architecture.prefix}."
+        layers=tuple(wiring.layer for wiring in wirings),
+        taps=tuple(tap for wiring in wirings for tap in wiring.taps.values()),
+        sites=sites,
+        projections=projections,
+        experts={wiring.layer: wiring.experts for wiring in wirings if wiring.experts},
+        stacked=frozenset(name for wiring in wirings for name in wiring.tensors.stacked),
+        modules=module_names(shapes) | {n for p in projections for n in (p.module, *p.aliases)},
+        prefix=prefix,
+        base=f"{architecture.prefix}.",
     )
 
 
 def _blocks(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
     try:
         blocks = list(stack.blocks(config, index))
+    except SmoothError:
+        raise
     except Exception as error:  # the function may be the user's
         raise SmoothError(f"The architecture cannot describe {name}: {error!r}") from error
     if not all(isinstance(b, Block) for b in blocks) or all(isinstance(b, Fold) for b in blocks):

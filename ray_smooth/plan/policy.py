@@ -1,13 +1,13 @@
 """The user's rules decide which sites run, in which order and how strongly."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ray_smooth.errors import SmoothError, nearest
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
-from ray_smooth.plan.site import APPLIERS, Layer, Site, Tap, Unfit
+from ray_smooth.plan.site import APPLIERS, Layer, Site, Slice, Tap, Unfit
 from ray_smooth.rules import Alpha, SmoothQuantConfig
 
 
@@ -81,7 +81,7 @@ class _Policy:
     def __init__(self, layout: Layout, rules: SmoothQuantConfig, kv_cache: bool) -> None:
         self.rules, self.kv_cache = rules, kv_cache
         self.patterns = Patterns(layout)
-        self.sinks = tuple(p.module for s in layout.sites if isinstance(s, Site) for p in s.sinks)
+        self.sinks = _modules(p for s in layout.sites if isinstance(s, Site) for p in s.sinks)
         self.appliers = list(dict.fromkeys([*APPLIERS, *(site.applier for site in layout.sites)]))
 
     def check(self) -> list[str]:
@@ -92,10 +92,9 @@ class _Policy:
                     f"smooth.{field} names the unknown applier {name!r}. "
                     f"Nearest: {nearest(name, self.appliers)}. All: {', '.join(self.appliers)}."
                 )
+        unmatched = {p: self.patterns.complaint(p) for _, p in self.rules._patterns()}
         complaints = [
-            f"smooth.{field}: {complaint}"
-            for field, pattern in self.rules._patterns()
-            if (complaint := self.patterns.complaint(pattern))
+            f"smooth.{f}: {unmatched[p]}" for f, p in self.rules._patterns() if unmatched[p]
         ]
         if complaints and self.rules.unmatched == "error":
             hint = "For a config that several models share, set smooth.unmatched=warn."
@@ -105,8 +104,7 @@ class _Policy:
         return complaints + [
             f"smooth.{field}: {pattern!r} covers no sink, so it selects no site."
             for field, pattern in selectors
-            if not self.patterns.first((pattern,), self.sinks)
-            and not self.patterns.complaint(pattern)
+            if not unmatched[pattern] and not self.patterns.first((pattern,), self.sinks)
         ]
 
     def why_unobserved(self, tap: Tap) -> str | None:
@@ -120,8 +118,8 @@ class _Policy:
     def choose(self, site: Site) -> tuple[int, Step] | str:
         """The site's place in its layer's order and its step, or why it is skipped."""
         rules, first = self.rules, self.patterns.first
-        sinks = tuple(part.module for part in site.sinks)
-        if pattern := first(rules.exclude, tuple(part.module for part in site.slices)):
+        sinks = _modules(site.sinks)
+        if pattern := first(rules.exclude, _modules(site.slices)):
             return f"exclude has {pattern!r}"
         if rules.include is not None and not first(rules.include, sinks):
             return "outside include"
@@ -149,6 +147,10 @@ class _Policy:
             return "it helps only a quantized KV cache, and the scheme has none"
         pinned = alpha if isinstance(alpha, float) else None
         return (listed or self.appliers).index(site.applier), Step(site, pinned, rule, alpha_rule)
+
+
+def _modules(parts: Iterable[Slice]) -> tuple[str, ...]:
+    return tuple(module for part in parts for module in part.modules)
 
 
 def _alpha_for(alpha: Alpha | None, applier: str) -> float | str | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 APPLIERS = ("ln_to_qkv", "qk", "vo", "ln_to_mlp", "down", "relu_bridge")
+Group = Literal["norms", "attention", "down", "experts"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,17 @@ class Ties:
 
 
 @dataclass(frozen=True)
+class Bank:
+    """A layer's routed experts."""
+
+    name: str  # as the checkpoint spells it
+    count: int
+    router_tensor: str
+    module: str  # this and `router` are transformers' names, relative to the layer
+    router: str
+
+
+@dataclass(frozen=True)
 class Layer:
     """One block of a stack, which is the unit that the gate checks."""
 
@@ -49,6 +61,7 @@ class Layer:
     stack: str
     index: int
     outputs: tuple[str, ...]  # the submodules whose outputs the gate compares
+    bank: Bank | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,12 @@ class Slice:
     span: Span
     offset: float = 0.0  # the module applies `offset + tensor`
     scored: bool = True  # False for a sink that stays unquantized
+    aliases: tuple[str, ...] = ()  # other modules that own these values, in a stacked tensor
+    share: float = 1.0  # of the tokens that an expert sees, on average
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (self.module, *self.aliases)
 
 
 @dataclass(frozen=True)
@@ -74,6 +93,8 @@ class Site:
     sinks: tuple[Slice, ...]
     taps: tuple[str, ...]  # what the sinks read, or q and k
     ties: Ties | None = None
+    divides: tuple[str, ...] = ()  # the taps whose activations shrink by the scale
+    expert: int | None = None
 
     @property
     def slices(self) -> tuple[Slice, ...]:
@@ -104,7 +125,8 @@ class Address:
     """Where an engine finds an activation, relative to its layer."""
 
     module: str
-    point: Literal["input", "output", "q", "k", "v"]  # q, k, v: as the attention kernel gets them
+    # q, k, v: as the attention kernel gets them. experts: inside the experts, before down.
+    point: Literal["input", "output", "q", "k", "v", "experts"]
     span: Span | None = None
 
 
@@ -113,7 +135,7 @@ class Tap:
     """One activation to observe."""
 
     name: str
-    group: Literal["norms", "attention", "down"]  # the `calibrate` switch that governs it
+    group: Group  # the `calibrate` switch that governs it
     layer: Layer
     width: int
     readers: tuple[str, ...]
@@ -122,7 +144,24 @@ class Tap:
     address: Address
     vllm: Address | None
     head_dim: int | None = None
+    expert: int | None = None
 
     def replication(self, ranks: int) -> int:
         """How many neighbouring ranks hold the same channels."""
         return ranks // min(ranks, self.shards or ranks)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer that an export quantizes."""
+
+    module: str
+    tensor: str
+    rows: Span | None  # its part of an expert's stacked gate and up
+    transposed: bool
+    layer: Layer
+    address: str  # transformers' module, relative to the layer
+    tap: str
+    fused: str  # the first of the projections that vLLM serves as one matrix
+    expert: int | None = None
+    aliases: tuple[str, ...] = ()

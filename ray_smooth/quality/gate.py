@@ -3,7 +3,7 @@
 It takes nothing from the sites but their result, so a wrong site table cannot hide from it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,9 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from ray_smooth.errors import GateError
+from ray_smooth.plan.site import Layer
+from ray_smooth.wrapping import replaced
 
 TOLERANCE = 1e-4
-LAYER = "layer"
+LAYER, ROUTER, EXPERTS = "layer", "router", "experts"
+
+_NAMED = 4
+_EXPERT_TOKENS = 16
 
 Outputs = Mapping[str, Tensor]
 
@@ -28,7 +33,8 @@ def check(name: str, run: Callable[[torch.dtype], tuple[Outputs, Outputs]]) -> d
         failed = {output: error for output, error in errors.items() if not error <= TOLERANCE}
         if not failed:
             return errors
-    found = ", ".join(f"{error:.2g} at {output}" for output, error in failed.items())
+    named = [f"{error:.2g} at {output}" for output, error in failed.items()]
+    found = ", ".join(named[:_NAMED]) + f" and {len(named) - _NAMED} more" * (len(named) > _NAMED)
     raise GateError(
         f"The gate failed: smoothing changes what {name} computes, by {found} (the limit is "
         f"{TOLERANCE:g}). A fold does not fit this model: check its architecture file, or leave "
@@ -36,21 +42,69 @@ def check(name: str, run: Callable[[torch.dtype], tuple[Outputs, Outputs]]) -> d
     )
 
 
+def worst(results: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The largest error at each output, with all the experts as one."""
+    merged: dict[str, float] = {}
+    for errors in results:
+        for output, error in errors.items():
+            name = EXPERTS if output.startswith(f"{EXPERTS}.") else output
+            merged[name] = max(merged.get(name, 0.0), error)
+    return merged
+
+
 @torch.no_grad()
-def observe(layer: nn.Module, outputs: Sequence[str], call: Callable[[], object]) -> Outputs:
-    """The outputs of the layer and of the named submodules, during `call`."""
+def observe(
+    module: nn.Module, layer: Layer, call: Callable[[], object], first_expert: int = 0
+) -> Outputs:
+    """The outputs of the layer, its blocks, its router and each of its experts, during `call`."""
     seen: dict[str, Tensor] = {}
 
-    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def keep(name: str, _: nn.Module, args: Any, output: Any) -> None:
         seen[name] = (output[0] if isinstance(output, tuple | list) else output).clone()
 
+    watched = {**{name: module.get_submodule(name) for name in layer.outputs}, LAYER: module}
+    wanted = [*watched]
     with ExitStack() as hooks:
-        for name, module in {**{n: layer.get_submodule(n) for n in outputs}, LAYER: layer}.items():
-            hooks.enter_context(module.register_forward_hook(partial(keep, name)))
+        for name, part in watched.items():
+            hooks.enter_context(part.register_forward_hook(partial(keep, name)))
+        if layer.bank:
+            experts = module.get_submodule(layer.bank.module)
+            router = module.get_submodule(layer.bank.router)
+            count = len(router.get_parameter("weight"))
+            alone = partial(_each_alone, experts.forward, range(first_expert, first_expert + count))
+            hooks.enter_context(replaced(experts, "forward", partial(alone, seen)))
+            hooks.enter_context(router.register_forward_hook(partial(_keep_logits, count, seen)))
+            wanted += [ROUTER, f"{EXPERTS}.{first_expert}"]
         call()
-    if silent := [name for name in (*outputs, LAYER) if name not in seen]:
+    if silent := [name for name in wanted if name not in seen]:
         raise GateError(f"The gate cannot check {silent[0]}, because the model does not call it.")
     return seen
+
+
+def _keep_logits(count: int, seen: dict[str, Tensor], _: Any, args: Any, output: Any) -> None:
+    parts = output if isinstance(output, tuple) else (output,)
+    if logits := [x for x in parts if x.is_floating_point() and x.shape[-1] == count]:
+        seen[ROUTER] = logits[0].clone()
+
+
+def _each_alone(
+    forward: Callable[..., Tensor],
+    numbers: range,
+    seen: dict[str, Tensor],
+    x_TH: Tensor,
+    experts_TK: Tensor,
+    weights_TK: Tensor,
+) -> Tensor:
+    """Give every expert the same tokens. The layer then goes on with a fixed routing.
+
+    Rounding may tip a near tie between two experts, so the router is judged by its logits.
+    """
+    some_TH, count = x_TH[:: max(len(x_TH) // _EXPERT_TOKENS, 1)], len(numbers)
+    all_S1 = torch.arange(count, device=x_TH.device).repeat_interleave(len(some_TH))[:, None]
+    y_SH = forward(some_TH.repeat(count, 1), all_S1, torch.ones_like(all_S1, dtype=x_TH.dtype))
+    seen |= {f"{EXPERTS}.{n}": y for n, y in zip(numbers, y_SH.chunk(count), strict=True)}
+    fixed_T1 = torch.arange(len(x_TH), device=x_TH.device)[:, None] % count
+    return forward(x_TH, fixed_T1, torch.ones_like(fixed_T1, dtype=x_TH.dtype))
 
 
 def _error(before: Tensor, after: Tensor) -> float:

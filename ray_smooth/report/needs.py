@@ -20,7 +20,8 @@ def needs(job: Job) -> str:
             f"{engine.ranks} devices, each with about {size(weights)} of weights",
         ]
         rows = min(settings.calibrate.rows + FIRST_ROWS, corpus.tokens)
-        disk += f", {size(sizes.rows_size(plan, rows, job.dtype))} for sampled rows"
+        sampled = sizes.rows_size(plan, rows, settings.calibrate.expert_rows, job.dtype)
+        disk += f", {size(sampled)} for sampled rows"
     lines += [
         f"  memory       {size(sizes.searcher_memory(plan, job.shapes))} for each searcher, "
         f"{size(sizes.converter_memory(plan, job.shapes))} for each converter",

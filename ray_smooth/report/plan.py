@@ -1,5 +1,6 @@
 """A plan as a table for people and as plan.json."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
@@ -29,11 +30,11 @@ def plan_record(plan: Plan) -> dict[str, Any]:
 def plan_table(plan: Plan) -> str:
     applied = _rows((s.site, (s.applier_rule, str(_alpha(s)), s.alpha_rule)) for s in plan.steps)
     lines = [f"{len(plan.steps)} sites to smooth:"]
-    lines += _align([("site", "layers", "chosen by", "alpha", "alpha set by"), *applied])
+    lines += _align([("site", "count", "layers", "chosen by", "alpha", "alpha set by"), *applied])
     if plan.skipped:
         lines += ["", f"{len(plan.skipped)} skipped:"]
         lines += _align(
-            [("site", "layers", "reason"), *_rows((s, (s.reason,)) for s in plan.skipped)]
+            [("site", "count", "layers", "reason"), *_rows((s, (s.reason,)) for s in plan.skipped)]
         )
     return "\n".join(lines)
 
@@ -48,8 +49,12 @@ def _rows(sites: Iterable[tuple[Site | Unfit, tuple[str, ...]]]) -> list[tuple[s
     for site, fate in sites:
         stack = site.layer.name.rpartition(".")[0]
         name = f"{stack}.*{site.name.removeprefix(site.layer.name)}"
+        name = re.sub(r"\.experts\.\d+", ".experts.*", name)
         layers.setdefault((name, *fate), []).append(site.layer.index)
-    return [(name, _ranges(indices), *fate) for (name, *fate), indices in layers.items()]
+    return [
+        (name, str(len(indices)), _ranges(sorted(set(indices))), *fate)
+        for (name, *fate), indices in layers.items()
+    ]
 
 
 def _ranges(indices: Sequence[int]) -> str:

@@ -55,3 +55,8 @@ def grouped(values: Tensor, size: int | None) -> Tensor:
 
 def ungrouped(values: Tensor, width: int) -> Tensor:
     return values.flatten(-2)[..., :width]
+
+
+def absmax(values: Tensor, axis: int) -> Tensor:
+    """Without the copy that `abs` would make."""
+    return torch.maximum(values.amax(axis), -values.amin(axis))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+TRUSTED_TOKENS = 256
+
 _WIDEST = 2.0**16  # in either direction
 _MARGIN = 4.0  # below overflow
 
@@ -27,24 +29,28 @@ def least_gain(dtype: torch.dtype, snapped: bool) -> float:
     return 1 / 32 if snapped else max(1 / 32, 64 * torch.finfo(dtype).eps)
 
 
-def constrain(
-    scale: Tensor, low: Tensor, high: Tensor, power_of_two: bool, source: Tensor | None = None
-) -> Tensor:
-    """`source` holds each source row's absmax, as a share of a range that others use too.
+def keep_range(scale: Tensor, source: Tensor, power_of_two: bool) -> Tensor:
+    """The common factor that keeps `source`, divided, within 1 and as near to it as may be."""
+    factor = (source / scale).amax(-1, keepdim=True)
+    factor = factor.log2().ceil().exp2() if power_of_two else factor
+    return torch.where(factor > 0, factor, 1.0)
 
-    The common factor then keeps the divided rows within that range, so the others' step stays.
-    """
+
+def settle(scale: Tensor, power_of_two: bool) -> Tensor:
     scale = normalize(scale).nan_to_num(1.0)
-    if power_of_two:
-        scale = scale.log2().round().exp2()
-    if source is not None:
-        factor = (source / scale).amax(-1, keepdim=True)
-        factor = factor.log2().ceil().exp2() if power_of_two else factor
-        scale = scale * torch.where(factor > 0, factor, 1.0)
+    return scale.log2().round().exp2() if power_of_two else scale
+
+
+def bound(scale: Tensor, low: Tensor, high: Tensor, power_of_two: bool) -> Tensor:
     if not power_of_two:
         return scale.clamp(low, high)
     exponent = scale.log2().round().clamp(low.log2().ceil(), high.log2().floor())
     return ((exponent.int() + 127) << 23).view(torch.float32)  # exact, which exp2 need not be
+
+
+def trust(tokens_B: Tensor) -> Tensor:
+    """The power to which an expert's scales are raised: few tokens say little about the next."""
+    return (tokens_B / TRUSTED_TOKENS).sqrt().clamp(max=1)[:, None]
 
 
 def snap(scale_C: Tensor, weight_C: Tensor, offset: float, dtype: torch.dtype) -> Tensor:

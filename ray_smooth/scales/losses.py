@@ -10,7 +10,8 @@ from ray_smooth.scales.channels import expand, grouped, pool
 from ray_smooth.scales.problem import Problem
 from ray_smooth.scales.quantizers import KV_CACHE, Scheme, fake_quantize
 
-Loss = Callable[[Tensor], Tensor]  # from each site's scales to each site's loss
+# From each site's scales, and the static range that it shares with others, to each site's loss.
+Loss = Callable[[Tensor, float], Tensor]
 
 _INT8_NOISE = 1 / (12 * 127.5**2)  # the variance of rounding, per squared range
 
@@ -23,15 +24,15 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
         problem.weights_BOC,
     )
     y_BRO = x_BRC @ w_BOC.mT
-    columns_BC = w_BOC.square().sum(1)
+    columns_BC = problem.columns_BC
     sampled_BC = (counts_BR[..., None] * x_BRC.square()).sum(1)
     missed_BC = (problem.mean_square_BC - sampled_BC).clamp(min=0)
     energy_B = (y_BRO.square().sum(-1) * counts_BR).sum(-1) + (missed_BC * columns_BC).sum(-1)
     spikes_BC = problem.spikes()
 
-    def loss(scale: Tensor) -> Tensor:
+    def loss(scale: Tensor, shared: float) -> Tensor:
         s_BC = expand(scale, problem.ties, x_BRC.shape[-1])
-        static = (problem.absmax_BC / s_BC).amax(-1) if scheme.static else None
+        static = (problem.absmax_BC / s_BC).amax(-1).clamp(min=shared) if scheme.static else None
         scaled_BOC = w_BOC * s_BC[:, None]
         rounded_BOC = fake_quantize(scaled_BOC, scheme.weights)
         rounded_BRC = fake_quantize(x_BRC / s_BC[:, None], scheme.activations, static)
@@ -67,7 +68,7 @@ def logit_loss(q_BRC: Tensor, k_BRC: Tensor, k_absmax_BC: Tensor, ties: Ties) ->
 
     energy_B = energy(k_BRC)
 
-    def loss(scale: Tensor) -> Tensor:
+    def loss(scale: Tensor, shared: float) -> Tensor:
         s_BC = expand(scale, ties, k_BRC.shape[-1])
         rounded_BRC = fake_quantize(k_BRC / s_BC[:, None], KV_CACHE, (k_absmax_BC / s_BC).amax(-1))
         return _relative(energy(rounded_BRC * s_BC[:, None] - k_BRC), energy_B)

@@ -24,6 +24,7 @@ class Problem:
     mean_square_BC: Tensor  # over all tokens, weighted as the rows are
     tokens_B: Tensor
     weights_BOC: Tensor  # the quantized sinks, stacked
+    columns_BC: Tensor  # their sums of squares
     source_BCI: Tensor | None  # the source's rows, where they share a quantization step
     ties: Ties | None
 
@@ -44,14 +45,15 @@ def floor(values_BC: Tensor, share: float) -> Tensor:
 
 
 def first_token_weight(
-    first_energy: Tensor, later_energy: Tensor, natural: float, feeds_attention: bool
+    first_energy: Tensor, later_energy: Tensor, natural: Tensor, decisive: bool
 ) -> Tensor:
     """How much all first tokens count, where all later tokens together count 1.
 
     Every later token attends to the first one's keys and values, so it matters far beyond its
-    share there. Elsewhere it may be a thousand times larger than the rest without mattering more,
-    since the next norm scales its errors down with it.
+    share where attention reads it, or the experts that give it its large values. Elsewhere it may
+    be a thousand times larger than the rest without mattering more, since the next norm scales its
+    errors down with it.
     """
-    if feeds_attention:
+    if decisive:
         return torch.full_like(later_energy, 0.25)
-    return (0.5 * later_energy / first_energy).nan_to_num(natural).clamp(max=natural)
+    return torch.fmin(0.5 * later_energy / first_energy, natural)

@@ -18,7 +18,6 @@ _STEPS = 24
 _P_ROWS = 6  # many maxima are averaged, and a soft one carries over to other text better
 _P_SINGLE = 16  # one maximum sets the step for everything
 _HEADROOM = 1.5
-_SHRINK = 0.9
 _TINY = 1e-30
 
 
@@ -70,9 +69,9 @@ def _noise(
     return _Noise(top_BC, powers_BGRc, weights_BR, through_BC, sign, p, group)
 
 
-def solve(problem: Problem, scheme: Scheme) -> dict[str, Tensor]:
+def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
     """Candidate scales, by name."""
-    columns_BC = floor(problem.weights_BOC.square().sum(1), 0.01)
+    columns_BC = floor(problem.columns_BC, 0.01)
     energy_BC = floor(problem.mean_square_BC, 0.01)
     activations = _activation_noise(problem, scheme, columns_BC)
     weights = [_weight_noise(problem, scheme, energy_BC)]
@@ -85,8 +84,7 @@ def solve(problem: Problem, scheme: Scheme) -> dict[str, Tensor]:
     )
     scale = _descend([activations, *weights], start, problem)
     if not scheme.static:
-        # The optimum fits the calibration text a little too well.
-        return {"solve": scale.pow(_SHRINK)}
+        return {"solve": scale.pow(shrink)}
     # A spike can force a row's step so high that its other weights round to zero. Their error
     # stops growing there, while the model's does not, so also try scales that spare weights less.
     candidates = {"solve": scale}

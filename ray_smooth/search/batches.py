@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ray_smooth.plan.policy import Plan, Step
 from ray_smooth.plan.site import Tap
 from ray_smooth.plan.sizes import elements
-from ray_smooth.plan.wiring import Shapes
+from ray_smooth.plan.stacked import Shapes
 
 _SHARD_ELEMENTS = 1 << 28
 _SHARD_LAYERS = 4
@@ -37,9 +37,9 @@ def batches(
         depth_of |= dict.fromkeys(used, depth)
         form = tuple((shapes[p.tensor], p.axis, p.span, p.scored) for p in site.slices)
         stream = tuple(taps[name].stream for name in site.taps)
-        alike.setdefault((depth, site.applier, step.alpha, site.ties, stream, form), []).append(
-            step
-        )
+        bank = "" if site.expert is None else site.layer.name
+        key = depth, site.applier, step.alpha, site.ties, stream, form, bank
+        alike.setdefault(key, []).append(step)
     for _, members in sorted(alike.items(), key=lambda item: item[0][:1]):
         size = max(budget // elements(members[:1], shapes), 1)
         for start in range(0, len(members), size):

@@ -1,15 +1,18 @@
 """Reads what the search needs about a site, with the earlier sites' scales applied."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from ray_smooth.checkpoint.fold import edits_by_tensor, fold, require_finite
+from ray_smooth.checkpoint.fold import Folds, require_finite
 from ray_smooth.plan.site import Site, Slice, Tap
-from ray_smooth.scales.channels import as_matrix, expand, pool
+from ray_smooth.plan.sizes import SAMPLED_SINK_ROWS
+from ray_smooth.plan.stacked import Shapes
+from ray_smooth.scales.channels import absmax, as_matrix, pool
 from ray_smooth.scales.limits import factor_range, least_gain
 from ray_smooth.scales.problem import Problem, Rows, first_token_weight
 from ray_smooth.stats.rows import Sample
@@ -28,127 +31,163 @@ class Evidence:
 
 
 class Inputs:
-    """Serves one batch of sites, and holds each of its tensors once."""
+    """Serves one batch of sites. It reads each tensor once, and keeps no expert's."""
 
-    def __init__(
-        self,
-        evidence: Evidence,
-        earlier: Sequence[Site],
-        scales: Mapping[str, Tensor],
-        use_ema: bool,
-    ) -> None:
-        self._evidence, self._earlier, self._scales, self._use_ema = (
-            evidence,
-            earlier,
-            scales,
-            use_ema,
-        )
-        self._edits = edits_by_tensor(earlier)
+    def __init__(self, evidence: Evidence, shapes: Shapes, earlier: Folds, use_ema: bool) -> None:
+        self._evidence, self._shapes, self._earlier = evidence, shapes, earlier
+        self._use_ema = use_ema
         self._tensors: dict[str, Tensor] = {}
+        self._sizes: dict[Slice, Tensor] = {}
         self.dtypes: dict[str, torch.dtype] = {}
 
     def matrix(self, part: Slice) -> Tensor:
-        if part.tensor not in self._tensors:
+        tensor = self._tensors.get(part.tensor)
+        if tensor is None:
             stored = self._evidence.tensor(part.tensor)
             require_finite(part.tensor, stored)
             self.dtypes[part.tensor] = stored.dtype
-            edits = self._edits.get(part.tensor, ())
-            self._tensors[part.tensor] = fold(
-                stored.to(self._evidence.device), edits, self._scales
-            ).float()
-        return as_matrix(self._tensors[part.tensor], part.axis, part.span)
+            tensor = self._earlier.apply(part.tensor, stored.to(self._evidence.device)).float()
+            if part.share == 1 or part.axis == -2:
+                self._tensors[part.tensor] = tensor
+        matrix = as_matrix(tensor, part.axis, part.span)
+        if part not in self._sizes:
+            self._sizes[part] = absmax(matrix + part.offset if part.offset else matrix, 0)
+        return matrix
 
-    def vector(self, tap: str, name: str) -> Tensor:
+    def sizes(self, part: Slice) -> Tensor:
+        """Each channel's largest weight."""
+        if part not in self._sizes:
+            self.matrix(part)
+        return self._sizes[part]
+
+    def sink_sizes(self, site: Site) -> Tensor:
+        return torch.stack([self.sizes(part) for part in scored(site)]).amax(0)
+
+    def vectors(self, taps: Sequence[str], name: str) -> Tensor:
         if name == "magnitude":
             name = "ema" if self._use_ema else "clipped"
-        values = torch.from_numpy(np.array(getattr(self._evidence.stats[tap], name)))
-        return self._rescaled(tap, values, 2 if name.endswith("square") else 1)
+        values_BC = np.stack([getattr(self._evidence.stats[tap], name) for tap in taps])
+        rows = torch.from_numpy(values_BC).to(self._evidence.device)
+        power = 2 if name.endswith("square") else 1
+        return torch.stack(
+            [self._earlier.shrink(*pair, power) for pair in zip(taps, rows, strict=True)]
+        )
+
+    def counts(self, taps: Sequence[str], name: str) -> Tensor:
+        counts = [float(getattr(self._evidence.stats[tap], name)) for tap in taps]
+        return torch.tensor(counts, device=self._evidence.device)
 
     def sample(self, tap: str, limit: int) -> Sample:
         sample = self._evidence.rows(self._evidence.taps[tap], limit)
-        return Sample(self._rescaled(tap, sample.first_RC), self._rescaled(tap, sample.later_RC))
+        parts = (x.to(self._evidence.device).float() for x in (sample.first_RC, sample.later_RC))
+        return Sample(*(self._earlier.shrink(tap, x) for x in parts))
 
     def problem(self, sites: Sequence[Site], fit: int, probe: int, with_source: bool) -> Problem:
         """`fit` and `probe` are numbers of rows. They overlap only if the sample is too small."""
         taps = [site.taps[0] for site in sites]
-        stats = self._evidence.stats[taps[0]]
         samples = [self.sample(tap, fit + probe) for tap in taps]
-        first_BRC = torch.stack([sample.first_RC for sample in samples])
-        later_BRC = torch.stack([sample.later_RC for sample in samples])
-        weights_BOC = torch.stack(
-            [torch.cat([self.matrix(p) for p in scored(site)]) for site in sites]
-        )
-        absmax, magnitude, later_absmax, later_square = (
-            torch.stack([self.vector(tap, name) for tap in taps])
+        first = _averaged([sample.first_RC for sample in samples])
+        weights_BOC = _stacked([self._sinks(site) for site in sites])
+        top, magnitude, later_absmax, later_square = (
+            self.vectors(taps, name)
             for name in ("absmax", "magnitude", "later_absmax", "later_mean_square")
         )
-        first_square = first_BRC.square().sum(1) / max(first_BRC.shape[1], 1)
+        tokens_B, sequences_B = (self.counts(taps, name) for name in ("tokens", "sequences"))
+        first_square = (first.weights_BR[..., None] * first.values_BRC.square()).sum(1)
         columns_BC = weights_BOC.square().sum(1)
         first_B = first_token_weight(
             (first_square * columns_BC).sum(-1),
             (later_square * columns_BC).sum(-1),
-            natural=stats.sequences / max(stats.tokens - stats.sequences, 1),
-            feeds_attention=sites[0].applier == "ln_to_qkv",
+            natural=sequences_B / (tokens_B - sequences_B).clamp(min=1),
+            decisive=sites[0].applier == "ln_to_qkv" or _feeds_experts(sites[0]),
         )
 
-        def rows(chosen_BRC: Tensor) -> Rows:
-            parts = (first_BRC, first_B), (chosen_BRC, torch.ones_like(first_B))
-            shares = [(w[:, None] / max(x.shape[1], 1)).expand(x.shape[:2]) for x, w in parts]
-            return Rows(torch.cat([first_BRC, chosen_BRC], 1), torch.cat(shares, 1))
+        def rows(chosen: slice) -> Rows:
+            later = _averaged([sample.later_RC[chosen] for sample in samples])
+            return Rows(
+                torch.cat([first.values_BRC, later.values_BRC], 1),
+                torch.cat([first.weights_BR * first_B[:, None], later.weights_BR], 1),
+            )
 
-        problem = Problem(
-            fit=rows(later_BRC[:, :fit]),
-            probe=rows(later_BRC[:, -probe:]),
-            absmax_BC=absmax,
+        source_BCI = None
+        if with_source and not sites[0].from_norm:
+            source_BCI = _stacked([self.matrix(site.sources[0]).T for site in sites])
+        return Problem(
+            fit=rows(slice(fit)),
+            probe=rows(slice(-probe, None)),
+            absmax_BC=top,
             magnitude_BC=magnitude,
             later_absmax_BC=later_absmax,
             mean_square_BC=later_square + first_B[:, None] * first_square,
-            tokens_B=torch.full_like(first_B, stats.tokens),
+            tokens_B=tokens_B.clamp(min=1),
             weights_BOC=weights_BOC,
-            source_BCI=None,
+            columns_BC=columns_BC,
+            source_BCI=source_BCI,
             ties=sites[0].ties,
         )
-        if with_source and not sites[0].from_norm:
-            return replace(
-                problem, source_BCI=torch.stack([self.matrix(s.sources[0]).T for s in sites])
-            )
-        return problem
+
+    def _sinks(self, site: Site) -> Tensor:
+        """The scored sinks, stacked. Experts give a sample of rows, by their share of tokens."""
+        parts = scored(site)
+        if not _feeds_experts(site):
+            matrices = [self.matrix(part) for part in parts]
+            return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        stride = sum(self._shapes[p.tensor][0] * p.share for p in parts) / SAMPLED_SINK_ROWS
+        strides = [max(round(stride / part.share), 1) for part in parts]
+        return torch.cat(
+            [
+                self.matrix(part)[i % strides[i] :: strides[i]].clone()
+                for i, part in enumerate(parts)
+            ]
+        )
 
     def source_shares(self, site: Site) -> Tensor:
         """Each source row's absmax over that of its whole tensor, which may be a fused one."""
         part = site.sources[0]
-        rows_C = pool(self.matrix(part).abs().amax(0), site.ties, "max")
+        rows_C = pool(self.sizes(part), site.ties, "max")
         return rows_C / self._tensors[part.tensor].abs().max()
 
-    def limits(self, site: Site) -> tuple[Tensor, Tensor]:
-        """The lowest and the highest scale that the site's tensors and activations can take."""
+    def limits(self, sites: Sequence[Site]) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest scales that the sites' tensors and activations can take."""
         divided: list[tuple[Tensor, Tensor]] = []
         multiplied: list[tuple[Tensor, Tensor]] = []
-        for part in site.slices:
-            matrix = self.matrix(part)
-            size_C = (matrix + part.offset if part.offset else matrix).abs().amax(0)
-            smallest = part.offset * least_gain(self.dtypes[part.tensor], snapped=not site.ties)
-            low, high = factor_range(size_C, self.dtypes[part.tensor], smallest)
-            if part.tensor.endswith(".bias"):
-                low = torch.zeros_like(low)  # it matters only beside its weights, so it may flush
-            (divided if part in site.sources else multiplied).append((low, high))
+        site = sites[0]
+        for index, parts in enumerate(zip(*(other.slices for other in sites), strict=True)):
+            size_BC, part = torch.stack([self.sizes(part) for part in parts]), parts[0]
+            for dtype in {self.dtypes[other.tensor] for other in parts}:
+                smallest = part.offset * least_gain(dtype, snapped=not site.ties)
+                low, high = factor_range(size_BC, dtype, smallest)
+                if part.tensor.endswith(".bias"):
+                    low = torch.zeros_like(low)  # it matters only beside its weights: it may flush
+                (divided if index < len(site.sources) else multiplied).append((low, high))
         dtype = self.dtypes[site.sinks[0].tensor]
-        for tap, ranges in zip(reversed(site.taps), (divided, multiplied), strict=False):
-            ranges.append(factor_range(self.vector(tap, "absmax"), dtype))
+        for side, ranges in zip(
+            reversed(range(len(site.taps))), (divided, multiplied), strict=False
+        ):
+            ranges.append(
+                factor_range(self.vectors([s.taps[side] for s in sites], "absmax"), dtype)
+            )
         ranges = multiplied + [(1 / high, 1 / low) for low, high in divided]
         low = torch.stack([pool(low, site.ties, "max") for low, _ in ranges]).amax(0)
         high = torch.stack([-pool(-high, site.ties, "max") for _, high in ranges]).amin(0)
         return low, high
 
-    def _rescaled(self, tap: str, values: Tensor, power: int = 1) -> Tensor:
-        values = values.to(self._evidence.device).float()
-        for site in self._earlier:
-            if site.taps == (tap,):
-                values = values / expand(self._scales[site.name], site.ties, values.shape[-1]).pow(
-                    power
-                )
-        return values
-
 
 def scored(site: Site) -> list[Slice]:
     return [part for part in site.sinks if part.scored] or list(site.sinks)
+
+
+def _feeds_experts(site: Site) -> bool:
+    return site.from_norm and any(part.share < 1 for part in site.sinks)
+
+
+def _stacked(matrices: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(matrices)) if len(matrices) > 1 else matrices[0].contiguous()[None]
+
+
+def _averaged(samples: Sequence[Tensor]) -> Rows:
+    """Each site's rows count 1 together. Rows of no weight fill up the smaller samples."""
+    values_BRC = pad_sequence(list(samples), batch_first=True)
+    counts_B1 = torch.tensor([len(rows) for rows in samples], device=values_BRC.device)[:, None]
+    real_BR = torch.arange(values_BRC.shape[1], device=values_BRC.device) < counts_B1
+    return Rows(values_BRC, real_BR / counts_B1.clamp(min=1))

@@ -17,7 +17,7 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.storage import FORMAT_VERSION, atomic, check_version, write_record
 
 SCALES, CANDIDATES, WINNERS = "scales.safetensors", "search.parquet", "search.json"
-NONE = "none"
+NONE, LEVEL = "none", "level"
 
 _SCHEMA = pa.schema(
     {

@@ -28,7 +28,7 @@ def search_saved(
     manifest, stats = read_manifest(folder), read_channels(folder, taps)
     if missing := sorted(taps.keys() - stats.keys()):
         raise SmoothError(f"{folder} is damaged: it lacks {missing[0]}. Calibrate again.")
-    rows = RowReader(folder, manifest["row_chunks"], manifest["ranks"])
+    rows = RowReader(folder, manifest["row_chunks"], manifest["ranks"], manifest["expert_rows"])
     evidence = Evidence(taps, stats, rows.read, checkpoint.read, device)
     return search_steps(
         steps, evidence, checkpoint.shapes, settings.search, scheme_of(settings.quant)

@@ -1,6 +1,6 @@
 """Merges the ranks' vectors into running totals. It needs no torch, so the reducer starts fast."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +9,11 @@ from ray_smooth.plan.site import Tap
 from ray_smooth.stats.table import Stats, TapStats
 
 # The vectors that a rank keeps for each tap. A sequence's first token is kept apart.
-VECTORS = FIRST_MAX, LATER_MAX, FIRST_SQUARES, LATER_SQUARES, CLIPPED = range(5)
+VECTORS = FIRST_MAX, LATER_MAX, CLIPPED, FIRST_SQUARES, LATER_SQUARES = range(5)
 
 Group = tuple[int, int]  # a rank's width, and how many ranks hold the same channels
+
+_BLOCK = 1 << 15  # values at a time, so that each comes from memory once
 
 
 @dataclass(frozen=True)
@@ -36,49 +38,86 @@ class Totals:
     def __init__(self, taps: Sequence[Tap], ranks: int, momentum: float) -> None:
         self.chunks = 0
         self._taps, self._ranks, self._momentum = taps, ranks, momentum
-        self._groups = group_taps(taps, ranks)
         self._waiting: dict[int, dict[int, Partial]] = {}
-        self._vectors, self._ema, self._counts = {}, {}, {}
-        for group, members in self._groups.items():
-            self._vectors[group] = np.zeros(
-                (len(VECTORS), len(members), group[0] * ranks // group[1])
-            )
-            self._ema[group] = np.zeros(self._vectors[group].shape[1:])
-            self._counts[group] = np.zeros((len(members), 2), np.int64)
+        self._groups = {
+            group: _GroupTotals(members, ranks // group[1], group[0])
+            for group, members in group_taps(taps, ranks).items()
+        }
 
     def add(self, chunk: int, rank: int, partial: Partial) -> None:
         if chunk >= self.chunks:
             self._waiting.setdefault(chunk, {}).setdefault(rank, partial)
         while len(self._waiting.get(self.chunks, ())) == self._ranks:
-            self._merge(self._waiting.pop(self.chunks))
+            partials = self._waiting.pop(self.chunks)
+            for group, totals in self._groups.items():
+                shards = [partials[r].vectors[group] for r in range(0, self._ranks, group[1])]
+                totals.merge(shards, partials[0].counts[group], self._momentum)
             self.chunks += 1
 
-    def _merge(self, partials: dict[int, Partial]) -> None:
-        for group, total in self._vectors.items():
-            distinct = range(0, self._ranks, group[1])
-            chunk = np.concatenate([partials[rank].vectors[group] for rank in distinct], -1)
-            for row in (FIRST_MAX, LATER_MAX, CLIPPED):
-                np.maximum(total[row], chunk[row], out=total[row])
-            for row in (FIRST_SQUARES, LATER_SQUARES):
-                total[row] += chunk[row]
-            keep = self._momentum if self.chunks else 0.0
-            self._ema[group] = keep * self._ema[group] + (1 - keep) * chunk[CLIPPED]
-            self._counts[group] += partials[0].counts[group]
-
     def result(self) -> Stats:
-        taps = {}
-        for group, members in self._groups.items():
-            for index, tap in enumerate(members):
-                total = self._vectors[group][:, index]
-                tokens, sequences = self._counts[group][index].tolist()
-                vectors = {
-                    "absmax": np.maximum(total[FIRST_MAX], total[LATER_MAX]),
-                    "clipped": total[CLIPPED],
-                    "ema": self._ema[group][index],
-                    "mean_square": (total[FIRST_SQUARES] + total[LATER_SQUARES]) / max(tokens, 1),
-                    "later_absmax": total[LATER_MAX],
-                    "later_mean_square": total[LATER_SQUARES] / max(tokens - sequences, 1),
-                }
-                singles = {name: vector.astype(np.float32) for name, vector in vectors.items()}
-                taps[tap.name] = TapStats(tokens=tokens, sequences=sequences, **singles)
+        taps = {name: s for totals in self._groups.values() for name, s in totals.result().items()}
         return Stats({tap.name: taps[tap.name] for tap in self._taps})
+
+    def state(self) -> dict[str, np.ndarray]:
+        """The merged chunks, as arrays that `restore` takes."""
+        arrays = {"chunks": np.array([self.chunks])}
+        for group, totals in self._groups.items():
+            arrays |= {f"{group}/{name}": array for name, array in totals.arrays.items()}
+        return arrays
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        for name, array in self.state().items():
+            array[...] = saved[name]
+        self.chunks = int(saved["chunks"][0])
+
+
+class _GroupTotals:
+    """Shards stay apart until the end, since joining them would copy every message."""
+
+    def __init__(self, taps: Sequence[Tap], shards: int, width: int) -> None:
+        self._taps = taps
+        self.arrays = {
+            "tops": np.zeros((shards, 3, len(taps), width), np.float32),
+            "squares": np.zeros((shards, 2, len(taps), width)),
+            "ema": np.zeros((shards, len(taps), width), np.float32),
+            "counts": np.zeros((len(taps), 2), np.int64),
+        }
+
+    def merge(self, shards: Sequence[np.ndarray], counts: np.ndarray, momentum: float) -> None:
+        tops, squares, ema, totals = self.arrays.values()
+        # An expert's average starts at its first token, and skips the chunks that missed it.
+        keep = np.where(counts[:, :1] == 0, 1.0, np.where(totals[:, :1] == 0, 0.0, momentum))
+        old, new = keep.astype(np.float32), (1 - keep).astype(np.float32)
+        step = max(_BLOCK // ema.shape[-1], 1)
+        for shard, vectors in enumerate(shards):
+            for start in range(0, len(self._taps), step):
+                some = slice(start, start + step)
+                top, average = tops[shard, :, some], ema[shard, some]
+                np.maximum(top, vectors[:FIRST_SQUARES, some], out=top)
+                squares[shard, :, some] += vectors[FIRST_SQUARES:, some]
+                average *= old[some]
+                average += new[some] * vectors[CLIPPED, some]
+        totals += counts
+
+    def result(self) -> dict[str, TapStats]:
+        tops, squares, ema = (
+            np.concatenate(self.arrays[name], -1) for name in ("tops", "squares", "ema")
+        )
+        counts = self.arrays["counts"]
+        tokens, later = counts[:, :1], counts[:, :1] - counts[:, 1:]
+        vectors = {
+            "absmax": np.maximum(tops[FIRST_MAX], tops[LATER_MAX]),
+            "clipped": tops[CLIPPED],
+            "ema": ema,
+            "mean_square": (squares.sum(0) / np.maximum(tokens, 1)).astype(np.float32),
+            "later_absmax": tops[LATER_MAX],
+            "later_mean_square": (squares[1] / np.maximum(later, 1)).astype(np.float32),
+        }
+        return {
+            tap.name: TapStats(
+                tokens=int(counts[index, 0]),
+                sequences=int(counts[index, 1]),
+                **{name: rows[index] for name, rows in vectors.items()},
+            )
+            for index, tap in enumerate(self._taps)
+        }

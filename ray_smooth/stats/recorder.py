@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.site import Tap
+from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.stats import merge
-from ray_smooth.stats.rows import Sample
+from ray_smooth.stats.experts import BankRecorder, Routed
+from ray_smooth.stats.rows import Packed, Sample
 from ray_smooth.stats.sampler import Sampler, row_keys
 
 FIRST_ROWS = 32  # rows of first tokens to keep, over the whole corpus
@@ -31,6 +32,7 @@ class Sampling:
     seed: int = 0
     fraction: float = 1.0  # the percentile to clip at
     stride: int = 1
+    expert_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _Step:
     first_T: Tensor  # marks first tokens
     first: Tensor  # their rows
     strided: Tensor | None  # the rows that count for the percentile
+    keys_T: Tensor | None  # where rows are sampled
 
 
 class Recorder:
@@ -61,18 +64,37 @@ class Recorder:
             group: torch.zeros(len(merge.VECTORS), len(members), group[0], device=device)
             for group, members in self._groups.items()
         }
-        self._vectors = {
-            tap.name: self._buffers[group][:, index].unbind()
-            for group, members in self._groups.items()
-            for index, tap in enumerate(members)
-        }
+        self._vectors: dict[str, Sequence[Tensor]] = {}
+        self._banks: dict[Layer, BankRecorder] = {}
+        self._experts: dict[Layer, list[Tap]] = {}
+        self._places: dict[Layer, Tensor] = {}  # of a layer's experts, in their group's buffer
+        for group, members in self._groups.items():
+            self._allot(members, self._buffers[group])
         self._taps = {tap.name: tap for tap in taps}
-        self._counts = {tap.name: [0, 0] for tap in taps}
+        self._counts = {name: [0, 0] for name in self._vectors}
         self._steps: dict[str, _Step] = {}
         self._samplers: dict[str, Sampler] = {}
         self._rows: dict[str, Tensor] = {}
         self._largest: dict[str, Tensor] = {}
         self._keep = {stream: self._tail(sizes) for stream, sizes in lengths.items()}
+
+    def _allot(self, members: Sequence[Tap], buffer: Tensor) -> None:
+        starts: dict[Layer, int] = {}
+        for index, tap in enumerate(members):
+            if tap.expert is None:
+                self._vectors[tap.name] = buffer[:, index].unbind()
+            else:
+                starts.setdefault(tap.layer, index)
+                self._experts.setdefault(tap.layer, []).append(tap)
+        rows = self._sampling.first_rows, self._sampling.expert_rows
+        for layer, start in starts.items():
+            assert layer.bank
+            self._places[layer] = buffer[:, start : start + len(self._experts[layer])]
+            self._banks[layer] = BankRecorder(layer.bank.count, buffer.shape[2], rows, self._device)
+
+    def rewind(self) -> None:
+        """The same steps follow again, for other taps."""
+        self._samplers.clear()
 
     def step(self, stream: str, ids_T: Tensor, positions_T: Tensor, lengths: Sequence[int]) -> None:
         """Announce whole sequences, laid end to end in any order."""
@@ -81,7 +103,7 @@ class Recorder:
         if sampling.fraction < 1:
             strided = _where(positions_T % sampling.stride == 0, self._strided(lengths))
         first_T = positions_T == 0
-        self._steps[stream] = _Step(len(ids_T), first_T, _where(first_T, len(lengths)), strided)
+        keys_T = None
         if sampling.later_rows:
             if stream not in self._samplers:
                 self._samplers[stream] = Sampler(
@@ -89,6 +111,19 @@ class Recorder:
                 )
             keys_T = row_keys(ids_T, positions_T, len(lengths), sampling.seed)
             self._samplers[stream].step(keys_T, first_T)
+        first = _where(first_T, len(lengths))
+        self._steps[stream] = _Step(len(ids_T), first_T, first, strided, keys_T)
+
+    def feed_experts(self, layer: Layer, routed: Routed, sample: bool = True) -> None:
+        bank, step = self._banks[layer], self._steps[self._experts[layer][0].stream]
+        rows, width = routed.hidden_SC.shape
+        if width != bank.width or rows % step.tokens or rows != len(routed.experts_S):
+            raise SmoothError(
+                f"The experts of {layer.name} gave {rows} rows of {width} channels for "
+                f"{step.tokens} tokens of {bank.width}. The architecture disagrees with the engine."
+            )
+        sample = sample and self._sampling.expert_rows > 0
+        bank.feed(routed, step.first_T, step.keys_T if sample else None)
 
     def feed(self, tap: Tap, x: Tensor) -> None:
         vectors, step = self._vectors[tap.name], self._steps[tap.stream]
@@ -110,18 +145,14 @@ class Recorder:
         self._counts[tap.name][1] += len(step.first)
 
     def finish(self) -> tuple[merge.Partial, dict[str, Sample]]:
+        """The vectors, and the rows of each tap and of each layer's experts."""
         for name, (tokens, _) in self._counts.items():
-            if not tokens:
-                raise SmoothError(
-                    f"The tap {name} never fired: the model does not run that module."
-                )
-            expected = sum(self._lengths.get(self._taps[name].stream, [tokens]))
-            if tokens != expected:
-                raise SmoothError(f"The tap {name} saw {tokens} tokens of a chunk of {expected}.")
+            self._require_all(name, self._taps[name].stream, tokens)
         for buffer in self._buffers.values():
             buffer[merge.CLIPPED] = torch.maximum(buffer[merge.FIRST_MAX], buffer[merge.LATER_MAX])
         for name, largest in self._largest.items():
             self._vectors[name][merge.CLIPPED].copy_(largest.amin(0))
+        samples: dict[str, Sample] = {**self._finish_experts()}
         vectors = {group: buffer.cpu().numpy() for group, buffer in self._buffers.items()}
         self._require_finite(vectors)
         counts = {
@@ -129,12 +160,32 @@ class Recorder:
             for group, members in self._groups.items()
         }
         filled = {stream: sampler.filled() for stream, sampler in self._samplers.items()}
-        samples = {}
         while self._rows:
             name, rows_RC = self._rows.popitem()
             slots = filled[self._taps[name].stream]
             samples[name] = Sample(*(rows_RC.index_select(0, some).cpu() for some in slots))
         return merge.Partial(vectors, counts), samples
+
+    def _finish_experts(self) -> dict[str, Packed]:
+        samples = {}
+        for layer, bank in self._banks.items():
+            assert layer.bank
+            taps, counts = self._experts[layer], bank.counts()
+            routed = any(tokens for tokens, _ in counts)
+            self._require_all(layer.bank.name, taps[0].stream, bank.tokens if routed else 0)
+            numbers = [tap.expert or 0 for tap in taps]
+            self._places[layer].copy_(bank.vectors()[:, numbers])
+            self._counts |= {tap.name: counts[n] for tap, n in zip(taps, numbers, strict=True)}
+            if sample := bank.sample():
+                samples[layer.bank.name] = sample
+        return samples
+
+    def _require_all(self, name: str, stream: str, tokens: int) -> None:
+        if not tokens:
+            raise SmoothError(f"The tap {name} never fired: the model does not run that module.")
+        expected = sum(self._lengths.get(stream, [tokens]))
+        if tokens != expected:
+            raise SmoothError(f"The tap {name} saw {tokens} tokens of a chunk of {expected}.")
 
     def _strided(self, lengths: Sequence[int]) -> int:
         return sum(-(-length // self._sampling.stride) for length in lengths)

@@ -1,10 +1,12 @@
 """Sampled rows on disk: one file for each sampled chunk and rank, read one tap at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -23,6 +25,22 @@ class Sample:
     later_RC: Tensor
 
 
+@dataclass(frozen=True)
+class Packed(Sample):
+    """The rows of a layer's experts, one expert after the other."""
+
+    counts_KE: Tensor  # of first and of later rows
+
+    def of(self, expert: int) -> Sample:
+        first, later = self._parts
+        return Sample(first[expert], later[expert])
+
+    @cached_property
+    def _parts(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        first, later = self.counts_KE.tolist()
+        return self.first_RC.split(first), self.later_RC.split(later)
+
+
 def _path(folder: Path, chunk: int, rank: int) -> Path:
     return folder / "rows" / f"chunk-{chunk:05}-rank-{rank:02}.safetensors"
 
@@ -31,6 +49,8 @@ def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]
     tensors: dict[str, Tensor] = {}
     for name, sample in samples.items():
         tensors |= {f"{name}/first": sample.first_RC, f"{name}/later": sample.later_RC}
+        if isinstance(sample, Packed):
+            tensors[f"{name}/counts"] = sample.counts_KE
     with atomic(_path(folder, chunk, rank)) as temporary:
         save_file(tensors, temporary, {"format_version": str(FORMAT_VERSION)})
 
@@ -38,30 +58,50 @@ def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]
 class RowReader:
     """Joins the ranks' shards and the chunks. It keeps files open, so make one for each task."""
 
-    def __init__(self, folder: Path, chunks: Sequence[int], ranks: int) -> None:
-        self._folder, self._chunks, self._ranks = folder, chunks, ranks
+    def __init__(
+        self, folder: Path, chunks: Sequence[int], ranks: int, experts: bool = True
+    ) -> None:
+        self._folder, self._chunks, self._ranks, self._experts = folder, chunks, ranks, experts
         self._files: dict[Path, Any] = {}
+        self._bank: dict[str, list[Packed]] = {}  # the latest one
 
     def read(self, tap: Tap, limit: int) -> Sample:
         """Up to `limit` later rows, taken from the chunks in turn, and all the first rows."""
+        if not self._chunks or (tap.expert is not None and not self._experts):
+            return Sample(*torch.empty(2, 0, tap.width))
         share = -(-limit // len(self._chunks))
-        first = torch.cat([self._chunk(tap, chunk, "first", None) for chunk in self._chunks])
-        later = [self._chunk(tap, chunk, "later", share) for chunk in self._chunks]
-        turn = torch.cat([torch.arange(len(rows)) for rows in later]).argsort(stable=True)
+        if tap.expert is None:
+            parts = [Sample(*self._rows(tap, tap.name, chunk, share)) for chunk in self._chunks]
+        else:
+            parts = [packed.of(tap.expert) for packed in self._packed(tap)]
+        later = [part.later_RC for part in parts]
+        turn = np.concatenate([np.arange(len(rows)) for rows in later]).argsort(kind="stable")
+        first = torch.cat([part.first_RC for part in parts])
         return Sample(first, torch.cat(later)[turn[:limit]])
 
-    def _chunk(self, tap: Tap, chunk: int, kind: str, limit: int | None) -> Tensor:
-        ranks = range(0, self._ranks, tap.replication(self._ranks))
-        paths = (_path(self._folder, chunk, rank) for rank in ranks)
-        return torch.cat(list(self._shards(paths, f"{tap.name}/{kind}", limit)), -1)
+    def _packed(self, tap: Tap) -> list[Packed]:
+        assert tap.layer.bank
+        name = tap.layer.bank.name
+        if name not in self._bank:
+            self._bank = {
+                name: [
+                    Packed(*self._rows(tap, name, c, None), self._tensor(c, 0, f"{name}/counts"))
+                    for c in self._chunks
+                ]
+            }
+        return self._bank[name]
 
-    def _shards(self, paths: Iterable[Path], name: str, limit: int | None) -> Iterable[Tensor]:
-        for path in paths:
-            try:
-                if path not in self._files:
-                    self._files[path] = safe_open(path, "pt")
-                yield self._files[path].get_tensor(name)[:limit]
-            except (OSError, SafetensorError) as error:
-                raise SmoothError(
-                    f"{path} is missing or damaged ({error}). Calibrate again."
-                ) from None
+    def _rows(self, tap: Tap, name: str, chunk: int, limit: int | None) -> tuple[Tensor, Tensor]:
+        ranks = range(0, self._ranks, tap.replication(self._ranks))
+        first = [self._tensor(chunk, rank, f"{name}/first") for rank in ranks]
+        later = [self._tensor(chunk, rank, f"{name}/later")[:limit] for rank in ranks]
+        return torch.cat(first, -1), torch.cat(later, -1)
+
+    def _tensor(self, chunk: int, rank: int, name: str) -> Tensor:
+        path = _path(self._folder, chunk, rank)
+        try:
+            if path not in self._files:
+                self._files[path] = safe_open(path, "pt")
+            return self._files[path].get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise SmoothError(f"{path} is missing or damaged ({error}). Calibrate again.") from None

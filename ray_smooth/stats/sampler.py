@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_EMPTY = 2**62  # above every key
+EMPTY = 2**62  # above every key
 
 
 def row_keys(ids_T: Tensor, positions_T: Tensor, sequences: int, seed: int) -> Tensor:
@@ -15,7 +15,7 @@ def row_keys(ids_T: Tensor, positions_T: Tensor, sequences: int, seed: int) -> T
     sequence_T = ((positions_T == 0).cumsum(0) - 1).clamp_(min=0)
     tokens_T = _mix(_mix(ids_T.long() + seed) + positions_T)
     totals = positions_T.new_zeros(max(sequences, 1)).index_add_(0, sequence_T, tokens_T)
-    return _mix(totals[sequence_T] + positions_T) & (_EMPTY - 1)
+    return _mix(totals[sequence_T] + positions_T) & (EMPTY - 1)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ class Sampler:
 
     def __init__(self, first: int, later: int, device: torch.device) -> None:
         self._spare = first + later  # the slot that takes the rows which lose
-        self._keys = torch.full((self._spare,), _EMPTY, device=device)
+        self._keys = torch.full((self._spare,), EMPTY, device=device)
         self._kinds = [(0, self._keys[:first]), (first, self._keys[first:])]
 
     def step(self, keys_T: Tensor, first_T: Tensor) -> None:
@@ -38,9 +38,7 @@ class Sampler:
         for (start, kept), eligible_T in zip(self._kinds, (first_T, ~first_T), strict=True):
             count = min(len(kept), len(keys_T))
             # The best newcomer meets the worst holder, the second best the second worst, and so on.
-            new, row = (
-                x[:count] for x in keys_T.masked_fill(~eligible_T, _EMPTY).sort(stable=True)
-            )
+            new, row = (x[:count] for x in keys_T.masked_fill(~eligible_T, EMPTY).sort(stable=True))
             old, slot = (x[:count] for x in kept.sort(descending=True, stable=True))
             kept.index_copy_(0, slot, torch.minimum(new, old))
             rows.append(row)
@@ -55,4 +53,4 @@ class Sampler:
     def filled(self) -> list[Tensor]:
         """For each kind, the slots that hold a row, in key order. This waits for the device."""
         ordered = [(start, *kept.sort(stable=True)) for start, kept in self._kinds]
-        return [slots[keys < _EMPTY] + start for start, keys, slots in ordered]
+        return [slots[keys < EMPTY] + start for start, keys, slots in ordered]

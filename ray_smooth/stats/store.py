@@ -36,7 +36,16 @@ def stats_folder(path: Path) -> Path:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_record(folder / MANIFEST)
-    for key in ("inputs", "weights", "engine", "tokens", "taps", "ranks", "row_chunks"):
+    for key in (
+        "inputs",
+        "weights",
+        "engine",
+        "tokens",
+        "taps",
+        "ranks",
+        "row_chunks",
+        "expert_rows",
+    ):
         if key not in manifest:
             raise SmoothError(f"{folder / MANIFEST} is damaged: it lacks {key}.")
     return manifest

@@ -1,0 +1,27 @@
+"""Mixtral: an expert's w1 is its gate, w3 its up and w2 its down."""
+
+from typing import Any
+
+from ray_smooth.plan.blocks import Architecture, Block, MoE, Norm, Stack
+from ray_smooth.plan.families import llama
+
+
+def blocks(config: Any, index: int) -> list[Block]:
+    moe = MoE(
+        module="block_sparse_moe",
+        norm=Norm("post_attention_layernorm"),
+        router="block_sparse_moe.gate",
+        count=config.num_local_experts,
+        active=config.num_experts_per_tok,
+        size=config.intermediate_size,
+        names=("w1", "w3", "w2"),
+        renames={"block_sparse_moe": "mlp"},
+    )
+    return [llama.attention(config), moe]
+
+
+ARCHITECTURE = Architecture(
+    model_types=["mixtral"],
+    stacks=[Stack("layers", blocks)],
+    vllm=llama.FUSED_IN_VLLM,
+)

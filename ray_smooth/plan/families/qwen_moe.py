@@ -1,0 +1,35 @@
+"""Qwen2-MoE, whose shared expert has a gate of its own, and Qwen3-MoE. Layers may be dense."""
+
+from typing import Any
+
+from ray_smooth.plan.blocks import Architecture, Block, MoE, Norm, Stack
+from ray_smooth.plan.families import llama, qwen3
+
+
+def moe(config: Any, **changes: Any) -> MoE:
+    qwen = {
+        "module": "mlp",
+        "norm": Norm("post_attention_layernorm"),
+        "router": "mlp.gate",
+        "count": getattr(config, "n_routed_experts", None) or config.num_experts,
+        "active": config.num_experts_per_tok,
+        "size": config.moe_intermediate_size,
+    }
+    return MoE(**qwen | changes)
+
+
+def blocks(config: Any, index: int) -> list[Block]:
+    second = config.model_type == "qwen2_moe"
+    attention = llama.attention(config) if second else qwen3.attention(config)
+    dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+    if dense or not config.num_experts:
+        return [attention, llama.mlp()]
+    shared = {"shared": "mlp.shared_expert", "shared_gate": "mlp.shared_expert_gate"}
+    return [attention, moe(config, **shared if second else {})]
+
+
+ARCHITECTURE = Architecture(
+    model_types=["qwen2_moe", "qwen3_moe"],
+    stacks=[Stack("layers", blocks)],
+    vllm=llama.FUSED_IN_VLLM,
+)

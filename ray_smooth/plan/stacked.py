@@ -1,0 +1,33 @@
+"""Experts that share a 3-D tensor count as tensors of their own, named `tensor[expert]`."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeVar
+
+Shapes = Mapping[str, tuple[int, ...]]
+Value = TypeVar("Value")
+
+
+def part_name(tensor: str, expert: int) -> str:
+    return f"{tensor}[{expert}]"
+
+
+def whole_name(name: str) -> tuple[str, int | None]:
+    """The stored tensor, and the expert within it if it is stacked."""
+    tensor, bracket, expert = name.partition("[")
+    return (tensor, int(expert[:-1])) if bracket else (name, None)
+
+
+def unstack(
+    values: Mapping[str, Value], stacked: Collection[str], parts: Callable[[Value], Iterable[Value]]
+) -> dict[str, Value]:
+    found = {}
+    for name, value in values.items():
+        if name in stacked:
+            found |= {part_name(name, expert): part for expert, part in enumerate(parts(value))}
+        else:
+            found[name] = value
+    return found
+
+
+def unstack_shapes(shapes: Shapes, stacked: Collection[str]) -> Shapes:
+    return unstack(shapes, stacked, lambda shape: [shape[1:]] * shape[0])

@@ -1,0 +1,138 @@
+"""Finds the tensors behind one layer's declared modules, and checks their shapes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ray_smooth.errors import SmoothError, nearest
+from ray_smooth.plan.blocks import Linear, MoE, Norm
+from ray_smooth.plan.site import Slice, Span
+from ray_smooth.plan.stacked import Shapes, part_name, whole_name
+
+DISAGREES = "The config disagrees with the tensors."
+_STACKED_IN_TRANSFORMERS = ("experts.gate_up_proj", "experts.down_proj")
+
+
+@dataclass(frozen=True)
+class ExpertLinear(Linear):
+    expert: int = 0
+    share: float = 1.0
+    part: str | None = None  # where it lies in a stacked tensor
+
+
+class LayerTensors:
+    """A model may spell its modules as declared, or as transformers renames them."""
+
+    def __init__(self, layer: str, shapes: Shapes, moe: MoE | None) -> None:
+        self.layer, self._shapes = layer, shapes
+        self._renames: Mapping[str, str] = moe.renames if moe else {}
+        self._renamed = moe is not None and f"{layer}.{moe.router}.weight" not in shapes
+        self.stacked: list[str] = []
+
+    def name(self, module: str) -> str:
+        spelt = self.in_transformers(module) if self._renamed else module
+        return f"{self.layer}.{spelt}".removesuffix(".")
+
+    def in_transformers(self, module: str) -> str:
+        for start, new in self._renames.items():
+            if f"{module}.".startswith(f"{start}."):
+                return new + module.removeprefix(start)
+        return module
+
+    def experts(self, block: MoE) -> list[list[Linear]]:
+        """Each expert's gate, up and down."""
+        routed = self.shape(f"{self.name(block.router)}.weight")[0]
+        if routed != block.count:
+            raise SmoothError(
+                f"{self.name(block.router)} routes to {routed} experts, not {block.count}. "
+                + DISAGREES
+            )
+        stored: list[str | None] = [None] * 3
+        rows: list[Span | None] = [None] * 3
+        for pair in filter(None, (block.stacked, _STACKED_IN_TRANSFORMERS)):
+            gate_up, down = (self.name(f"{block.module}.{name}") for name in pair)
+            if gate_up in self._shapes:
+                self._check_stacked(block, gate_up, down)
+                self.stacked = [gate_up, down]
+                stored = [gate_up, gate_up, down]
+                rows = [Span(0, block.size), Span(block.size, block.size), None]
+        return [
+            [
+                ExpertLinear(
+                    f"{block.module}.experts.{expert}.{name}",
+                    span,
+                    expert=expert,
+                    share=block.active / block.count,
+                    part=tensor and part_name(tensor, expert),
+                )
+                for name, span, tensor in zip(block.names, rows, stored, strict=True)
+            ]
+            for expert in range(block.count)
+        ]
+
+    def _check_stacked(self, block: MoE, gate_up: str, down: str) -> None:
+        hidden = self.shape(gate_up)[-1]
+        for tensor, shape in ((gate_up, (2 * block.size, hidden)), (down, (hidden, block.size))):
+            if self.shape(tensor) != (block.count, *shape):
+                raise SmoothError(
+                    f"{tensor} has the shape {self.shape(tensor)}, not {(block.count, *shape)}. "
+                    + DISAGREES
+                )
+
+    def columns(self, linears: Sequence[Linear]) -> tuple[Slice, ...]:
+        """The input channels of each linear layer. Parts of a fused one count once."""
+        parts: dict[str, Slice] = {}
+        for linear in linears:
+            part = self._whole(linear, -2 if linear.transposed else -1)
+            first = parts.setdefault(part.tensor, part)
+            if first.module != part.module:
+                parts[part.tensor] = replace(first, aliases=(*first.aliases, part.module))
+        return tuple(parts.values())
+
+    def rows(self, linear: Linear) -> Slice:
+        whole = self._whole(linear, -1 if linear.transposed else -2)
+        if linear.rows and linear.rows.end > whole.span.size:
+            raise SmoothError(
+                f"{whole.tensor} has {whole.span.size} outputs, but the config implies at least "
+                f"{linear.rows.end}. {DISAGREES}"
+            )
+        return replace(whole, span=linear.rows) if linear.rows else whole
+
+    def outputs(self, source: Linear | Norm) -> tuple[Slice, ...]:
+        """The weight and the bias that set a module's output channels."""
+        module = self.name(source.module)
+        if isinstance(source, Linear):
+            weight = self.rows(source)
+        else:
+            span = Span(0, math.prod(self.shape(f"{module}.weight")))
+            weight = Slice(module, f"{module}.weight", None, span, source.offset)
+        if f"{module}.bias" in self._shapes:
+            return weight, Slice(module, f"{module}.bias", None, weight.span)
+        return (weight,)
+
+    def _whole(self, linear: Linear, axis: int) -> Slice:
+        module = self.name(linear.module)
+        tensor, share = f"{module}.weight", 1.0
+        aliases: tuple[str, ...] = ()
+        if isinstance(linear, ExpertLinear):
+            share = linear.share
+            if linear.part:
+                tensor = linear.part
+                aliases = (whole_name(tensor)[0].removesuffix(".weight"),)
+        shape = self.shape(tensor)
+        if len(shape) != 2:
+            raise SmoothError(f"{tensor} has the shape {shape}, and should be a matrix.")
+        span = Span(0, shape[axis])
+        return Slice(module, tensor, axis, span, 0.0, linear.quantized, aliases, share)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        tensor, expert = whole_name(name)
+        if tensor not in self._shapes:
+            inside = [other for other in self._shapes if other.startswith(f"{self.layer}.")]
+            hint = (
+                f"Nearest: {nearest(tensor, inside)}." if inside else "The whole layer is missing."
+            )
+            raise SmoothError(
+                f"The model has no tensor {tensor}, which its architecture needs. {hint}"
+            )
+        return self._shapes[tensor][expert is not None :]

@@ -1,0 +1,34 @@
+"""Runs a model of one layer on a fixed random input, for the gate."""
+
+from typing import Any
+
+import torch
+
+from ray_smooth.plan.site import Layer
+from ray_smooth.quality.gate import Outputs, observe
+
+_TOKENS = 48
+
+
+def run_layer(model: Any, layer: Layer, first_expert: int) -> Outputs:
+    config, module = model.config, model.get_submodule(f"{layer.stack}.0")
+    weight = max(module.parameters(), key=torch.numel)
+    random = torch.Generator().manual_seed(layer.index)
+    x_BTC, memory_BTC = torch.randn(2, 1, _TOKENS, config.hidden_size, generator=random).to(weight)
+    inputs = _inputs(config, weight.device)
+    if layer.stack.startswith("decoder") and config.is_encoder_decoder:
+        inputs["encoder_outputs"] = (memory_BTC,)
+    with module.register_forward_pre_hook(lambda _, args: (x_BTC, *args[1:])):
+        return observe(module, layer, lambda: model(**inputs, use_cache=False), first_expert)
+
+
+def _inputs(config: Any, device: torch.device) -> dict[str, Any]:
+    limit = getattr(config, "max_position_embeddings", None) or _TOKENS
+    ids_BT = torch.ones(1, _TOKENS, dtype=torch.long, device=device)
+    inputs = {"input_ids": ids_BT, "attention_mask": torch.ones_like(ids_BT)}
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids_BT
+    elif getattr(config, "rope_parameters", None) or limit < _TOKENS:
+        # RoPE's slow pairs hardly turn between neighbours, and would hide a broken tie.
+        inputs["position_ids"] = torch.linspace(0, limit - 1, _TOKENS, device=device).long()[None]
+    return inputs
