@@ -12,18 +12,27 @@ model: null
 output_dir: null
 stage: all
 stats: null
+scales: null
+export: false
+write_model: true
+self_test: false
+trust_remote_code: false
 overwrite: false
 seed: 0
 
 data:
   path: null
+  column: null
+  subset: null
+  split: train
   samples: 128
   length: 512
 
 engine:
   tensor_parallel_size: 1
-  replicas: 1
+  replicas: null
   dtype: auto
+  stream: null
   vllm_args: null
 
 calibrate:
@@ -40,6 +49,7 @@ calibrate:
 quant:
   kv_cache: null
   group_size: 128
+  ignore: []
 
 search:
   min: 0.0
@@ -64,12 +74,21 @@ smooth:
   unmatched: null
   architecture: null
 
+evaluate:
+  samples: 4
+  length: 512
+  path: null
+  max_kl: null
+
 cluster:
   address: null
   device: auto
   searchers: null
   converters: null
   wait_seconds: 600
+  timeout_seconds: 3600
+  retries: 3
+  dashboard: false
 
 hydra:
   output_subdir: null

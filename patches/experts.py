@@ -47,7 +47,8 @@ def runs_on_triton(layer: Any) -> bool:
 @contextmanager
 def kernel_tap(layer: Any, feed: Feed) -> Iterator[None]:
     """Read the Triton kernel's activation, which has a row for each token and slot."""
-    kernel, chosen = layer.quant_method.moe_kernel.fused_experts, []
+    kernel = layer.quant_method.moe_kernel.fused_experts
+    chosen: list[Tensor] = []
     activate = kernel.activation
     width = layer.moe_config.intermediate_size_per_partition_unpadded
 

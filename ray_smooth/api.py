@@ -1,7 +1,9 @@
 """`smooth`, the whole job as a function."""
 
+import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ray_smooth.checkpoint.source import find_source
@@ -10,6 +12,7 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.rules import SmoothQuantConfig
 
 if TYPE_CHECKING:
+    from ray_smooth.pipeline import Shared
     from ray_smooth.report.summary import Result
 
 StrPath = str | os.PathLike[str]
@@ -34,19 +37,29 @@ def smooth(
     return run(compose(overrides, config))
 
 
-def run(settings: Settings) -> "Result":
+def run(settings: Settings, shared: "Shared | None" = None) -> "Result":
+    if settings.self_test:
+        raise SmoothError("self_test=true is a command of its own: run ray-smooth self_test=true.")
     if not settings.model:
         raise SmoothError("Name a checkpoint folder or a Hugging Face id with model=.")
     if not settings.output_dir and settings.stage != "plan":
         raise SmoothError("Name a folder for the results with output_dir=.")
-    source = find_source(settings.model)
-    source.check_config()
+    with file_errors():
+        source = find_source(settings.model, settings.trust_remote_code)
+        source.check_config()
 
-    from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
+        from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
 
+        return pipeline.run(settings, source, shared)
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
     try:
-        return pipeline.run(settings, source)
+        yield
     except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = f"The disk is full ({error}). Make room" if full else f"{error}. Mend that"
         raise SmoothError(
-            f"{error}. Finished stages are saved: mend that, and run the same command again."
+            f"{cause}, and run the same command again: finished work is saved."
         ) from error

@@ -21,19 +21,45 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.validation import keys_of, unknown_key
 
 
-@hydra.main(config_path=str(config.CONF), config_name="config", version_base="1.3")
-def _app(composed: DictConfig) -> None:
-    try:
-        tree = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
-    except OmegaConfBaseException as error:
-        sys.exit(f"Error: {_reword(error)}")
-    run = HydraConfig.get()
-    if run.mode == RunMode.MULTIRUN and tree["output_dir"]:
-        tree["output_dir"] = f"{tree['output_dir']}/run-{run.job.num}"
-    try:
-        print(api.run(config.validate(tree)), flush=True)
-    except SmoothError as error:
-        sys.exit(f"Error: {error}")
+def _composed() -> tuple[list[tuple[list[str], dict[str, Any]]], bool]:
+    """Each run's overrides and settings, and whether they are a sweep. Hydra only composes."""
+    points, modes = [], set()
+
+    @hydra.main(config_path=str(config.CONF), config_name="config", version_base="1.3")
+    def collect(composed: DictConfig) -> None:
+        try:
+            tree = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
+        except OmegaConfBaseException as error:
+            sys.exit(f"Error: {_reword(error)}")
+        points.append((list(HydraConfig.get().overrides.task), tree))
+        modes.add(HydraConfig.get().mode)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["RAY_SMOOTH_SCRATCH"] = scratch  # for the file that Hydra writes in a sweep
+        collect()
+    return points, RunMode.MULTIRUN in modes
+
+
+def _run() -> None:
+    points, sweeps = _composed()
+    if sweeps:
+        from ray_smooth.sweep import sweep
+
+        text, failures = sweep(points)
+        print(text, flush=True)
+        if failures:
+            raise SmoothError(
+                f"{failures} of {len(points)} runs failed. The table gives the causes."
+            )
+        return
+    for _, tree in points:  # none after --help
+        settings = config.validate(tree)
+        if settings.self_test:
+            from ray_smooth.selftest import self_test
+
+            print(self_test(settings), flush=True)
+        else:
+            print(api.run(settings), flush=True)
 
 
 def main() -> None:
@@ -49,13 +75,13 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["RAY_SMOOTH_SCRATCH"] = scratch  # for the file that Hydra writes in a sweep
-            _app()
+        _run()
+    except SmoothError as error:
+        sys.exit(f"Error: {error}")
     except (HydraException, OmegaConfBaseException) as error:
         sys.exit(f"Error: {_reword(error)}")
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the last saved stage.", file=sys.stderr)
+        print("Interrupted. The same command goes on from the work that is saved.", file=sys.stderr)
         sys.exit(130)
 
 
@@ -66,7 +92,7 @@ def _reword(error: Exception) -> str:
             return unknown_key(found[1], config.Settings)
     elif isinstance(error, MissingConfigException):
         group, _, option = str(error.missing_cfg_file).partition("/")
-        if group in config.GROUPS:
+        if group in (*config.GROUPS, "experiment"):
             return str(config.unknown_option(group, option))
     cause = str(error).strip().partition("\n")[0]
     return f"{cause}\nWrite settings as key=value, and quote values that hold spaces or brackets."

@@ -16,7 +16,7 @@ from pydantic import (
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Group
-from ray_smooth.rules import PathName, SmoothQuantConfig
+from ray_smooth.rules import Names, PathName, SmoothQuantConfig
 from ray_smooth.validation import Section, explain, read_yaml
 
 CONF = Path(__file__).parent / "conf"
@@ -47,6 +47,9 @@ _RESERVED_VLLM_ARGS = {
 
 class Data(Section):
     path: PathName | None
+    column: PathName | None
+    subset: PathName | None
+    split: str
     samples: PositiveInt
     length: Annotated[int, Field(ge=2)]
 
@@ -54,8 +57,9 @@ class Data(Section):
 class Engine(Section):
     name: Literal["auto", "vllm", "transformers"]
     tensor_parallel_size: PositiveInt
-    replicas: PositiveInt
+    replicas: PositiveInt | None
     dtype: Literal["auto", "float32", "bfloat16", "float16"]
+    stream: bool | None
     vllm_args: dict[str, Any] | None
 
     @field_validator("vllm_args")
@@ -104,6 +108,7 @@ class Quant(Section):
     weights: Weights
     kv_cache: Literal["fp8"] | None
     group_size: PositiveInt
+    ignore: Names
 
 
 class Search(Section):
@@ -125,12 +130,28 @@ class Search(Section):
         return self
 
 
+class Evaluate(Section):
+    samples: NonNegativeInt
+    length: Annotated[int, Field(ge=2)]
+    path: PathName | None
+    max_kl: PositiveFloat | None
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if self.max_kl and not self.samples:
+            raise ValueError("max_kl needs an evaluation, so samples must be above 0")
+        return self
+
+
 class Cluster(Section):
     address: str | None
     device: Literal["auto", "cpu", "cuda"]
     searchers: PositiveInt | None
     converters: PositiveInt | None
     wait_seconds: PositiveFloat
+    timeout_seconds: PositiveFloat
+    retries: NonNegativeInt
+    dashboard: bool
 
 
 class Settings(Section):
@@ -138,6 +159,11 @@ class Settings(Section):
     output_dir: PathName | None
     stage: Literal["plan", "calibrate", "search", "convert", "all"]
     stats: PathName | None
+    scales: PathName | None
+    export: bool
+    write_model: bool
+    self_test: bool
+    trust_remote_code: bool
     overwrite: bool
     seed: Annotated[int, Field(ge=0, lt=2**31)]
     data: Data
@@ -146,6 +172,7 @@ class Settings(Section):
     quant: Quant
     search: Search
     smooth: SmoothQuantConfig
+    evaluate: Evaluate
     cluster: Cluster
 
 

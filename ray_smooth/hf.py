@@ -60,6 +60,12 @@ def model_class(config: Any, auto: str) -> Any:
     return get_class_from_dynamic_module(config.auto_map[auto], config.name_or_path)
 
 
+def generator_auto(config: Any) -> str:
+    if language_config(config) is not config:
+        return "AutoModelForImageTextToText"
+    return "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+
+
 def base_class(config: Any) -> Any:
     return model_class(config, "AutoModel")
 

@@ -1,174 +1,218 @@
-"""The whole job: plan, calibrate, search, convert. A saved stage is not repeated."""
+"""The whole job: plan, calibrate, search, convert, evaluate. A saved stage is not repeated."""
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from ray_smooth.actors import preflight, stages
 from ray_smooth.actors.calibration import calibrate
-from ray_smooth.actors.cluster import connect
-from ray_smooth.actors.converter import convert
-from ray_smooth.actors.searcher import search
+from ray_smooth.actors.session import Pool, Session
 from ray_smooth.checkpoint import writer
+from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.config import Settings
-from ray_smooth.errors import SmoothError
+from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.job import Job, prepare
 from ray_smooth.output import Output
-from ray_smooth.report import summary as summaries
-from ray_smooth.report.needs import needs
+from ray_smooth.plan import sizes
+from ray_smooth.quality.evaluate import SMOOTHED, Evaluation
+from ray_smooth.report.needs import disk, needs
 from ray_smooth.report.plan import plan_record, plan_table
-from ray_smooth.report.summary import Result
+from ray_smooth.report.summary import Result, conclude
 from ray_smooth.search.results import save_outcomes
+from ray_smooth.search.saved import SavedSearch
+from ray_smooth.staging import Staging
 from ray_smooth.stats.recorder import NonFiniteActivation
-from ray_smooth.stats.store import read_manifest
-from ray_smooth.storage import read_record, write_record
+from ray_smooth.stats.store import read_manifest, save_stats
+from ray_smooth.storage import digest, read_record, write_record
+from ray_smooth.todo import Todo
 
 log = logging.getLogger(__name__)
 
-_STAGES = ("calibrate", "search", "convert")
+
+@dataclass
+class Shared:
+    """What several runs have in common: one Ray, and in a sweep its statistics and baselines."""
+
+    session: Session
+    calibration: Path | None = None
+    baselines: dict[str, Any] = field(default_factory=dict)
 
 
-def run(settings: Settings, source: Source) -> Result:
+@contextmanager
+def sharing(calibration: Path | None = None) -> Iterator[Shared]:
+    with Session() as session:
+        yield Shared(session, calibration)
+
+
+def run(settings: Settings, source: Source, shared: Shared | None = None) -> Result:
     output = Output(settings.output_dir, source.folder) if settings.output_dir else None
-    job = prepare(settings, source)
-    for note in job.notes:
-        log.warning(note)
-    if output is None or settings.stage == "plan":
-        return _dry_run(job, output)
-    if job.corpus and not source.has_weights():
-        job.engine()  # refuse a bad choice before the download
-    with output.locked():
-        return _Run(job, output).execute()
+    with ExitStack() as stack:
+        if source.legacy_shards():
+            stack.enter_context(output.locked() if output else nullcontext())
+            source = stack.enter_context(
+                as_safetensors(source, output.converted if output else None)
+            )
+        job = prepare(settings, source)
+        for note in job.notes:
+            log.warning(note)
+        if output is None or settings.stage == "plan":
+            return _dry_run(job, output)
+        if job.corpus and not source.has_weights():
+            job.engine()  # refuse a bad choice before the download
+        stack.enter_context(output.locked())
+        shared, store = shared or stack.enter_context(sharing()), output
+        if shared.calibration and job.corpus:
+            store = Output(
+                shared.calibration / digest([job.stats_inputs, job.tap_widths]), source.folder
+            )
+            stack.enter_context(store.locked())
+        return _Run(job, output, store, shared).execute()
 
 
 def _dry_run(job: Job, output: Output | None) -> Result:
     text = f"{plan_table(job.plan)}\n\n{needs(job)}"
     # plan.json must go on describing the scales and the model that are already there.
-    if output and not output.winners.exists() and not output.model.exists():
+    if output and not output.winners.exists() and not output.model.folder.exists():
         with output.locked():
             write_record(output.plan, plan_record(job.plan))
-    return Result(None, {"plan": plan_record(job.plan)}, text)
+    return Result(None, None, {"plan": plan_record(job.plan)}, text)
 
 
 class _Run:
-    def __init__(self, job: Job, output: Output) -> None:
-        self.job, self.output, self.settings = job, output, job.settings
-        self.stats = job.given_stats or output.stats
+    """`store` is the output that holds the statistics. It is another one in a sweep."""
+
+    def __init__(self, job: Job, output: Output, store: Output, shared: Shared) -> None:
+        self.job, self.output, self.store, self.settings = job, output, store, job.settings
+        self.session, self.baselines = shared.session, shared.baselines
+        self.todo = Todo(job, output, store)
+        self.stats = self.todo.stats
         self.notes = list(job.notes)
-        last = self.settings.stage
-        self.stages = _STAGES[: _STAGES.index(last) + 1] if last in _STAGES else _STAGES
+        self.counters: dict[str, int] = {}
 
     def execute(self) -> Result:
-        todo = self._stages_to_run()
-        work: dict[str, Callable[[], None]] = {
-            "calibrate": self._calibrate,
-            "search": self._search,
-            "convert": self._convert,
-        }
-        times = {stage: {"seconds": 0.0, "reused": True} for stage in self.stages}
-        with ExitStack() as stack:
-            if todo:
-                cluster = stack.enter_context(connect(self.settings.cluster))
-                self.settings = self.settings.model_copy(update={"cluster": cluster})
-            for stage in todo:
+        times = {stage: {"seconds": 0.0, "reused": True} for stage in self.todo.wanted}
+        if self.todo.left:
+            self._preflight()
+        for stage in self.todo.wanted:
+            if stage in self.todo.left:
                 start = time.monotonic()
-                work[stage]()
+                getattr(self, f"_{stage}")()
                 times[stage] = {"seconds": round(time.monotonic() - start, 2), "reused": False}
-        return self._summarize(times)
+            if stage == "evaluate":
+                self._enforce_limit()
+        if self.store is not self.output:
+            self.output.link_stats(self.stats)
+        retries = int(self.session.metrics.get("retries")) if self.todo.left else 0
+        return conclude(self.todo, times, self.notes, self.counters | {"retries": retries})
 
-    def _has_stats(self) -> bool:
-        job = self.job
-        return bool(job.given_stats) or self.output.has_stats(job.stats_inputs, job.tap_widths)
-
-    def _stages_to_run(self) -> list[str]:
-        """Those after the last saved one, unless they would replace a result without leave."""
+    def _preflight(self) -> None:
         job, output = self.job, self.output
-        output.refuse_foreign_folders()
-        saved = {
-            "calibrate": self._has_stats(),
-            "search": output.has_scales(job.search_inputs),
-            "convert": output.has_model(job.search_inputs),
-        }
-        done = max((i + 1 for i, stage in enumerate(self.stages) if saved[stage]), default=0)
-        todo = list(self.stages[done:])
-        conflict = output.model_conflict(job.search_inputs)
-        if "calibrate" in todo:
-            job.engine()  # refuses an engine that cannot run
-            conflict = conflict or output.stats_conflict(job.stats_inputs, job.tap_widths)
-        if conflict and not self.settings.overwrite:
-            raise SmoothError(f"{conflict}\nChoose another output_dir, or set overwrite=true.")
-        return todo
+        staged = sum(place.staged_size() for place in {output, self.store})
+        folders = [result.folder.name for result in self.todo.checkpoints]
+        folders += ["stats"] * ("calibrate" in self.todo.left)
+        preflight.check_disk(output.root, sum(disk(job, folders).values()) - staged)
+        self.session.begin(output.root.name, self.settings.cluster)
+        files = [job.source.folder / name for name in ("config.json", *job.checkpoint.files)]
+        files += [path for path in self.stats.glob("*.*") if path.is_file()]
+        preflight.check_nodes({path: path.stat().st_size for path in files}, output.root)
 
-    def _note(self, note: str) -> None:
-        log.warning(note)
-        self.notes.append(note)
+    def _pool(self, wanted: int | None, gpu: bool) -> Pool:
+        return Pool(wanted, max(len(self.job.layout.layers), 1), self._worker_memory, gpu)
+
+    @cached_property
+    def _worker_memory(self) -> int:
+        """The same for each stage, so that one pool serves them all."""
+        plan, shapes = self.job.plan, self.job.shapes
+        return max(sizes.searcher_memory(plan, shapes), sizes.converter_memory(plan, shapes))
 
     def _calibrate(self) -> None:
-        job, engine = self.job, self.job.engine()
-        assert job.corpus
-        manifest = {
+        job = self.job
+        manifest: dict[str, Any] = {
             "inputs": job.stats_inputs,
             "weights": job.checkpoint.sample_digest(),
-            "engine": engine.name,
-            "ranks": engine.ranks,
-            "tokens": job.corpus.tokens,
-            "chunks": len(job.corpus.chunks),
-            "row_chunks": job.corpus.row_chunks,
-            "expert_rows": engine.expert_rows,
             "taps": job.tap_widths,
         }
-        log.info("Loading the model in %s, as %s.", engine.name, engine.dtype)
-        try:
-            with self.output.staged() as folder:
-                calibrate(engine, job.corpus, self.settings, folder, manifest)
-                self.output.publish_stats()
-        except NonFiniteActivation:
-            writer.check_weights(job.checkpoint)
-            raise
+        if job.given and job.given.imported:
+            imported = job.given.imported
+            manifest |= {"engine": "AngelSlim", "ranks": 1, "tokens": 0, "chunks": 0}
+            manifest |= {"row_chunks": [], "expert_rows": False}
+            manifest["taps"] = {name: len(tap.absmax) for name, tap in imported.items()}
+            journal = self.store.journal("calibrate", manifest)
+            save_stats(journal.folder / "stats", imported, manifest)
+        else:
+            engine, corpus = job.engine(), job.corpus
+            assert corpus
+            manifest |= {"engine": engine.name, "ranks": engine.ranks, "tokens": corpus.tokens}
+            manifest |= {"chunks": len(corpus.chunks), "row_chunks": corpus.row_chunks}
+            manifest["expert_rows"] = engine.expert_rows
+            journal = self.store.journal("calibrate", manifest)
+            log.info("Loading the model in %s.", engine.name)
+            try:
+                messages = calibrate(self.session, engine, corpus, self.settings, journal, manifest)
+            except NonFiniteActivation:
+                writer.check_weights(job.checkpoint)
+                raise
+            self.counters["messages"] = messages
+        journal.close()
+        self.store.stats.publish(journal.folder / "stats")
+        journal.discard()
 
     def _search(self) -> None:
-        job = self.job
-        if read_manifest(self.stats)["weights"] != job.checkpoint.sample_digest():
-            self._note(f"{self.stats} was collected on other weights, so the scales may fit badly.")
-        outcomes = search(job.plan, job.checkpoint, self.stats, self.settings)
-        save_outcomes(self.output.root, outcomes, job.search_inputs)
+        job, journal = self.job, self.output.journal("search", self.job.search_inputs)
+        found = dict(job.given.scales) if job.given else {}
+        survey: list[Any] = []
+        if steps := [step for step in job.plan.steps if step.site.name not in found]:
+            if read_manifest(self.stats)["weights"] != job.checkpoint.sample_digest():
+                note = f"{self.stats} was collected on other weights, so the scales may fit badly."
+                log.warning(note)
+                self.notes.append(note)
+            taps, scheme = {tap.name: tap for tap in job.plan.taps}, job.selection.scheme
+            stage = SavedSearch(job.checkpoint, self.stats, self.settings.search, scheme, taps)
+            pool = self._pool(self.settings.cluster.searchers, gpu=True)
+            outcomes, survey = stages.search(self.session, stage, steps, journal, pool)
+            found |= {outcome.site: outcome for outcome in outcomes}
+        ordered = [found[site.name] for site in job.sites]
+        save_outcomes(self.output.root, ordered, job.search_inputs, survey)
+        write_record(self.output.plan, plan_record(job.plan))
+        journal.discard()
 
     def _convert(self) -> None:
-        job, output = self.job, self.output
-        files, left_out = job.source.other_files()
-        with output.staged() as folder:
-            errors = convert(job.plan, job.checkpoint, output.scales, folder, self.settings.cluster)
-            writer.copy_files(job.source.folder, folder, files)
-            output.publish_model(
-                {"inputs": job.search_inputs, "layers": errors, "left_out": left_out}
-            )
+        staging = Staging(self.job, self.output, self.todo.checkpoints, self.stats)
+        pool = self._pool(self.settings.cluster.converters, gpu=False)
+        layers, journal = list(self.job.plan.by_layer()), staging.journal
+        try:
+            errors = stages.convert(self.session, staging.conversion(), layers, journal, pool)
+        except GateError:
+            journal.discard()
+            raise
+        staging.publish(errors)
 
-    def _summarize(self, times: dict[str, dict[str, Any]]) -> Result:
-        output, inputs = self.output, self.job.search_inputs
-        if output.model_conflict(inputs):
-            self._note(f"{output.model} is of earlier settings until stage=convert replaces it.")
-        summary: dict[str, Any] = {
-            "settings": self.job.settings.model_dump(mode="json"),
-            "versions": summaries.versions(),
-            "stages": times,
-            "notes": self.notes,
-        }
-        if self._has_stats():
-            manifest = read_manifest(self.stats)
-            kept = {key: manifest.get(key) for key in ("tokens", "chunks", "messages", "engine")}
-            summary["calibration"] = kept | {"reused": times["calibrate"]["reused"]}
-        if output.has_scales(inputs):
-            winners = read_record(output.winners)["sites"]
-            summary["sites"] = summaries.search_summary(winners, len(self.job.plan.skipped))
-        model = output.model if output.has_model(inputs) else None
-        if model:
-            gate = read_record(output.gate)
-            summary |= {
-                "gate": summaries.gate_summary(gate["layers"]),
-                "left_out": gate["left_out"],
-            }
-        write_record(output.plan, plan_record(self.job.plan))
-        write_record(output.summary, summary)
-        return Result(model, summary, summaries.account(summary, self.stats, output.scales, model))
+    def _evaluate(self) -> None:
+        job, layout = self.job, self.job.layout
+        assert job.held_out
+        stage = Evaluation.of(job, self.output.scales, self.stats)
+        pool = self._pool(self.settings.cluster.searchers, gpu=True)
+        # A pool of its own only where the workers' share would not do.
+        if (memory := sizes.evaluator_memory(layout.layers, job.shapes)) > max(pool.memory, 2**31):
+            pool = replace(pool, most=3, memory=memory)
+        models = stages.evaluate(self.session, stage, self.baselines, pool)
+        record = {"tokens": job.held_out.tokens, "text": job.held_out.origin, **models}
+        write_record(self.output.evaluation, {"inputs": job.evaluation_inputs, **record})
+
+    def _enforce_limit(self) -> None:
+        limit, kl = (
+            self.settings.evaluate.max_kl,
+            read_record(self.output.evaluation)[SMOOTHED]["kl"],
+        )
+        if limit and kl > limit:
+            raise SmoothError(
+                f"The quantized smoothed model's KL divergence is {kl:.4g}, above "
+                f"evaluate.max_kl={limit:g}, so this run published no checkpoint. "
+                f"{self.output.evaluation} has the figures."
+            )

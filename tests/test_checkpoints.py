@@ -33,7 +33,7 @@ def test_shards_give_the_same_tensors_as_one_file_and_keep_their_names(
     monkeypatch.setattr(writer, "_MIN_PIECE_BYTES", 1)
     job, _, _ = stages.smooth(checkpoint(), tmp_path / "one")
 
-    assert len(writer.pieces(job.checkpoint, 2)) > 4
+    assert len(writer.pieces(job.checkpoint)) > 4
     assert len(list(sharded.glob("*.safetensors"))) > 4
     assert files(tmp_path / "many/model") == files(sharded)
     assert not tiny.changed(
@@ -65,12 +65,8 @@ def test_other_files_are_copied_byte_for_byte_and_other_weights_are_left_out(che
 
 
 def test_a_tied_head_stays_absent_and_extra_layers_are_copied(checkpoint, tmp_path):
-    def add_prediction_layer(tensors):
-        tensors |= {k.replace(".1.", ".2."): v.clone() for k, v in tensors.items() if ".1." in k}
-
-    source = edited(
-        checkpoint("llama-tied-biased", "bfloat16"), tmp_path / "source", add_prediction_layer
-    )
+    tied = checkpoint("llama-tied-biased", "bfloat16")
+    source = edited(tied, tmp_path / "source", tiny.add_prediction_layer)
     stages.smooth(source, tmp_path)
 
     before, after = tiny.tensors(source), tiny.tensors(tmp_path / "model")

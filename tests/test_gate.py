@@ -26,7 +26,7 @@ def random_scale(site):
 
 def convert(job, site, scale, folder):
     scales = {site.name: scale}
-    stages.verify(job, scales, stages.write(job, scales, folder, [site]), [site])
+    stages.verify(stages.write(job, scales, folder, [site]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -63,7 +63,8 @@ def test_one_channel_damaged_on_disk_fails(tensor, factor, message, dtype, check
     job = planned(checkpoint("llama", dtype))
     site = site_of(job, "down")
     scales = {site.name: random_scale(site)}
-    target = stages.write(job, scales, tmp_path / "model", [site])
+    conversion = stages.write(job, scales, tmp_path / "model", [site])
+    target = conversion.model
     damaged = target.read(tensor)
     damaged[:, 5] *= factor
     with (target.folder / "model.safetensors").open("r+b") as file:
@@ -71,7 +72,7 @@ def test_one_channel_damaged_on_disk_fails(tensor, factor, message, dtype, check
         file.write(damaged.view(torch.uint8).numpy().tobytes())
 
     with pytest.raises(GateError, match=message):
-        stages.verify(job, scales, target, [site])
+        stages.verify(conversion)
 
 
 @pytest.mark.parametrize("name", ["bart", "opt-post-norm"])

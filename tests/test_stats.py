@@ -20,9 +20,8 @@ from tests import stages, tiny
 from tests.device import DEVICE
 
 TAP = Tap("x", "down", Layer("l.0", "l", 0, ()), 8, (), None, "source", Address("", "input"), None)
-MANIFEST = dict.fromkeys(
-    ["inputs", "weights", "engine", "tokens", "taps", "ranks", "row_chunks", "expert_rows"]
-)
+MANIFEST = {"inputs": {}, "weights": "", "engine": "", "tokens": 50, "taps": {"x": 8}, "ranks": 1}
+MANIFEST |= {"row_chunks": [], "expert_rows": False}
 
 
 def sequences(seed, lengths):

@@ -202,6 +202,13 @@ def plant_outliers(model):
     return model
 
 
+def add_prediction_layer(tensors):
+    """A multi-token-prediction layer, after the last one that the config counts."""
+    last = max(int(name.split(".")[2]) for name in tensors if ".layers." in name)
+    old, new = (f".layers.{index}." for index in (last, last + 1))
+    tensors |= {name.replace(old, new): x.clone() for name, x in tensors.items() if old in name}
+
+
 def tokenizer():
     """One token for each byte, and a BOS in front."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

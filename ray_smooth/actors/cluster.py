@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import ray
@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def connect(cluster: Cluster) -> Iterator[Cluster]:
-    """Yields the settings, as they apply there. A connection of the caller's is left open."""
+def connect(cluster: Cluster) -> Iterator[Callable[[Cluster], Cluster]]:
+    """Yields a function that adapts settings to that Ray. The caller's connection is left open."""
     if ray.is_initialized():
-        yield cluster
+        yield lambda settings: settings
         return
     address = cluster.address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
@@ -30,12 +30,13 @@ def connect(cluster: Cluster) -> Iterator[Cluster]:
             variables = stack.enter_context(private_environment())
             stack.callback(ray.shutdown)
             with environment(variables), _loopback():
-                _init(address, include_dashboard=False)
-            cluster = _alone(cluster)
+                url = _init(address, include_dashboard=cluster.dashboard)
+            if cluster.dashboard:
+                log.info("Dashboard: http://%s (its token is in ~/.ray/auth_token)", url)
         else:
             stack.callback(ray.shutdown)
             _init(address)
-        yield cluster
+        yield _alone if address == "local" else lambda settings: settings
 
 
 def _alone(cluster: Cluster) -> Cluster:
@@ -46,7 +47,8 @@ def _alone(cluster: Cluster) -> Cluster:
     return cluster.model_copy(update=changes)
 
 
-def _init(address: str, include_dashboard: bool | None = None) -> None:
+def _init(address: str, include_dashboard: bool | None = None) -> str | None:
+    """Returns the dashboard's address."""
     if "://" in address:
         raise SmoothError(
             f"The Ray address {address} is remote, and the driver must run on the cluster. "
@@ -54,12 +56,12 @@ def _init(address: str, include_dashboard: bool | None = None) -> None:
         )
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            ray.init(
+            return ray.init(
                 address,
                 include_dashboard=include_dashboard,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
-            )
+            ).dashboard_url
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise SmoothError(f"Cannot connect to Ray at {address}: {error}") from None
 

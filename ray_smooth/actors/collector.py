@@ -1,23 +1,22 @@
-"""The collector actor: one rank of one engine."""
+"""The collector actor: one rank of one engine. It imports torch only once it knows its device."""
 
 import ipaddress
 import os
 import socket
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
-import torch
 
-from ray_smooth.corpus.chunks import Chunk
-from ray_smooth.engines.base import Engine, EngineSpec
-from ray_smooth.errors import SmoothError
+from ray_smooth.actors.waiting import Lost, ReducerLost, results
 from ray_smooth.patches.variables import environment
-from ray_smooth.stats.recorder import Recorder, Sampling
-from ray_smooth.stats.rows import save_rows
+
+if TYPE_CHECKING:
+    from ray_smooth.corpus.chunks import Chunk
+    from ray_smooth.engines.base import EngineSpec
+    from ray_smooth.stats.recorder import Sampling
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,11 @@ def rank_environments(seats: Sequence[Seat]) -> list[dict[str, str]]:
 
 @ray.remote
 class Collector:
-    def __init__(self, threads: int, spec: EngineSpec, reducer: Any, folder: Path) -> None:
-        torch.set_num_threads(threads)
-        self._spec, self._reducer, self._folder = spec, reducer, folder
+    def __init__(self, label: str, threads: int, device: str) -> None:
+        self._label, self._threads, self._device = label, threads, device
+
+    def __repr__(self) -> str:
+        return f"collector of {self._label}"
 
     def seat(self) -> Seat:
         address = ray.util.get_node_ip_address()
@@ -64,55 +65,40 @@ class Collector:
         gpu = "".join(map(str, ray.get_gpu_ids()))
         return Seat(ray.get_runtime_context().get_node_id(), gpu, address, port)
 
-    def start(self, variables: Mapping[str, str], rendezvous: str) -> None:
+    def take_rank(self, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
+
+    def start(self, spec: "EngineSpec", folder: Path, rendezvous: str) -> None:
         """`rendezvous` is a file on the driver's machine, for a cluster that is only that."""
-        self._rank = int(variables["RANK"])
-        device = torch.device("cuda" if ray.get_gpu_ids() else "cpu")
-        self._spec = self._spec.on(device)
-        self._engine: Engine
-        if self._spec.name == "transformers":
-            from ray_smooth.engines.transformers_engine import TransformersEngine
+        from ray_smooth.engines.rank import Rank
 
-            self._engine = TransformersEngine(self._spec, device)
-            return
         address = ray.util.get_node_ip_address()
-        switches = environment(bool(self._spec.experts), self._spec.expert_rows)
         alone = ipaddress.ip_address(address).is_loopback
-        os.environ.update(_vllm_environment(address, alone) | dict(variables) | switches)
+        os.environ.update(_vllm_environment(address, alone, Path(rendezvous).name))
+        os.environ.update(environment(bool(spec.experts), spec.expert_rows))
+        self._number = int(os.environ["RANK"])
+        meeting = rendezvous if alone else None
+        self._rank = Rank(spec, self._number, self._device, self._threads, folder, meeting)
+
+    def collect(self, chunk: "Chunk", sampling: "Sampling", reducer: Any, timeout: float) -> None:
+        partial = self._rank.collect(chunk, sampling)
+        add = reducer.add.options(name=f"merge chunk {chunk.number}")
         try:
-            from ray_smooth.engines.vllm_engine import VllmEngine
-
-            self._engine = VllmEngine(self._spec, device, rendezvous if alone else None)
-        except SmoothError:
-            raise
-        except Exception as error:
-            origin = traceback.extract_tb(error.__traceback__)[-1]
-            raise SmoothError(
-                f"vLLM could not start on {device.type}: {type(error).__name__}: {error}\n"
-                f"It was raised at {origin.filename}:{origin.lineno}: {origin.line}\n"
-                "Mend that, or use engine=transformers."
-            ) from error
-
-    def collect(self, chunk: Chunk, sampling: Sampling) -> None:
-        spec = self._spec
-        recorder = Recorder(spec.taps, spec.ranks, self._engine.device, sampling, chunk.lengths)
-        self._engine.run(chunk, recorder)
-        partial, samples = recorder.finish()
-        if samples:
-            for tap in spec.taps:
-                if self._rank % tap.replication(spec.ranks):
-                    del samples[tap.name]
-            save_rows(self._folder, chunk.number, self._rank, samples)
-        ray.get(self._reducer.add.remote(chunk.number, self._rank, partial))
+            results([add.remote(chunk.number, self._number, partial)], timeout)
+        except Lost as cause:
+            raise ReducerLost(str(cause)) from None
 
 
-def _vllm_environment(address: str, alone: bool) -> dict[str, str]:
+def _vllm_environment(address: str, alone: bool, engine: str) -> dict[str, str]:
     # Without a host address, vLLM finds one by opening a socket towards a public server.
     defaults = {"VLLM_HOST_IP": address}
     if alone:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    cache = os.environ.get("VLLM_CACHE_ROOT", Path.home() / ".cache" / "vllm")
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "VLLM_CACHE_ROOT": f"{cache}/{engine.rpartition('.')[0]}",  # engines would race in one
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",  # hooks in a second stream would race
         "TORCHDYNAMO_DISABLE": "1",  # compiling costs more than one pass gains
     }

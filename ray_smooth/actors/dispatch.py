@@ -1,54 +1,144 @@
-"""Hands tasks to whichever worker is free, and turns actors' failures into our errors."""
+"""Hands tasks to whichever crew is free, and gives a lost crew's task to the next."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+import heapq
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-
+from ray_smooth.actors.crew import Crew
+from ray_smooth.actors.placement import NoRoom
+from ray_smooth.actors.waiting import Lost, results
 from ray_smooth.errors import SmoothError
 
-Worker = TypeVar("Worker")
-Task = TypeVar("Task")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A call of `method` on each actor of a crew."""
+
+    name: str  # for the dashboard and the log
+    method: str
+    args: tuple[Any, ...]
+    done: Callable[[Any], None]  # gets the first actor's result, in the dispatching thread
 
 
 def dispatch(
-    workers: Sequence[Worker], tasks: Iterable[Task], submit: Callable[[Worker, Task], list[Any]]
-) -> Iterator[tuple[Task, Any]]:
-    """Yields each task as it ends, with its first call's result.
+    crews: Sequence[Crew],
+    tasks: Sequence[Task],
+    retried: Callable[[], None],
+    ahead: int | None = None,
+) -> None:
+    """No task starts more than `ahead` places after the oldest unfinished one.
 
-    A worker may be several actors. The first of them to fail ends the stage, since its peers
-    would wait for it for ever.
+    Each crew has a thread, so that one which loads a model again holds nobody up.
     """
-    waiting, idle = deque(tasks), deque(workers)
-    running: dict[Any, tuple[Worker, Task, list[Any]]] = {}
-    while waiting or running:
-        while waiting and idle:
-            worker, task = idle.popleft(), waiting.popleft()
-            calls = submit(worker, task)
-            running |= dict.fromkeys(calls, (worker, task, calls))
-        (done,), _ = ray.wait(list(running))
-        get(done)
-        worker, task, calls = running.pop(done)
-        if not any(call in running for call in calls):
-            idle.append(worker)
-            yield task, get(calls[0])
-
-
-def get(calls: Any) -> Any:
+    board = _Board(tasks, len(crews), ahead or len(tasks), retried)
+    threads = [threading.Thread(target=board.serve, args=(crew,), daemon=True) for crew in crews]
     try:
-        return ray.get(calls)
-    except RayTaskError as error:
-        if isinstance(error.cause, SmoothError | OSError):
-            raise error.cause from None
-        if type(error.cause).__name__ in ("OutOfMemoryError", "MemoryError"):
-            raise SmoothError(
-                f"An actor ran out of memory: {error.cause}\nLower data.length or calibrate.rows, "
-                "or spread the model with engine=vllm and engine.tensor_parallel_size."
-            ) from None
-        raise
-    except RayError as error:
-        raise SmoothError(
-            f"A Ray actor was lost. The same command goes on from the last saved stage.\n{error}"
-        ) from None
+        for thread in threads:
+            thread.start()
+        for _ in tasks:
+            outcome = board.outcomes.get()
+            if isinstance(outcome, Exception):
+                raise outcome
+            tasks[outcome[0]].done(outcome[1])
+    finally:
+        board.close()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
+
+
+def give_up(what: str, tries: int, cause: Exception) -> SmoothError:
+    return SmoothError(
+        f"Gave up on {what} after {tries} tries: {cause}.\nFinished work is saved, so the same "
+        "command goes on from there. The actors' logs are on the Ray dashboard."
+    )
+
+
+class _Closed(Exception):
+    pass
+
+
+class _Board:
+    def __init__(
+        self, tasks: Sequence[Task], crews: int, ahead: int, retried: Callable[[], None]
+    ) -> None:
+        self.outcomes: SimpleQueue[tuple[int, Any] | Exception] = SimpleQueue()
+        self._tasks, self._crews, self._ahead, self._retried = tasks, crews, ahead, retried
+        self._waiting = list(range(len(tasks)))  # a heap
+        self._running: set[int] = set()
+        self._failures: Counter[str] = Counter()
+        self._changed, self._closed = threading.Condition(), False
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def serve(self, crew: Crew) -> None:
+        try:
+            with suppress(_Closed):
+                while True:
+                    self._one_task(crew)
+        except NoRoom as error:
+            with self._changed:
+                self._crews -= 1
+                if not self._crews:
+                    self.outcomes.put(error)
+                    return
+            log.warning("Going on without %s, which found no room.", crew.label)
+        except Exception as error:
+            self.outcomes.put(error)
+
+    def _one_task(self, crew: Crew) -> None:
+        index = None
+        try:
+            if not crew.actors:
+                crew.start(self._check)
+            index = self._take()
+            task = self._tasks[index]
+            methods = [getattr(actor, task.method).options(name=task.name) for actor in crew.actors]
+            calls = [method.remote(*task.args) for method in methods]
+            found = results(calls, crew.cluster.timeout_seconds, self._check)
+        except Lost as cause:
+            crew.close()
+            what = f"starting {crew.label}" if index is None else self._tasks[index].name
+            self._failures[what] += 1
+            if self._failures[what] > crew.cluster.retries:
+                raise give_up(what, self._failures[what], cause) from cause
+            log.warning("Lost %s in %s (%s). Replacing it.", crew.label, what, cause)
+            self._retried()
+            if index is not None:
+                self._give_back(index, again=True)
+        else:
+            self.outcomes.put((index, found[0]))
+            self._give_back(index, again=False)
+
+    def _take(self) -> int:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._has_task())
+            self._check()
+            index = heapq.heappop(self._waiting)
+            self._running.add(index)
+            return index
+
+    def _has_task(self) -> bool:
+        oldest = min(self._running, default=len(self._tasks))
+        return bool(self._waiting) and self._waiting[0] <= oldest + self._ahead
+
+    def _give_back(self, index: int, again: bool) -> None:
+        with self._changed:
+            self._running.remove(index)
+            if again:
+                heapq.heappush(self._waiting, index)
+            self._changed.notify_all()
+
+    def _check(self) -> None:
+        if self._closed:
+            raise _Closed

@@ -1,21 +1,24 @@
 """Sizes groups of actors to the cluster, and reserves room for them."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_smooth.config import Cluster
 from ray_smooth.errors import SmoothError
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 5.0
+_PATIENCE_SECONDS, _POLL_SECONDS = 5.0, 0.5
+
+
+class NoRoom(SmoothError):
+    """The stage goes on if other actors have found room."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,22 @@ class Share:
 
 
 def uses_gpus(cluster: Cluster) -> bool:
-    return cluster.device == "cuda" or (cluster.device == "auto" and _total("GPU") > 0)
+    has_some = any(node.get("GPU") for node in _nodes())
+    return cluster.device == "cuda" or (cluster.device == "auto" and has_some)
 
 
 def pool_size(wanted: int | None, tasks: int, gpu: bool, memory: int) -> int:
     """By default, as many actors as there is work and room for."""
-    fit = _room(Share(int(not gpu), int(gpu), memory))
+    fit = sum(_room(Share(int(not gpu), int(gpu), memory)))
     return max(min(wanted or fit, tasks), 1)
+
+
+def replicas_that_fit(ranks: int, gpu: bool) -> int:
+    """Within a node if one can hold a replica. On CPUs, a replica takes all of a node's cores."""
+    if not gpu:
+        return max(sum(bool(node.get("CPU")) for node in _nodes()), 1)
+    room = _room(Share(0, 1, 0))
+    return max(sum(gpus // ranks for gpus in room) or sum(room) // ranks, 1)
 
 
 def share(actors: int, gpu: bool, memory: int = 0) -> Share:
@@ -55,82 +67,62 @@ def share(actors: int, gpu: bool, memory: int = 0) -> Share:
     nodes = [node for node in _nodes() if node.get("GPU" if gpu else "CPU")]
     memory = min(memory, max((int(node.get("memory", 0)) for node in nodes), default=memory))
     cpus = 1 if gpu else max((int(node["CPU"]) for node in nodes), default=1)
-    while nodes and cpus and _room(Share(cpus, int(gpu), memory)) < actors:
+    while nodes and cpus and sum(_room(Share(cpus, int(gpu), memory))) < actors:
         cpus -= 1
     return Share(cpus, int(gpu), memory)
 
 
-@contextmanager
-def actors(
-    kind: Any, count: int, each: Share, wait_seconds: float, *args: Any, least: int | None = None
-) -> Iterator[list[Any]]:
-    """`count` actors in one placement group, or as few as `least`. Leaving frees their devices."""
-    group, count, each = _reserve(count, least or count, each, wait_seconds)
-    handles: list[Any] = []
-    try:
-        for index in range(count):
-            options = kind.options(
-                num_cpus=each.cpus,
-                num_gpus=each.gpus,
-                memory=each.memory or None,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+def reserve(
+    label: str, count: int, each: Share, seconds: float, check: Callable[[], None]
+) -> tuple[Any, Share]:
+    """A ready placement group. Where other jobs hold cores, it settles for fewer of them."""
+    patience = min(seconds, _PATIENCE_SECONDS)
+    while not (group := _group(count, each, patience, check)) and each.cpus > 1:
+        each = replace(each, cpus=each.cpus // 2)
+    if not group:
+        log.info("Waiting for room for %s. %s", label, _shortfall(count, each))
+        group = _group(count, each, seconds, check)
+    if not group:
+        raise NoRoom(
+            f"The cluster found no room within {seconds:g} s for {label}. "
+            f"{_shortfall(count, each)} Add nodes, ask for fewer ranks, or raise "
+            "cluster.wait_seconds."
+        )
+    return group, each
+
+
+def _shortfall(count: int, each: Share) -> str:
+    free, total, parts = ray.available_resources(), ray.cluster_resources(), []
+    for name, size in each.bundle.items():
+        if (missing := count * size - free.get(name, 0)) > 0:
+            unit, noun = (2**30, "GiB of memory") if name == "memory" else (1, name)
+            parts.append(
+                f"{missing / unit:.3g} {noun} (it needs {count * size / unit:.3g}, and "
+                f"{free.get(name, 0) / unit:.3g} of {total.get(name, 0) / unit:.3g} are free)"
             )
-            handles.append(options.remote(each.threads, *args))
-        yield handles
-    finally:
-        for handle in handles:
-            ray.kill(handle)
-        remove_placement_group(group)
+    return f"Missing: {', '.join(parts) or f'a node that has {each.bundle} free at once'}."
 
 
-def _reserve(count: int, least: int, each: Share, wait_seconds: float) -> tuple[Any, int, Share]:
-    """Where other jobs hold part of the cluster, settle for fewer actors, then for fewer cores."""
-    while count > least or each.cpus > 1:
-        if group := _group(count, each, min(wait_seconds, _PATIENCE_SECONDS)):
-            return group, count, each
-        if count > least:
-            count = max(count // 2, least)
-        else:
-            each = replace(each, cpus=each.cpus // 2)
-    if group := _group(count, each, min(wait_seconds, _PATIENCE_SECONDS)):
-        return group, count, each
-    wanted = (
-        f"{count} actors of {each.gpus} GPU, {each.cpus} CPU and {each.memory / 2**30:.1f} GiB each"
-    )
-    log.info("Waiting for room for %s.", wanted)
-    if group := _group(count, each, wait_seconds):
-        return group, count, each
-    free = ray.available_resources()
-    raise SmoothError(
-        f"The cluster found no room within {wait_seconds:g} s for {wanted}. Free: "
-        f"{free.get('GPU', 0):g} GPU, {free.get('CPU', 0):g} CPU and "
-        f"{free.get('memory', 0) / 2**30:.1f} GiB. Add nodes, ask for fewer ranks, "
-        "replicas or actors, or raise cluster.wait_seconds."
-    )
-
-
-def _group(count: int, each: Share, seconds: float) -> Any:
-    """A placement group that is ready, or None."""
-    group, ready = placement_group([each.bundle] * count), False
+def _group(count: int, each: Share, seconds: float, check: Callable[[], None]) -> Any:
+    strategy = "STRICT_PACK" if each.gpus and max(_room(each), default=0) >= count else "PACK"
+    group, ready = placement_group([each.bundle] * count, strategy), False
+    deadline = time.monotonic() + seconds
     try:
-        ready = group.wait(seconds)
+        while not (ready := group.wait(_POLL_SECONDS)) and time.monotonic() < deadline:
+            check()
     finally:
         if not ready:
             remove_placement_group(group)
     return group if ready else None
 
 
-def _room(each: Share) -> int:
-    """How many such actors the nodes can hold."""
-    return sum(
+def _room(each: Share) -> list[int]:
+    """How many such actors each node can hold."""
+    return [
         min(int(node.get(name, 0) // size) for name, size in each.bundle.items())
         for node in _nodes()
-    )
+    ]
 
 
 def _nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def _total(resource: str) -> float:
-    return sum(node.get(resource, 0) for node in _nodes())

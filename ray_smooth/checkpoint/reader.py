@@ -41,13 +41,14 @@ class Checkpoint:
     folder: Path
     entries: dict[str, Entry]
     trusted: bool = False  # its remote code
+    revision: str | None = None  # on the hub
 
     @classmethod
     def open(cls, source: Source) -> Self:
         entries: dict[str, Entry] = {}
         shards = source.shards()
         for file in shards:
-            for name, entry in _read_header(source.folder / file).items():
+            for name, entry in read_header(source.folder / file).items():
                 if name in entries:
                     raise SmoothError(f"{name} is in both {entries[name].file} and {file}.")
                 entries[name] = entry
@@ -57,7 +58,7 @@ class Checkpoint:
                     raise SmoothError(
                         f"{source.folder / INDEX} puts {name} in {file}, which lacks it."
                     )
-        return cls(source.folder, entries, source.trusted)
+        return cls(source.folder, entries, source.trusted, source.repo and source.folder.name)
 
     def unstack(self, stacked: Collection[str]) -> Self:
         """With an entry for each expert in these tensors, in place of theirs."""
@@ -105,10 +106,13 @@ class Checkpoint:
         return self.read_bytes(name).view(FLOATS[entry.dtype]).view(entry.shape)
 
     def stamp(self) -> str:
-        """Changes whenever the config or a shard is written to. It reads no weights."""
+        """The hub's revision, or else a digest that changes whenever a file is written to."""
+        if self.revision:
+            return self.revision
         stats = [(file, (self.folder / file).stat()) for file in self.files]
         config = (self.folder / "config.json").read_bytes().hex()
-        return digest([config, [(file, s.st_size, s.st_mtime_ns) for file, s in stats]])
+        headers = [(name, e.start, e.dtype, e.shape) for name, e in self.entries.items()]
+        return digest([config, headers, [(file, s.st_size, s.st_mtime_ns) for file, s in stats]])
 
     def sample_digest(self) -> str:
         """A digest of a little of each part of the weights, which survives copying the files."""
@@ -119,12 +123,17 @@ class Checkpoint:
         return sample.hexdigest()[:16]
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def refuse_absent(path: Path) -> None:
     if not path.is_file():
         raise SmoothError(f"{path} is missing. {CONVERT}")
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise SmoothError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    refuse_absent(path)
+    with path.open("rb") as file:
         try:
             with safe_open(path, "numpy"):  # validates the header against the file's length
                 pass
@@ -132,7 +141,6 @@ def _read_header(path: Path) -> dict[str, Entry]:
             raise SmoothError(
                 f"{path} is truncated or damaged ({error}). Download it again."
             ) from None
-        file.seek(0)
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)

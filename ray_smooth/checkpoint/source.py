@@ -1,6 +1,7 @@
 """Finds the user's model, on disk or on the hub, and knows which of its files are weights."""
 
 import fnmatch
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,8 +15,11 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from ray_smooth.errors import SmoothError
 from ray_smooth.text import read_json
 
+log = logging.getLogger(__name__)
+
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_LEGACY, LEGACY_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
 # Weights in any form. A copy that stayed unsmoothed might be the one that a server loads.
 _WEIGHTS = (
@@ -25,7 +29,7 @@ _WEIGHTS = (
 )
 # Files with such names that are parts of the model beside its layers.
 _PARTS = ("[0-9]_*/*", "value_head.*", "*projector*", "training_args.bin")
-CONVERT = "ray-smooth reads safetensors: load the model in transformers and call save_pretrained."
+CONVERT = "ray-smooth reads the safetensors or .bin files that save_pretrained writes."
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,10 @@ class Source:
                 f"{self.repo or self.folder} has an adapter, which smoothing would break. "
                 "Merge it into the model first."
             )
-        if config.get("quantization_config"):
+        parts = (config, config.get("text_config"))
+        keys = ("quantization_config", "compression_config", "quantization")
+        quantized = any(isinstance(part, dict) and part.get(key) for part in parts for key in keys)
+        if quantized or (self.folder / "hf_quant_config.json").exists():
             raise SmoothError(
                 f"{self.repo or self.folder} is already quantized. Smooth the original model."
             )
@@ -57,24 +64,44 @@ class Source:
             return [SINGLE]
         return sorted(set(self.weight_map().values()))
 
-    def weight_map(self) -> dict[str, str]:
-        index = self.folder / INDEX
+    def legacy_shards(self) -> list[str]:
+        """The .bin files, if the model has no safetensors."""
+        has = {
+            name
+            for name in (SINGLE, INDEX, _LEGACY, LEGACY_INDEX)
+            if name in self.remote_files or os.path.lexists(self.folder / name)
+        }
+        if not has or has & {SINGLE, INDEX}:
+            return []
+        return [_LEGACY] if _LEGACY in has else sorted(set(self.weight_map(LEGACY_INDEX).values()))
+
+    def weight_map(self, name: str = INDEX) -> dict[str, str]:
+        index = self.folder / name
         mapping = read_json(index).get("weight_map")
         if not isinstance(mapping, dict) or not mapping:
             raise SmoothError(f"{index} has no weight_map.")
         for file in mapping.values():
-            if not isinstance(file, str) or Path(file).name != file:
+            if (
+                not isinstance(file, str)
+                or file in ("", "..")
+                or Path(file).name != file
+                or "\0" in file
+            ):
                 raise SmoothError(f"{index} names {file!r}, which is not a file in its folder.")
         return mapping
 
     def has_weights(self) -> bool:
-        return all((self.folder / shard).is_file() for shard in self.shards())
+        return all(
+            (self.folder / shard).is_file() for shard in self.legacy_shards() or self.shards()
+        )
 
     def fetch_weights(self) -> None:
         if self.repo and not self.has_weights():
             with _hub_errors(self.repo):
                 huggingface_hub.snapshot_download(
-                    self.repo, revision=self.folder.name, allow_patterns=self.shards()
+                    self.repo,
+                    revision=self.folder.name,
+                    allow_patterns=self.legacy_shards() or self.shards(),
                 )
 
     def remote_headers(self) -> dict[str, tuple[tuple[int, ...], int]]:
@@ -105,10 +132,10 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
-def find_source(model: str) -> Source:
+def find_source(model: str, trusted: bool = False) -> Source:
     path = Path(model).expanduser()
     if path.is_dir():
-        return Source(path.resolve(), None)
+        return Source(path.resolve(), None, trusted=trusted)
     if path.exists():
         raise SmoothError(f"model={model} is a file. Give the folder that holds config.json.")
     try:
@@ -116,15 +143,23 @@ def find_source(model: str) -> Source:
     except HFValidationError:
         raise SmoothError(f"model={model}: there is no such folder.") from None
     small = [pattern for pattern in _WEIGHTS if pattern != "*.index.json"]
-    with _hub_errors(model):
-        folder = Path(huggingface_hub.snapshot_download(model, ignore_patterns=small))
+    try:
+        with _hub_errors(model):
+            folder = Path(huggingface_hub.snapshot_download(model, ignore_patterns=small))
+    except SmoothError:
+        # transformers caches only what it loads, and the hub calls such a snapshot incomplete.
+        cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
+        if not isinstance(cached, str):
+            raise
+        log.warning("The hub did not provide %s, so only its cached files are used.", model)
+        return Source(Path(cached).parent, model, trusted=trusted)
     files: list[str] = []
     with suppress(SmoothError), _hub_errors(model):  # offline, the cache has all that there is
         files = huggingface_hub.list_repo_files(model, revision=folder.name)
     if parts := [name for name in files if _matches(name, _PARTS)]:
         with _hub_errors(model):
             huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=parts)
-    return Source(folder, model, tuple(files))
+    return Source(folder, model, tuple(files), trusted)
 
 
 @contextmanager

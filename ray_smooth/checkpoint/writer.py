@@ -2,24 +2,25 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
-from ray_smooth.checkpoint.fold import Edit, fold, require_finite
+from ray_smooth.checkpoint.fold import require_finite
 from ray_smooth.checkpoint.reader import FLOATS, Checkpoint
 
-_BLOCK_BYTES = 1 << 26  # an untouched tensor is copied in blocks, whatever its size
-_MIN_PIECE_BYTES = 1 << 24
-_MAX_PIECE_BYTES = 1 << 32
+_BLOCK_BYTES = 1 << 22  # an untouched tensor is copied in blocks, whatever its size
+_PIECES = 64  # between these sizes:
+_MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 1 << 25, 1 << 31
 
 
-def pieces(checkpoint: Checkpoint, writers: int) -> list[list[str]]:
-    """Runs of neighbouring tensors, each within one file, enough to keep the writers busy."""
-    limit = min(max(checkpoint.size() // (4 * writers), _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
+def pieces(checkpoint: Checkpoint) -> list[list[str]]:
+    """Runs of neighbouring tensors, each within one file. The model alone decides them."""
+    limit = min(max(checkpoint.size() // _PIECES, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
     runs: list[list[str]] = []
     file, size = None, 0
     for name, entry in checkpoint.entries.items():
@@ -31,37 +32,32 @@ def pieces(checkpoint: Checkpoint, writers: int) -> list[list[str]]:
     return runs
 
 
-def create_shards(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+def create_shards(checkpoint: Checkpoint, folder: Path) -> None:
     """Empty shards with the input's headers and lengths."""
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for file in checkpoint.files:
         with (checkpoint.folder / file).open("rb") as source, (folder / file).open("wb") as target:
             length = source.read(8)
             target.write(length + source.read(int.from_bytes(length, "little")))
             target.truncate(os.fstat(source.fileno()).st_size)
-    return replace(checkpoint, folder=folder)
 
 
-def write_piece(
-    source: Checkpoint,
-    target: Checkpoint,
-    names: Sequence[str],
-    edits: Mapping[str, Sequence[Edit]],
-    scales: Mapping[str, Tensor],
-) -> None:
-    with (target.folder / source.entries[names[0]].file).open("r+b") as file:
-        for name in names:
-            file.seek(source.entries[name].start)
-            if name in edits:
-                tensor = source.read(name)
-                require_finite(name, tensor)
-                rounded = fold(tensor, edits[name], scales).to(tensor.dtype)
-                file.write(rounded.view(-1).view(torch.uint8).numpy().data)
-            else:
-                for block in checked_blocks(source, name):
-                    file.write(block.numpy().data)
-        file.flush()
-        os.fsync(file.fileno())
+class Shard:
+    def __init__(self, target: Checkpoint, file: BinaryIO) -> None:
+        self._target, self._file = target, file
+
+    def put(self, name: str, values: Tensor, offset: int = 0) -> None:
+        self._file.seek(self._target.entries[name].start + offset)
+        self._file.write(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+@contextmanager
+def writing(target: Checkpoint, file: str) -> Iterator[Shard]:
+    """What is put in the shard is on the disk once the block ends."""
+    with (target.folder / file).open("r+b") as opened:
+        yield Shard(target, opened)
+        opened.flush()
+        os.fsync(opened.fileno())
 
 
 def blocks(checkpoint: Checkpoint, name: str) -> Iterator[Tensor]:

@@ -10,6 +10,8 @@ _MIN_TOKENS, _MAX_TOKENS = 1024, 65536
 _CHUNKS = 16  # between those sizes
 _SAMPLED_CHUNKS = 8
 
+INPUT_NAMES = {"source": "input_ids", "target": "decoder_input_ids"}  # in transformers
+
 Streams = Mapping[str, Sequence[np.ndarray]]  # "source", and "target" for an encoder-decoder
 
 
@@ -30,7 +32,7 @@ class Chunk:
 @dataclass(frozen=True)
 class Corpus:
     chunks: tuple[Chunk, ...]
-    notes: tuple[str, ...]
+    origin: str
 
     @property
     def tokens(self) -> int:

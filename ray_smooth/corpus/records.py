@@ -1,84 +1,201 @@
-"""Reads JSON Lines, keeping a seeded sample of the records."""
+"""Recognizes what a record holds: text, a chat, a prompt with its answer, or token ids."""
 
 import json
-import random
-from collections.abc import Iterator
+import re
+import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
+from typing import Any
 
+from ray_smooth.corpus.json_values import NESTING, too_deep
 from ray_smooth.errors import SmoothError
-from ray_smooth.text import open_text
 
-_SHAPE = 'Write one object on each line, as {"text": "..."}.'
+# Each shape's first key, and the keys of which one must stand beside it.
+_SHAPES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("applied_message", "text", "input_ids", "token_ids"), ()),
+    **dict.fromkeys(("messages", "conversations", "conversation", "instruction"), ()),
+    "prompt": ("completion", "response"),
+    "input": ("output",),
+}
+_FALLBACKS: dict[str, tuple[str, ...]] = {"source": ("target",), "prompt": (), "tokens": ()}
+_LISTS = ("input_ids", "token_ids", "tokens", "messages", "conversations", "conversation")
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Record:
-    text: str
-    target: str | None = None
+    """It has `text`, `messages` or `ids`. A prompt and its answer have `parts` as well."""
+
+    where: str
+    text: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    ids: list[int] | None = None
+    parts: tuple[str, str] | None = None
+    tools: list[Any] | None = None
+
+    @property
+    def empty(self) -> bool:
+        said = any(m["content"].strip() or m.get("tool_calls") for m in self.messages or ())
+        return not (said or self.ids or (self.text or "").strip())
 
 
-def is_json_lines(path: Path) -> bool:
-    """By its name, or else by its first line."""
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return True
-    with open_text(path) as file:
-        first = file.read(1 << 20).lstrip().partition("\n")[0]
-    try:
-        return isinstance(json.loads(first), dict)
-    except (ValueError, RecursionError):
-        return False
+@lru_cache(maxsize=4096)
+def plain_key(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
-def sample_records(path: Path, count: int, seed: int) -> tuple[list[Record], int]:
-    """Up to `count` records from all over the file, in order, and how many records were empty."""
-    chance = random.Random(seed)
-    kept: list[tuple[int, Record]] = []
-    seen = empty = 0
-    for record in _records(path):
-        if not record.text.strip() or (record.target is not None and not record.target.strip()):
-            empty += 1
-            continue
-        if len(kept) < count:
-            kept.append((seen, record))
-        elif (slot := chance.randrange(seen + 1)) < count:
-            kept[slot] = (seen, record)
-        seen += 1
-    return [record for _, record in sorted(kept, key=lambda item: item[0])], empty
+def is_known(key: str, column: str | None) -> bool:
+    return plain_key(key) in ([plain_key(column)] if column else (*_SHAPES, *_FALLBACKS))
 
 
-def _records(path: Path) -> Iterator[Record]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield _record(line, f"{path}, line {number}")
-
-
-def _record(line: str, where: str) -> Record:
-    try:
-        content = json.loads(line)
-    except (ValueError, RecursionError) as error:
+def recognize(where: str, value: Any, column: str | None) -> Record:
+    if isinstance(value, str | list) and not column:
+        value = {"text" if isinstance(value, str) else "messages": value}
+    if not isinstance(value, dict):
         raise SmoothError(
-            f"{where} is not JSON ({getattr(error, 'msg', error)}). {_SHAPE}"
-        ) from None
-    if not isinstance(content, dict):
-        raise SmoothError(f"{where} holds a {type(content).__name__}. {_SHAPE}")
-    fields = {key.strip().lower(): value for key, value in content.items()}
-    # Many data sets give "text" beside a "source" that only names its origin.
-    keys = ["text"] if "text" in fields else ["source", "target"]
-    if not all(key in fields for key in keys):
-        raise SmoothError(
-            f'{where} has the keys {list(content)}. It needs "text", or "source" and "target".'
+            f'{where} holds {reprlib.repr(value)}. Write objects, as {{"text": "..."}}.'
         )
-    for key in keys:
-        if sum(name.strip().lower() == key for name in content) > 1:
-            raise SmoothError(f'{where} spells "{key}" in two ways. Keep one.')
-        if not isinstance(fields[key], str):
-            raise SmoothError(
-                f'{where}: "{key}" must be a string, not {json.dumps(fields[key])[:40]}.'
-            )
-        try:
-            fields[key].encode()
-        except UnicodeEncodeError:
-            raise SmoothError(f'{where}: "{key}" holds half of a surrogate pair.') from None
-    return Record(*(fields[key] for key in keys))
+    fields = _Fields(where, value)
+    key = plain_key(column) if column else _shape(fields)
+    if key not in fields.keys:
+        raise SmoothError(f"{where} has the keys {list(value)}, and data.column is {column!r}.")
+    if key in _LISTS or isinstance(fields.get(key), list):
+        return _from_list(fields, key)
+    if key == "instruction":
+        prompt = "\n\n".join(filter(None, map(fields.text, (key, "input", "context"))))
+        return _exchange(fields, prompt, fields.text("output") or fields.text("response"))
+    partners = [name for name in (_FALLBACKS | _SHAPES).get(key, ()) if name in fields.keys]
+    if key == "source" and partners:
+        return Record(where, fields.text(key), parts=(fields.text(key), fields.text("target")))
+    if partners or key == "prompt":
+        return _exchange(fields, fields.text(key), "".join(map(fields.text, partners[:1])))
+    return Record(where, fields.text(key))
+
+
+class _Fields:
+    """An object's values, however its keys are cased. A null counts as absent."""
+
+    def __init__(self, where: str, content: Mapping[Any, Any]) -> None:
+        self.where, self.content = where, content
+        self.keys: dict[str, list[Any]] = {}
+        for key in content:
+            self.keys.setdefault(plain_key(str(key)), []).append(key)
+
+    def get(self, key: str) -> Any:
+        spellings = self.keys.get(key, ())
+        if len(spellings) > 1:
+            raise SmoothError(f'{self.where} spells "{key}" in two ways. Keep one.')
+        return self.content[spellings[0]] if spellings else None
+
+    def text(self, key: str) -> str:
+        value = self.get(key)
+        if isinstance(value, list) and all(isinstance(part, dict) for part in value):
+            if any(not isinstance(part.get("text"), str) for part in value):
+                raise SmoothError(f'{self.where}: "{key}" has a part that is not text.')
+            value = "".join(part["text"] for part in value)
+        if value is not None and not isinstance(value, str):
+            raise SmoothError(f'{self.where}: "{key}" must be a string, not {reprlib.repr(value)}.')
+        if value and not value.isascii() and _SURROGATE.search(value):
+            raise SmoothError(f'{self.where}: "{key}" holds half of a surrogate pair.')
+        return value or ""
+
+    def items(self, key: str) -> list[Any]:
+        value = self.get(key)
+        if isinstance(value, str):  # as a table's cell holds it
+            try:
+                value = json.loads(value) if value.strip() else None
+            except ValueError as error:
+                raise SmoothError(f'{self.where}: "{key}" is no list in JSON ({error}).') from None
+            except RecursionError:
+                raise too_deep(self.where) from None
+        if value is not None and not isinstance(value, list):
+            raise SmoothError(f'{self.where}: "{key}" must be a list, not {reprlib.repr(value)}.')
+        return value or []
+
+
+def _shape(fields: _Fields) -> str:
+    def matching(shapes: Mapping[str, tuple[str, ...]]) -> list[str]:
+        return [
+            key
+            for key, partners in shapes.items()
+            if key in fields.keys and (not partners or fields.keys.keys() & partners)
+        ]
+
+    found = matching(_SHAPES) or matching(_FALLBACKS)[:1]
+    if not found:
+        raise SmoothError(
+            f"{fields.where} has the keys {list(fields.content)[:20]}. It needs text, messages, "
+            "conversations, instruction, prompt and completion, input and output, or input_ids. "
+            "Or name its column in data.column."
+        )
+    filled = [key for key in found if fields.get(key) not in (None, "", [])] or found[:1]
+    if "instruction" in found and "input" in filled:
+        filled = ["instruction" if key == "input" else key for key in filled]
+    if len(set(filled)) > 1 and filled[0] != "applied_message":
+        raise SmoothError(
+            f'{fields.where} has both "{filled[0]}" and "{filled[1]}". Choose one with data.column.'
+        )
+    return filled[0]
+
+
+def _from_list(fields: _Fields, key: str) -> Record:
+    items, where = fields.items(key), fields.where
+    if all(type(item) is int for item in items):
+        mask = fields.items("attention_mask") or [1] * len(items)
+        if len(mask) != len(items):
+            raise SmoothError(f'{where}: "attention_mask" and "{key}" differ in length.')
+        return Record(where, ids=[item for item, real in zip(items, mask, strict=True) if real])
+    if key == "prompt":  # both halves are chats
+        items = items + fields.items("completion")
+    if not all(isinstance(item, dict) for item in items):
+        raise SmoothError(
+            f'{where}: "{key}" must list whole numbers, or messages: {reprlib.repr(items)}.'
+        )
+    return _chat(fields, [_message(_Fields(where, item)) for item in items])
+
+
+def _message(turn: _Fields) -> dict[str, Any]:
+    role = (turn.text("role") or turn.text("from")).strip().lower()
+    if not role or not turn.keys.keys() & {"content", "value", "tool_calls"}:
+        raise SmoothError(
+            f'{turn.where} has a message with the keys {list(turn.content)}. It needs "role" and '
+            '"content", or "from" and "value".'
+        )
+    rest = {key: turn.get(key) for key in turn.keys.keys() - {"role", "from", "content", "value"}}
+    content = turn.text("content") or turn.text("value")
+    return _without_nulls(turn.where, rest) | {"role": _ROLES.get(role, role), "content": content}
+
+
+def _exchange(fields: _Fields, prompt: str, answer: str) -> Record:
+    turns = [("user", prompt), *[("assistant", answer)] * bool(answer)]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    return _chat(fields, messages, (prompt, answer))
+
+
+def _chat(
+    fields: _Fields, messages: list[dict[str, Any]], parts: tuple[str, str] | None = None
+) -> Record:
+    if system := fields.text("system") or fields.text("system_prompt"):
+        if messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        elif messages[0]["content"] != system:
+            raise SmoothError(f"{fields.where} has two different system prompts. Keep one.")
+    tools = _without_nulls(fields.where, fields.items("tools"))
+    return Record(fields.where, messages=messages, parts=parts, tools=tools or None)
+
+
+def _without_nulls(where: str, value: Any, depth: int = 0) -> Any:
+    """Parquet gives every object the keys of all the others."""
+    if depth > NESTING:
+        raise too_deep(where)
+    if isinstance(value, list):
+        return [_without_nulls(where, item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {k: _without_nulls(where, v, depth + 1) for k, v in value.items() if v is not None}
+    return value

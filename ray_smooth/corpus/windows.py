@@ -1,43 +1,66 @@
-"""Cuts plain text into windows of tokens, spread over the file."""
+"""Cuts plain text into windows of tokens, spread over the files."""
 
 import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
 
 from ray_smooth.corpus.chunks import spread
 from ray_smooth.text import open_text
 
-_BLOCK = 1 << 20
-_ENCODED = 1 << 17  # at a time: a tokenizer takes over 100 bytes of memory for each character
+_BLOCK = 1 << 17  # at a time: a tokenizer takes over 100 bytes of memory for each character
 _CHARACTERS_PER_TOKEN = 12  # more than any usual tokenizer averages
+
+Windows = list[list[int]]
 
 
 def windows(
-    path: Path, count: int, length: int, encode: Callable[[str], list[int]]
-) -> list[list[int]]:
-    """At most `count` windows that do not overlap. A large file is never held in memory."""
-    with open_text(path) as file:
-        total = sum(map(len, iter(lambda: file.read(_BLOCK), "")))
-    piece = length * _CHARACTERS_PER_TOKEN
-    with open_text(path) as file:
-        if total <= count * piece:
-            ids = array("i")
-            while text := file.read(_ENCODED) + file.readline(_ENCODED):
-                ids.extend(encode(text))
-            whole = len(ids) // length
-            starts = spread(whole, count) if whole >= count else range(-(-len(ids) // length))
-            return [ids[start * length : (start + 1) * length].tolist() for start in starts]
-        found, position = [], 0
-        for start in spread(total, count):
-            _skip(file, start - position)
-            text, position = file.read(piece), start + piece
-            space = re.search(r"\s", text[:64])  # begin at a word
-            found.append(encode(text[space.start() if start and space else 0 :])[:length])
-        return found
+    paths: Sequence[Path], count: int, spare: int, length: int, encode: Callable[[str], list[int]]
+) -> tuple[Windows, Windows]:
+    """At most `count` windows, and `spare` others. None overlap, and no large file is held."""
+    total, piece = sum(map(len, _blocks(paths))), length * _CHARACTERS_PER_TOKEN
+    if not any(block.strip() for block in _blocks(paths)):
+        return [], []
+    if total <= 2 * count * piece:
+        ids = array("i")
+        for text in _blocks(paths):
+            ids.extend(encode(text))
+        whole = len(ids) // length
+        chosen = spread(whole, count) if whole >= count else list(range(-(-len(ids) // length)))
+        others = sorted(set(range(whole)) - set(chosen))
+        first, second = (
+            [ids[start * length : (start + 1) * length].tolist() for start in starts]
+            for starts in (chosen, [others[index] for index in spread(len(others), spare)])
+        )
+        return first, second
+    chosen = spread(total, count)
+    between = [chosen[index] + total // count // 2 for index in spread(count, spare)]
+    found = {}
+    for start, text in _pieces(paths, sorted(chosen + between), piece):
+        space = re.search(r"\s", text[:64])  # begin at a word
+        found[start] = encode(text[space.start() if start and space else 0 :])[:length]
+    return [found[start] for start in chosen], [found[start] for start in between]
 
 
-def _skip(file: TextIO, characters: int) -> None:
-    for done in range(0, characters, _BLOCK):
-        file.read(min(_BLOCK, characters - done))
+def _pieces(paths: Sequence[Path], starts: Sequence[int], size: int) -> Iterator[tuple[int, str]]:
+    blocks, held, position = _blocks(paths), "", 0
+    for start in starts:
+        while position + len(held) < start + size and (block := next(blocks, "")):
+            dropped = min(start - position, len(held))
+            held, position = held[dropped:] + block, position + dropped
+        yield start, held[start - position : start - position + size]
+
+
+def _blocks(paths: Sequence[Path]) -> Iterator[str]:
+    """The files' text, a line break between them, without the blank lines at their ends."""
+    joint = ""
+    for path in paths:
+        with open_text(path) as file:
+            started, blank = False, 0
+            while text := file.read(_BLOCK) + file.readline(_BLOCK):
+                if not started:
+                    text = text.lstrip("\n")
+                if kept := text.rstrip("\n"):
+                    yield ("\n" * min(blank, _BLOCK) if started else joint) + kept
+                    started, blank, joint = True, 0, "\n"
+                blank += len(text) - len(kept)

@@ -21,6 +21,10 @@ Feed = Callable[[Tap, Tensor], None]
 FeedExperts = Callable[[Layer, Routed], None]
 
 
+class Enough(Exception):
+    """Ends a forward pass early."""
+
+
 class Modules:
     """Finds a layer's modules in a built model, whose prefix may differ from the checkpoint's."""
 

@@ -1,60 +1,107 @@
-"""The transformers engine: one process holds the model."""
+"""The transformers engine: one process runs the model, whole or layer by layer."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
-from transformers import AutoModel
+from torch import Tensor
 
-from ray_smooth.corpus.chunks import Chunk, runs
-from ray_smooth.engines.base import EngineSpec
-from ray_smooth.engines.hooks import Modules, attach
-from ray_smooth.errors import SmoothError
-from ray_smooth.hf import attention_kernel, load_config, quiet
+from ray_smooth.checkpoint.reader import Checkpoint
+from ray_smooth.checkpoint.source import Source
+from ray_smooth.corpus.chunks import INPUT_NAMES, Chunk, runs
+from ray_smooth.engines.base import Engine, EngineSpec
+from ray_smooth.engines.hooks import Enough, Modules, attach
+from ray_smooth.engines.streamed import State, Streamed, require_whole
+from ray_smooth.hf import attention_kernel, base_class, load_config, quiet
+from ray_smooth.plan.site import Layer, Tap
+from ray_smooth.plan.sizes import engine_memory
 from ray_smooth.stats.recorder import Recorder
 
 _STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
+_WEIGHTS_SHARE = 0.7  # of the free memory, at most
+
+
+def start(spec: EngineSpec, device: torch.device) -> Engine:
+    checkpoint = Checkpoint.open(Source(spec.model, None, trusted=spec.trusted))
+    stream = spec.stream
+    if stream is None:
+        on_gpu = device.type == "cuda"
+        free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+        stream = engine_memory(checkpoint.shapes, spec.dtype, 1) > _WEIGHTS_SHARE * free
+    return StreamingEngine(spec, checkpoint, device) if stream else TransformersEngine(spec, device)
 
 
 class TransformersEngine:
     def __init__(self, spec: EngineSpec, device: torch.device) -> None:
         self.device, self._taps = device, spec.taps
-        config = load_config(spec.model)
+        config = load_config(spec.model, spec.trusted)
         with quiet():
             # The base model, since calibration has no use for lm_head.
-            model, report = AutoModel.from_pretrained(
+            model, report = base_class(config).from_pretrained(
                 spec.model,
                 config=config,
                 dtype=spec.dtype,
                 attn_implementation=attention_kernel(config),
                 output_loading_info=True,
             )
-        if missing := sorted(report["missing_keys"]):
-            raise SmoothError(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}.")
+        require_whole(report)
         self._model = model.to(device)
         self._modules = Modules(model, spec.taps[0].layer.stack, spec.base)
+        self._modules.get(spec.taps[-1].layer, "").register_forward_hook(_stop)
 
     @torch.inference_mode()
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
         with attach(self._modules.get, self._taps, recorder.feed, recorder.feed_experts):
-            for batch in self._batches(chunk):
-                inputs = {}
-                for stream, sequences in chunk.streams.items():
-                    ids_BT = torch.from_numpy(np.stack([sequences[i] for i in batch])).long()
-                    ids_BT, (count, length) = ids_BT.to(self.device), ids_BT.shape
-                    positions_T = torch.arange(length, device=self.device).repeat(count)
-                    recorder.step(stream, ids_BT.flatten(), positions_T, [length] * count)
-                    inputs["decoder_input_ids" if stream == "target" else "input_ids"] = ids_BT
-                self._model(**inputs, use_cache=False)
+            for inputs in _steps(chunk, recorder, self.device):
+                with suppress(Enough):
+                    self._model(**inputs, use_cache=False)
 
-    def _batches(self, chunk: Chunk) -> list[list[int]]:
-        """Only sequences of one length share a batch, so nothing is padded."""
-        sizes = list(zip(*chunk.lengths.values(), strict=True))
-        batches = []
-        for size, equal in groupby(
-            sorted(range(len(sizes)), key=sizes.__getitem__), sizes.__getitem__
-        ):
-            members = list(equal)
-            steps = runs([sum(size)] * len(members), _STEP_TOKENS[self.device.type])
-            batches += [members[step] for step in steps]
-        return batches
+
+class StreamingEngine:
+    """It reads the weights once for each chunk."""
+
+    def __init__(self, spec: EngineSpec, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.device, self._checkpoint = device, checkpoint
+        dtype = getattr(torch, spec.dtype)
+        self._model = Streamed(checkpoint, spec.layers, spec.base, "AutoModel", dtype, device)
+        last = spec.layers.index(spec.taps[-1].layer)
+        self._taps: dict[Layer, list[Tap]] = {layer: [] for layer in spec.layers[: last + 1]}
+        for tap in spec.taps:
+            self._taps[tap.layer].append(tap)
+
+    @torch.no_grad()
+    def run(self, chunk: Chunk, recorder: Recorder) -> None:
+        model = self._model
+        states: dict[int, State] = {}
+        for layer, taps in self._taps.items():
+            recorder.rewind()
+            with (
+                model.loaded(layer, self._checkpoint.read),
+                attach(model.modules.get, taps, recorder.feed, recorder.feed_experts),
+            ):
+                for step, inputs in enumerate(_steps(chunk, recorder, self.device)):
+                    model.advance(layer, inputs, states.setdefault(step, {}))
+
+
+def _stop(*_: Any) -> None:
+    raise Enough
+
+
+def _steps(chunk: Chunk, recorder: Recorder, device: torch.device) -> Iterator[dict[str, Tensor]]:
+    """Announces each batch and gives its inputs. Its sequences have one length: none is padded."""
+    sizes = list(zip(*chunk.lengths.values(), strict=True))
+    for size, equal in groupby(sorted(range(len(sizes)), key=sizes.__getitem__), sizes.__getitem__):
+        members = list(equal)
+        for run in runs([sum(size)] * len(members), _STEP_TOKENS[device.type]):
+            inputs = {}
+            for stream, sequences in chunk.streams.items():
+                ids_BT = torch.from_numpy(np.stack([sequences[i] for i in members[run]])).long()
+                ids_BT, (count, length) = ids_BT.to(device), ids_BT.shape
+                positions_T = torch.arange(length, device=device).repeat(count)
+                recorder.step(stream, ids_BT.flatten(), positions_T, [length] * count)
+                inputs[INPUT_NAMES[stream]] = ids_BT
+            yield inputs

@@ -29,10 +29,14 @@ class Plan:
     warnings: tuple[str, ...]
 
     def by_layer(self) -> dict[Layer, list[Step]]:
-        layers: dict[Layer, list[Step]] = {}
-        for step in self.steps:
-            layers.setdefault(step.site.layer, []).append(step)
-        return layers
+        return by_layer(self.steps)
+
+
+def by_layer(steps: Iterable[Step]) -> dict[Layer, list[Step]]:
+    layers: dict[Layer, list[Step]] = {}
+    for step in steps:
+        layers.setdefault(step.site.layer, []).append(step)
+    return layers
 
 
 def make_plan(
@@ -42,8 +46,12 @@ def make_plan(
     groups: Collection[str],
     kv_cache: bool,
     saved_taps: Collection[str] | None = None,
+    given_scales: Collection[str] = (),
 ) -> Plan:
-    """Apply the rules. `groups` are the kinds of tap to hook; `saved_taps` limits them further."""
+    """Apply the rules. `groups` are the kinds of tap to hook; `saved_taps` limits them further.
+
+    The sites in `given_scales` need no statistics.
+    """
     policy = _Policy(layout, rules, kv_cache)
     warnings = policy.check()
     unobserved = {}
@@ -63,6 +71,7 @@ def make_plan(
             continue
         choice = policy.choose(site)
         missing = [unobserved[tap] for tap in site.taps if tap in unobserved]
+        missing *= site.name not in given_scales
         if isinstance(choice, str) or missing:
             reason = choice if isinstance(choice, str) else f"no statistics: {missing[0]}"
             skipped.append(Unfit(site.name, site.applier, site.layer, reason))

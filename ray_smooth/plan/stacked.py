@@ -20,7 +20,7 @@ def whole_name(name: str) -> tuple[str, int | None]:
 def unstack(
     values: Mapping[str, Value], stacked: Collection[str], parts: Callable[[Value], Iterable[Value]]
 ) -> dict[str, Value]:
-    found = {}
+    found: dict[str, Value] = {}
     for name, value in values.items():
         if name in stacked:
             found |= {part_name(name, expert): part for expert, part in enumerate(parts(value))}

@@ -37,7 +37,7 @@ class Wiring:
         moe = next((block for block in blocks if isinstance(block, MoE)), None)
         self.tensors = tensors = LayerTensors(name, shapes, moe)
         ends = tuple(tensors.in_transformers(end) for block in blocks for end in _ends(block))
-        self.layer = Layer(name, stack.path, index, ends, moe and _bank(moe, tensors))
+        self.layer = Layer(name, stack.path, index, ends, _bank(moe, tensors) if moe else None)
         self.taps: dict[str, Tap] = {}
         self.sites: list[Site | Unfit] = []
         self.projections: dict[str, Projection] = {}

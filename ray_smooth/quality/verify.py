@@ -114,3 +114,9 @@ def verify_copies(source: Checkpoint, written: Checkpoint, names: Sequence[str])
         pairs = zip(blocks(source, name), blocks(written, name), strict=True)
         if not all(_same_bytes(*pair) for pair in pairs):
             raise GateError(f"The gate failed: {name} should be an exact copy, and is not.")
+
+
+def verify_written(written: Checkpoint, expected: Mapping[str, Tensor]) -> None:
+    for name, values in expected.items():
+        if not _same_bytes(written.read_bytes(name), values):
+            raise GateError(f"The gate failed: the exported {name} is not what was computed.")

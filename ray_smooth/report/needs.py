@@ -1,30 +1,56 @@
 """What a planned run will need."""
 
+import math
+from collections.abc import Collection
+
 from ray_smooth.job import Job
 from ray_smooth.plan import sizes
 from ray_smooth.report.progress import size
 from ray_smooth.stats.recorder import FIRST_ROWS
 
+_VECTOR_BYTES = 6 * 4 + 32  # of a channel, in the statistics and in the reducer's saved totals
+
 
 def needs(job: Job) -> str:
     plan, settings = job.plan, job.settings
     lines = ["The run will need:"]
-    disk = f"{size(job.size)} for the model"
     if job.corpus:
         engine, corpus = job.engine(), job.corpus
         weights = sizes.engine_memory(job.shapes, engine.dtype, engine.ranks)
         lines += [
             f"  calibration  {corpus.tokens:,} tokens in {corpus.sequences:,} sequences and "
             f"{len(corpus.chunks)} chunks, at {len(plan.taps):,} taps",
-            f"  engine       {engine.name} in {engine.dtype}: {settings.engine.replicas} x "
-            f"{engine.ranks} devices, each with about {size(weights)} of weights",
+            f"  engine       {engine.name} in {engine.dtype}: {engine.ranks} devices for each "
+            f"replica, each with about {size(weights)} of weights",
         ]
-        rows = min(settings.calibrate.rows + FIRST_ROWS, corpus.tokens)
-        sampled = sizes.rows_size(plan, rows, settings.calibrate.expert_rows, job.dtype)
-        disk += f", {size(sampled)} for sampled rows"
+    memory = {
+        "searcher": sizes.searcher_memory(plan, job.shapes),
+        "converter": sizes.converter_memory(plan, job.shapes),
+        "evaluator": job.held_out and sizes.evaluator_memory(job.layout.layers, job.shapes),
+    }
+    parts = ["stats", *["model"] * settings.write_model, *["quantized"] * settings.export]
     lines += [
-        f"  memory       {size(sizes.searcher_memory(plan, job.shapes))} for each searcher, "
-        f"{size(sizes.converter_memory(plan, job.shapes))} for each converter",
-        f"  disk         {disk}",
+        "  memory       "
+        + ", ".join(f"{size(n)} for each {who}" for who, n in memory.items() if n),
+        "  disk         "
+        + ", ".join(f"{size(n)} for {what}" for what, n in disk(job, parts).items()),
     ]
     return "\n".join(lines)
+
+
+def disk(job: Job, folders: Collection[str]) -> dict[str, int]:
+    """The bytes that these folders of the output will take."""
+    found, options = {}, job.settings.calibrate
+    if "stats" in folders and job.corpus:
+        rows = min(options.rows + FIRST_ROWS, job.corpus.tokens)
+        expert_rows = min(options.expert_rows, job.corpus.tokens)
+        found["sampled rows"] = sizes.rows_size(job.plan, rows, expert_rows, job.dtype)
+        found["statistics"] = _VECTOR_BYTES * sum(job.tap_widths.values())
+    if "model" in folders:
+        found["the model"] = job.size
+    if "quantized" in folders:
+        tensors = {projection.tensor for projection in job.selection.projections}
+        values = sum(math.prod(job.shapes[name]) for name in tensors)
+        every = sum(map(math.prod, job.shapes.values()))
+        found["the export"] = values + job.size * (every - values) // every
+    return found

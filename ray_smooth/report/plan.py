@@ -30,13 +30,15 @@ def plan_record(plan: Plan) -> dict[str, Any]:
 def plan_table(plan: Plan) -> str:
     applied = _rows((s.site, (s.applier_rule, str(_alpha(s)), s.alpha_rule)) for s in plan.steps)
     lines = [f"{len(plan.steps)} sites to smooth:"]
-    lines += _align([("site", "count", "layers", "chosen by", "alpha", "alpha set by"), *applied])
+    lines += align([("site", "count", "layers", "chosen by", "alpha", "alpha set by"), *applied])
     if plan.skipped:
         lines += ["", f"{len(plan.skipped)} skipped:"]
-        lines += _align(
-            [("site", "count", "layers", "reason"), *_rows((s, (s.reason,)) for s in plan.skipped)]
-        )
+        lines += align([("site", "count", "layers", "reason"), *skipped_rows(plan)])
     return "\n".join(lines)
+
+
+def skipped_rows(plan: Plan) -> list[tuple[str, ...]]:
+    return _rows((site, (site.reason,)) for site in plan.skipped)
 
 
 def _alpha(step: Step) -> float | str:
@@ -65,6 +67,6 @@ def _ranges(indices: Sequence[int]) -> str:
     return ",".join(parts)
 
 
-def _align(rows: Sequence[tuple[str, ...]]) -> list[str]:
+def align(rows: Sequence[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections.abc import Callable
 from typing import Self
 
 from tqdm import tqdm
@@ -13,24 +14,39 @@ _LOG_EVERY_SECONDS = 15.0
 
 
 class Progress:
-    def __init__(self, stage: str, total: int, unit: str) -> None:
-        self._stage, self._total, self._unit, self._done = stage, total, unit, 0
+    """`done` was done by an earlier run. `publish` gets what is done, and its rate."""
+
+    def __init__(
+        self, stage: str, total: int, unit: str, done: int, publish: Callable[[int, float], None]
+    ) -> None:
+        self._stage, self._total, self._unit, self._publish = stage, total, unit, publish
+        self._done = self._earlier = done
         self._start = self._logged = time.monotonic()
         self._bar = None
+        publish(done, 0.0)
         if sys.stderr.isatty():
             self._bar = tqdm(
-                desc=stage, total=total, unit=f" {unit}", unit_scale=total > 9999, leave=False
+                desc=stage,
+                total=total,
+                initial=done,
+                unit=f" {unit}",
+                unit_scale=total > 9999,
+                leave=False,
             )
+
+    def step(self, amount: int) -> Callable[[object], None]:
+        return lambda _: self.advance(amount)
 
     def advance(self, amount: int) -> None:
         self._done += amount
         now = time.monotonic()
+        rate = (self._done - self._earlier) / max(now - self._start, 1e-9)
+        self._publish(self._done, rate)
         if self._bar is not None:
             self._bar.update(amount)
-        elif now - self._logged >= _LOG_EVERY_SECONDS and 0 < self._done < self._total:
+        elif now - self._logged >= _LOG_EVERY_SECONDS and rate and self._done < self._total:
             self._logged = now
-            left = (now - self._start) * (self._total / self._done - 1)
-            share = 100 * self._done // self._total
+            left, share = (self._total - self._done) / rate, 100 * self._done // self._total
             log.info("%s: %d%% of %s, %s left", self._stage, share, self._size(), duration(left))
 
     def _size(self) -> str:
@@ -43,9 +59,11 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
         if error is None:
-            log.info(
-                "%s: %s in %s", self._stage, self._size(), duration(time.monotonic() - self._start)
+            taken = duration(time.monotonic() - self._start)
+            saved = (
+                f" ({100 * self._earlier // self._total}% saved earlier)" if self._earlier else ""
             )
+            log.info("%s: %s in %s%s", self._stage, self._size(), taken, saved)
 
 
 def duration(seconds: float) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ray_smooth.scales.channels import grouped, ungrouped
+from ray_smooth.scales.channels import absmax, grouped, ungrouped
 
 _LARGEST = {"int8": 127.5, "fp8": 448.0}
 
@@ -45,20 +45,30 @@ class Scheme:
 KV_CACHE = Quantizer("fp8", "tensor")
 
 
-def fake_quantize(x_RC: Tensor, quantizer: Quantizer, absmax: Tensor | None = None) -> Tensor:
-    """Quantize and restore matrices. `absmax`, one for each matrix, gives a static range."""
+def step_for(absmax: Tensor, quantizer: Quantizer) -> Tensor:
+    return (absmax / _LARGEST[quantizer.type]).clamp(min=torch.finfo(absmax.dtype).tiny)
+
+
+def quantize(
+    x_RC: Tensor, quantizer: Quantizer, top: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The levels, as floats in groups of columns, and the step of each row's groups."""
     x_RGc = grouped(x_RC, quantizer.columns)
-    if absmax is not None:
-        top_RG = absmax[..., None, None]
+    if top is not None:
+        top_RG = top[..., None, None]
     else:
-        top_RG = x_RGc.abs().amax(-1)
-        if quantizer.rows != 1:
+        top_RG = absmax(x_RGc, -1)
+        if quantizer.rows != 1 and x_RC.shape[-2]:
             blocks = grouped(top_RG.mT, quantizer.rows)
             top_RG = ungrouped(blocks.amax(-1, keepdim=True).expand_as(blocks), x_RC.shape[-2]).mT
-    step = (top_RG / _LARGEST[quantizer.type]).clamp(min=torch.finfo(x_RC.dtype).tiny)[..., None]
-    levels = x_RGc / step
+    step_RG = step_for(top_RG, quantizer)
+    levels_RGc = x_RGc / step_RG[..., None]
     if quantizer.type == "int8":
-        levels = levels.round_().clamp_(-128, 127)
-    else:
-        levels = levels.clamp_(-448, 448).to(torch.float8_e4m3fn).to(x_RC.dtype)
-    return ungrouped(levels.mul_(step), x_RC.shape[-1])
+        return levels_RGc.round_().clamp_(-128, 127), step_RG
+    return levels_RGc.clamp_(-448, 448).to(torch.float8_e4m3fn).to(x_RC.dtype), step_RG
+
+
+def fake_quantize(x_RC: Tensor, quantizer: Quantizer, top: Tensor | None = None) -> Tensor:
+    """Quantize and restore matrices. `top`, one for each matrix, gives a static range."""
+    levels_RGc, step_RG = quantize(x_RC, quantizer, top)
+    return ungrouped(levels_RGc.mul_(step_RG[..., None]), x_RC.shape[-1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ray_smooth.plan.policy import Plan, Step
+from ray_smooth.plan.policy import Step, by_layer
 from ray_smooth.plan.site import Tap
 from ray_smooth.plan.sizes import elements
 from ray_smooth.plan.stacked import Shapes
@@ -11,11 +11,11 @@ _SHARD_ELEMENTS = 1 << 28
 _SHARD_LAYERS = 4
 
 
-def shards(plan: Plan, shapes: Shapes) -> list[list[Step]]:
+def shards(every: Sequence[Step], shapes: Shapes) -> list[list[Step]]:
     """Runs of whole layers. The model alone decides them, so more searchers give the same bytes."""
     found: list[list[Step]] = []
     layers = size = 0
-    for steps in plan.by_layer().values():
+    for steps in by_layer(every).values():
         if not found or layers == _SHARD_LAYERS or size >= _SHARD_ELEMENTS:
             found.append([])
             layers = size = 0

@@ -1,7 +1,8 @@
 """The search's results, and their three files. See docs/formats.md."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save
 
+from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.errors import SmoothError
+from ray_smooth.plan.site import Site
 from ray_smooth.storage import FORMAT_VERSION, atomic, check_version, write_record
 
 SCALES, CANDIDATES, WINNERS = "scales.safetensors", "search.parquet", "search.json"
@@ -59,11 +62,16 @@ class Outcome:
         }
 
 
-def save_outcomes(folder: Path, outcomes: Sequence[Outcome], inputs: dict[str, Any]) -> None:
+def save_outcomes(
+    folder: Path,
+    outcomes: Sequence[Outcome],
+    inputs: dict[str, Any],
+    survey: Sequence[Outcome] = (),
+) -> None:
     (folder / WINNERS).unlink(missing_ok=True)
     with atomic(folder / SCALES) as temporary:
         scales = {outcome.site: outcome.scale for outcome in outcomes}
-        save_file(scales, temporary, {"format_version": str(FORMAT_VERSION)})
+        temporary.write_bytes(save(scales, {"format_version": str(FORMAT_VERSION)}))
     rows = [
         dict(
             zip(
@@ -78,15 +86,55 @@ def save_outcomes(folder: Path, outcomes: Sequence[Outcome], inputs: dict[str, A
     with atomic(folder / CANDIDATES) as temporary:
         pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), temporary)
     winners = {outcome.site: outcome.winner() for outcome in outcomes}
-    write_record(folder / WINNERS, {"inputs": inputs, "sites": winners})  # last: it marks the stage
+    curves = [{"site": o.site, "applier": o.applier, "losses": _by_alpha(o)} for o in survey]
+    # Last, since it marks the stage as done.
+    write_record(folder / WINNERS, {"inputs": inputs, "sites": winners, "survey": curves})
+
+
+def _by_alpha(outcome: Outcome) -> list[tuple[float | None, float]]:
+    tried = (c for c in outcome.candidates if c.name != LEVEL and math.isfinite(c.loss))
+    return [(candidate.parameter, candidate.loss) for candidate in tried]
+
+
+def load_candidates(folder: Path) -> dict[str, list[dict[str, Any]]]:
+    """Each site's rows of search.parquet."""
+    found: dict[str, list[dict[str, Any]]] = {}
+    with _reading(folder / CANDIDATES):
+        for row in pq.read_table(folder / CANDIDATES).to_pylist():
+            found.setdefault(row["site"], []).append(row)
+    return found
+
+
+def load_outcomes(folder: Path) -> list[Outcome]:
+    with _reading(folder / SCALES):
+        scales = load_file(folder / SCALES)
+    return [
+        Outcome(
+            site,
+            rows[0]["applier"],
+            scales[site],
+            tuple(Candidate(row["candidate"], row["parameter"], row["loss"]) for row in rows),
+            [row["chosen"] for row in rows].index(True),
+        )
+        for site, rows in load_candidates(folder).items()
+    ]
 
 
 def load_scales(path: Path, sites: Collection[str]) -> dict[str, torch.Tensor]:
+    with _reading(path), safe_open(path, "pt") as file:
+        check_version((file.metadata() or {}).get("format_version"), path)
+        return {site: file.get_tensor(site) for site in sites}
+
+
+def load_folds(path: Path, sites: Sequence[Site]) -> Folds:
+    return Folds(sites, load_scales(path, [site.name for site in sites]))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            check_version((file.metadata() or {}).get("format_version"), path)
-            return {site: file.get_tensor(site) for site in sites}
-    except (OSError, SafetensorError) as error:
+        yield
+    except (OSError, SafetensorError, pa.ArrowException) as error:
         raise SmoothError(
             f"{path} is damaged ({error}). Delete {WINNERS} to search again."
         ) from None

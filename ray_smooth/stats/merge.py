@@ -76,7 +76,7 @@ class _GroupTotals:
 
     def __init__(self, taps: Sequence[Tap], shards: int, width: int) -> None:
         self._taps = taps
-        self.arrays = {
+        self.arrays: dict[str, np.ndarray] = {
             "tops": np.zeros((shards, 3, len(taps), width), np.float32),
             "squares": np.zeros((shards, 2, len(taps), width)),
             "ema": np.zeros((shards, len(taps), width), np.float32),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from ray_smooth.errors import SmoothError
@@ -52,7 +52,7 @@ def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]
         if isinstance(sample, Packed):
             tensors[f"{name}/counts"] = sample.counts_KE
     with atomic(_path(folder, chunk, rank)) as temporary:
-        save_file(tensors, temporary, {"format_version": str(FORMAT_VERSION)})
+        temporary.write_bytes(save(tensors, {"format_version": str(FORMAT_VERSION)}))
 
 
 class RowReader:

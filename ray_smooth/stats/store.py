@@ -1,21 +1,34 @@
 """The stats/ folder: a manifest and one Parquet row for each tap. See docs/formats.md."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.table import Stats, TapStats
 from ray_smooth.storage import FORMAT_VERSION, atomic, read_record, write_record
 
 MANIFEST = "manifest.json"
 _CHANNELS = "channels.parquet"
+_MANIFEST_KEYS = {
+    "inputs": dict,
+    "weights": str,
+    "engine": str,
+    "tokens": int,
+    "taps": dict,
+    "ranks": int,
+    "row_chunks": list,
+    "expert_rows": bool,
+}
 _COUNTS = ("tokens", "sequences")
 _VECTORS = tuple(field.name for field in fields(TapStats) if field.name not in _COUNTS)
 
@@ -36,18 +49,9 @@ def stats_folder(path: Path) -> Path:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_record(folder / MANIFEST)
-    for key in (
-        "inputs",
-        "weights",
-        "engine",
-        "tokens",
-        "taps",
-        "ranks",
-        "row_chunks",
-        "expert_rows",
-    ):
-        if key not in manifest:
-            raise SmoothError(f"{folder / MANIFEST} is damaged: it lacks {key}.")
+    for key, kind in _MANIFEST_KEYS.items():
+        if not isinstance(manifest.get(key), kind):
+            raise SmoothError(f"{folder / MANIFEST} is damaged: it lacks a valid {key}.")
     return manifest
 
 
@@ -67,24 +71,56 @@ def save_stats(folder: Path, stats: Stats, manifest: dict[str, Any]) -> None:
     write_record(folder / MANIFEST, manifest)  # last, so that it marks the folder as whole
 
 
+def save_totals(path: Path, totals: Totals) -> None:
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, allow_pickle=False, **totals.state())
+
+
+def load_totals(path: Path, totals: Totals) -> None:
+    if path.exists():
+        try:
+            with np.load(path) as saved:
+                totals.restore(saved)
+        except (KeyError, ValueError, EOFError, BadZipFile) as error:
+            raise SmoothError(f"{path} is damaged ({error}). Delete it, and run again.") from None
+
+
+def read_column(folder: Path, name: str) -> dict[str, Any]:
+    """One column of every tap."""
+    with _reading(folder) as file:
+        table = file.read(["tap", name])
+        values = table[name].to_pylist() if name in _COUNTS else map(_vector, table[name])
+        return dict(zip(table["tap"].to_pylist(), values, strict=True))
+
+
 def read_channels(folder: Path, taps: Collection[str] | None = None) -> Stats:
     """All taps, or only the row groups that hold the named ones."""
-    path = folder / _CHANNELS
     found = {}
+    with _reading(folder) as file:
+        for group in range(file.num_row_groups):
+            names = file.read_row_group(group, ["tap"])["tap"].to_pylist()
+            rows = [row for row, name in enumerate(names) if taps is None or name in taps]
+            table = file.read_row_group(group) if rows else None
+            for row in rows:
+                found[names[row]] = _tap_stats(table, row)
+    return Stats(found)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[Any]:
+    path = folder / _CHANNELS
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            for group in range(file.num_row_groups):
-                names = file.read_row_group(group, ["tap"])["tap"].to_pylist()
-                rows = [row for row, name in enumerate(names) if taps is None or name in taps]
-                table = file.read_row_group(group) if rows else None
-                for row in rows:
-                    found[names[row]] = _tap_stats(table, row)
-    except (OSError, KeyError, pa.ArrowException) as error:
+            yield file
+    except (OSError, LookupError, ValueError, TypeError, pa.ArrowException) as error:
         raise SmoothError(f"{path} is damaged ({error}). Calibrate again.") from None
-    return Stats(found)
+
+
+def _vector(cell: Any) -> np.ndarray:
+    return np.array(cell.values, np.float32, ndmin=1)
 
 
 def _tap_stats(table: pa.Table, row: int) -> TapStats:
     values: dict[str, Any] = {name: table[name][row].as_py() for name in _COUNTS}
-    values |= {name: np.array(table[name][row].values) for name in _VECTORS}
+    values |= {name: _vector(table[name][row]) for name in _VECTORS}
     return TapStats(**values)

@@ -1,0 +1,48 @@
+# HY3 on two nodes of 8 GPUs, under KubeRay. Set the image, which needs ray-smooth[vllm], and the
+# claim, which must be ReadWriteMany.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: ray-smooth-hy3
+spec:
+  entrypoint: >-
+    python -m ray_smooth +experiment=hy3 cluster.device=cuda
+    model=/mnt/shared/hy3 output_dir=/mnt/shared/out data.path=/mnt/shared/chats.jsonl
+  backoffLimit: 2 # a new cluster goes on from the work that is saved
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 600
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0" # the head runs only the driver
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: &image ray-smooth:latest
+              resources:
+                limits: {cpu: "8", memory: 32Gi}
+              volumeMounts: &mounts
+                - {name: shared, mountPath: /mnt/shared}
+                - {name: shm, mountPath: /dev/shm}
+          volumes: &volumes
+            - name: shared
+              persistentVolumeClaim: {claimName: ray-smooth-shared}
+            - name: shm
+              emptyDir: {medium: Memory}
+    workerGroupSpecs:
+      - groupName: gpus
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray-worker
+                image: *image
+                resources:
+                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
+                volumeMounts: *mounts
+            volumes: *volumes

@@ -1,0 +1,21 @@
+# For a cluster that has only Ray. Where the image has these packages, leave this file out.
+pip:
+  - compressed-tensors>=0.17
+  - filelock>=3.12
+  - huggingface-hub>=1.0
+  - hydra-core>=1.3.2,<1.4
+  - jinja2>=3.1
+  - matplotlib>=3.8
+  - numpy>=1.26
+  - packaging>=23
+  - psutil>=5.9
+  - pyarrow>=15
+  - pydantic>=2.7,<3
+  - pyyaml>=6
+  - safetensors>=0.6
+  - torch>=2.11
+  - tqdm>=4.66
+  - transformers>=5.17,<6
+  - vllm>=0.32,<0.36
+config:
+  setup_timeout_seconds: 1800

@@ -1,0 +1,58 @@
+"""Waits for actors' calls, and sorts their failures into those worth a retry and the rest."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from ray_smooth.errors import SmoothError
+
+_POLL_SECONDS = 0.25
+
+
+class Lost(Exception):
+    """An actor died or hung. New actors may do the same work."""
+
+
+class ReducerLost(Exception):
+    """The collectors are well, and need a new reducer."""
+
+
+def results(
+    calls: Sequence[Any], timeout: float, check: Callable[[], None] = lambda: None
+) -> list[Any]:
+    """The first call to fail ends the wait, since its peers may wait for it for ever."""
+    deadline, pending = time.monotonic() + timeout, list(calls)
+    found: dict[Any, Any] = {}
+    while pending:
+        check()
+        if time.monotonic() > deadline:
+            raise Lost(f"no answer within cluster.timeout_seconds={timeout:g}")
+        ready, pending = ray.wait(pending, timeout=_POLL_SECONDS)
+        found |= {call: _result(call, has_peers=len(calls) > 1) for call in ready}
+    return [found[call] for call in calls]
+
+
+def _result(call: Any, has_peers: bool) -> Any:
+    try:
+        return ray.get(call)
+    except RayTaskError as error:
+        cause = error.cause
+        if isinstance(cause, SmoothError | OSError | ReducerLost):
+            raise cause from None
+        if type(cause).__name__ in ("OutOfMemoryError", "MemoryError"):
+            raise SmoothError(
+                f"An actor ran out of memory: {cause}\nLower data.length or calibrate.rows, "
+                "or spread the model with engine=vllm and engine.tensor_parallel_size."
+            ) from None
+        if has_peers and isinstance(cause, RuntimeError):  # how a rank learns of a dead peer
+            raise Lost(_first_line(cause)) from error
+        raise
+    except RayError as error:
+        raise Lost(_first_line(error)) from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(".")

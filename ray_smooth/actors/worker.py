@@ -1,0 +1,25 @@
+"""The worker actor. One pool searches, converts, verifies and evaluates, and imports torch once."""
+
+from typing import Any
+
+import ray
+
+
+@ray.remote
+class Worker:
+    def __init__(self, label: str, threads: int, device: str) -> None:
+        import torch
+
+        torch.set_num_threads(threads)
+        self._label, self._device = label, torch.device(device)
+        self._held: tuple[Any, Any] = (None, None)
+
+    def __repr__(self) -> str:
+        return self._label
+
+    def call(self, stage: list[Any], method: str, *args: Any) -> Any:
+        """`stage` holds a reference to the stage's object, which is fetched only once."""
+        if self._held[0] != stage[0]:
+            self._held = (None, None)  # frees the last one first
+            self._held = stage[0], ray.get(stage[0])
+        return getattr(self._held[1], method)(*args, self._device)

@@ -1,0 +1,78 @@
+"""Finds the files behind a path, a folder or a glob, and the format of each."""
+
+import glob
+import json
+import re
+from pathlib import Path
+from typing import Literal
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.text import COMPRESSED, open_text
+
+Format = Literal["json", "csv", "parquet", "text"]
+
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_UNREAD = (".zip", ".tar", ".tgz", ".7z", ".arrow", ".xlsx", ".xls", ".pdf", ".docx")
+# What a data set's folder holds beside its data.
+_METADATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\..*)?", re.IGNORECASE)
+
+
+def dataset_name(given: str) -> str | None:
+    """The Hugging Face dataset that `given` names, if it names no files."""
+    if given.startswith("hf:"):
+        return given.removeprefix("hf:").removeprefix("//datasets/")
+    path = Path(given).expanduser()
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return str(path)
+    like_a_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", given) and not path.parent.exists()
+    like_a_file = _suffix(path) in (*_FORMATS, *_UNREAD, ".txt")
+    return given if like_a_name and not like_a_file else None
+
+
+def find_files(key: str, given: str) -> tuple[dict[Path, Format], list[str]]:
+    """The files in the order of their names, and notes on those left out."""
+    path = Path(given).expanduser()
+    if path.is_file():
+        return {path: _format(path)}, []
+    if path.exists() and not path.is_dir():
+        raise SmoothError(f"{key}={given} is read more than once, so it must be a regular file.")
+    pattern = f"{glob.escape(str(path))}/**/*" if path.is_dir() else str(path)
+    found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    found = [file for file in found if not file.is_dir()]
+    if not found:
+        raise SmoothError(f"{key}={given}: there is no such file, or the folder is empty.")
+    files = {file: _format(file) for file in found if not _METADATA.fullmatch(file.name)}
+    if not files:
+        raise SmoothError(f"{key}={given} holds only {found[0].name} and its like, and no data.")
+    texts = [file for file, kind in files.items() if kind == "text"]
+    if 0 < len(texts) < len(files):
+        records = next(file for file in files if file not in texts)
+        raise SmoothError(
+            f"{key}={given} mixes plain text, such as {texts[0]}, with records, such as {records}. "
+            "Name one kind with a glob."
+        )
+    names = [file.name for file in found if file not in files]
+    return files, [f"Left out of {given}: {', '.join(names)}."] if names else []
+
+
+def _suffix(path: Path) -> str:
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
+
+
+def _format(path: Path) -> Format:
+    """By its name, or else by its start."""
+    if _suffix(path) in _UNREAD:
+        raise SmoothError(f"{path}: unpack it, or save it as JSON Lines, Parquet, CSV or text.")
+    if _suffix(path) in _FORMATS:
+        return _FORMATS[_suffix(path)]
+    with open_text(path) as file:
+        first = file.read(1 << 20).lstrip().partition("\n")[0]
+    try:
+        return "json" if isinstance(json.loads(first), dict) else "text"
+    except (ValueError, RecursionError):
+        return "json" if re.match(r'\[?\s*\{\s*"', first) else "text"

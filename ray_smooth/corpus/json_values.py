@@ -1,0 +1,125 @@
+"""Streams the records of JSON Lines, or of a JSON array, each with its line."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.text import open_text
+
+RECORD_CHARACTERS = 1 << 26
+NESTING = 64
+
+_BLOCK = 1 << 20
+_NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")  # joined files have a byte-order mark each
+
+
+class _Repeated(ValueError):
+    pass
+
+
+def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise _Repeated(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_once)
+
+
+def json_values(path: Path) -> Iterator[tuple[str, Any]]:
+    with open_text(path) as file:
+        stream = _Stream(path, file)
+        while first := stream.peek():
+            if first == "[" and not stream.holds_numbers():
+                yield from stream.elements()
+            else:
+                yield stream.value()
+
+
+class _Stream:
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self._path, self._file = path, file
+        self._text, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._more():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def holds_numbers(self) -> bool:
+        """Whether the list that starts here is one record of token ids."""
+        if len(self._text) - self._at < 4096:
+            self._more()
+        return bool(re.match(r"\[\s*\d", self._text[self._at : self._at + 4096]))
+
+    def elements(self) -> Iterator[tuple[str, Any]]:
+        self._move(self._at + 1)
+        while (mark := self.peek()) != "]":
+            if not mark:
+                raise SmoothError(f"{self._where()}: the file ends before its list does.")
+            yield self.value()
+            if (mark := self.peek()) == ",":
+                self._move(self._at + 1)
+            elif mark not in ("]", ""):
+                raise SmoothError(f"{self._where()} is not JSON (a comma or ] must come here).")
+        self._move(self._at + 1)
+
+    def value(self) -> tuple[str, Any]:
+        where = self._where()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if cut and len(self._text) - self._at > RECORD_CHARACTERS:
+                    raise too_long(where) from None
+                if not (cut and self._more()):
+                    lines = self._text.count("\n", self._at, error.pos)
+                    at = f", on line {self._line + lines}" if lines else ""
+                    raise SmoothError(f"{where} is not JSON ({error.msg}{at}).") from None
+            except _Repeated as error:
+                raise SmoothError(f'{where} has the key "{error}" twice. Keep one.') from None
+            except RecursionError:
+                raise too_deep(where) from None
+            except ValueError as error:
+                raise SmoothError(f"{where} is not JSON ({error}).") from None
+            else:
+                if end - self._at > RECORD_CHARACTERS:
+                    raise too_long(where)
+                self._move(end)
+                return where, value
+
+    def _more(self) -> bool:
+        """It doubles what is held, so that a long record is parsed only a few times."""
+        rest = self._text[self._at :]
+        block = self._file.read(max(_BLOCK, min(len(rest), RECORD_CHARACTERS + 32 - len(rest))))
+        if block:
+            self._text, self._at = rest + block, 0
+        return bool(block)
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _where(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+
+def too_long(where: str) -> SmoothError:
+    return SmoothError(
+        f"{where} starts a record of more than {RECORD_CHARACTERS:,} characters, which is the "
+        "limit. Write one record on each line, or a list of them at the top of the file."
+    )
+
+
+def too_deep(where: str) -> SmoothError:
+    return SmoothError(f"{where} nests more than {NESTING} levels deep, which is the limit.")

@@ -1,0 +1,109 @@
+"""Runs a model of any size through its own forward pass, holding one layer at a time."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ray_smooth.checkpoint.build import build_layer, one_layer, some_layers
+from ray_smooth.checkpoint.reader import FLOATS, Checkpoint
+from ray_smooth.engines.hooks import Enough, Modules
+from ray_smooth.errors import SmoothError
+from ray_smooth.hf import attention_kernel, load_config, model_class, quiet
+from ray_smooth.plan.families import language_config
+from ray_smooth.plan.site import Layer
+from ray_smooth.wrapping import replaced
+
+State = dict[str, Any]  # the latest output of each stack, for one batch
+
+
+class Streamed:
+    """The layers are empty shells. One that has run gives its saved output in place of running."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        layers: Sequence[Layer],
+        base: str,
+        auto: str,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._checkpoint, self._dtype, self._device = checkpoint, dtype, device
+        self._config = config = load_config(checkpoint.folder, checkpoint.trusted)
+        kind, kernel = model_class(config, auto), attention_kernel(config)
+        with quiet(), torch.device("meta"):
+            self._model = kind._from_config(config, dtype=dtype, attn_implementation=kernel).eval()
+        self.modules = Modules(self._model, layers[0].stack, base)
+        self._layers = {layer: self.modules.get(layer, "") for layer in layers}
+        _transplant(self._ends(kind, layers), self._model, device)
+
+    def _ends(self, kind: Any, layers: Sequence[Layer]) -> nn.Module:
+        """The model without its layers."""
+        bare = some_layers(language_config(self._config), range(0))
+        if language_config(self._config) is not self._config:
+            bare, inner = copy.deepcopy(self._config), bare
+            bare.text_config = inner
+        stacks = "|".join({re.escape(layer.name.rpartition(".")[0]) for layer in layers})
+        state = {
+            name: self._checkpoint.read(name)
+            for name, entry in self._checkpoint.entries.items()
+            if entry.dtype in FLOATS and not re.match(rf"({stacks})\.\d+\.", name)
+        }
+        with quiet():
+            model, report = kind.from_pretrained(
+                None, config=bare, state_dict=state, dtype=self._dtype, output_loading_info=True
+            )
+        require_whole(report)
+        return model
+
+    @contextmanager
+    def loaded(self, layer: Layer, read: Callable[[str], Tensor]) -> Iterator[None]:
+        config = one_layer(language_config(self._config), layer.index)
+        tensors = {name: read(name) for name in self._checkpoint.layer(layer.name)}
+        built = build_layer(config, layer, tensors, (), self._dtype)
+        _transplant(built.get_submodule(f"{layer.stack}.0"), self._layers[layer], self._device)
+        del built, tensors
+        try:
+            yield
+        finally:
+            self._layers[layer].to("meta")
+
+    def advance(self, layer: Layer, inputs: Mapping[str, Tensor], state: State) -> None:
+        """Take one batch through the loaded layer."""
+
+        def keep(_: nn.Module, args: Any, output: Any) -> None:
+            state[layer.stack] = output
+            raise Enough
+
+        with self._layers[layer].register_forward_hook(keep), suppress(Enough):
+            self.finish(inputs, state, but=layer)
+
+    def finish(self, inputs: Mapping[str, Tensor], state: State, but: Layer | None = None) -> Any:
+        """The model's output, once every layer has run."""
+        with ExitStack() as stubs:
+            for layer, module in self._layers.items():
+                if layer != but:
+                    stub = lambda *_, stack=layer.stack, **__: state[stack]  # noqa: E731
+                    stubs.enter_context(replaced(module, "forward", stub))
+            return self._model(**inputs, use_cache=False)
+
+
+def require_whole(report: Mapping[str, Any]) -> None:
+    """transformers fills missing tensors with random values."""
+    if missing := sorted(report["missing_keys"]):
+        raise SmoothError(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}.")
+
+
+def _transplant(built: nn.Module, shell: nn.Module, device: torch.device) -> None:
+    built.requires_grad_(False).to(device)
+    for name, tensor in chain(
+        built.named_parameters(remove_duplicate=False), built.named_buffers(remove_duplicate=False)
+    ):
+        owner, _, attribute = name.rpartition(".")
+        setattr(shell.get_submodule(owner), attribute, tensor)

@@ -1,0 +1,1 @@
+"""The quantized model: what is quantized, and its files in the compressed-tensors format."""

@@ -1,0 +1,71 @@
+"""Rounds a layer's activations as a quantized server would."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ray_smooth.engines.experts import run_experts
+from ray_smooth.engines.hooks import Find, at_logits
+from ray_smooth.export.selection import Selection
+from ray_smooth.plan.site import Layer, Projection, Span
+from ray_smooth.scales.channels import view_span
+from ray_smooth.scales.quantizers import KV_CACHE, Quantizer, fake_quantize
+from ray_smooth.wrapping import replaced
+
+
+class Rounding:
+    def __init__(self, selection: Selection, ranges: Mapping[str, float]) -> None:
+        self._selection, self._ranges = selection, ranges
+        self._projections: dict[Layer, list[Projection]] = {}
+        for projection in selection.projections:
+            self._projections.setdefault(projection.layer, []).append(projection)
+
+    def attach(self, find: Find, layer: Layer) -> ExitStack:
+        projections = self._projections.get(layer, [])
+        with ExitStack() as hooks:
+            for projection in projections:
+                if projection.expert is None:
+                    hook = partial(self._on_input, projection.tap)
+                    module = find(layer, projection.address)
+                    hooks.enter_context(module.register_forward_pre_hook(hook))
+            if layer.bank and (routed := [p for p in projections if p.expert is not None]):
+                module = find(layer, layer.bank.module)
+                forward = partial(self._run_experts, module, routed)
+                hooks.enter_context(replaced(module, "forward", forward))
+            for tap in (tap for tap in self._selection.caches if tap.layer == layer):
+                module = find(layer, tap.address.module)
+                if tap.address.point == "output":
+                    keep = partial(self._on_output, tap.name, tap.address.span)
+                    hooks.enter_context(module.register_forward_hook(keep))
+                else:
+                    hooks.enter_context(at_logits(module, partial(self._on_keys, tap.name)))
+            return hooks.pop_all()
+
+    def _round(self, tap: str, x: Tensor, quantizer: Quantizer | None = None) -> Tensor:
+        top = x.new_tensor(self._ranges[tap]) if tap in self._ranges else None
+        quantizer = quantizer or self._selection.scheme.activations
+        return fake_quantize(x.reshape(-1, x.shape[-1]), quantizer, top).reshape(x.shape)
+
+    def _on_input(self, tap: str, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return self._round(tap, args[0]), *args[1:]
+
+    def _on_output(self, tap: str, span: Span | None, _: Any, args: Any, output: Tensor) -> None:
+        cached = view_span(output, -1, span) if span else output
+        cached.copy_(self._round(tap, cached, KV_CACHE))
+
+    def _on_keys(self, tap: str, q_BHTD: Tensor, k_BHTD: Tensor) -> Tensor:
+        return self._round(tap, k_BHTD, KV_CACHE)
+
+    def _run_experts(
+        self, module: Any, projections: Sequence[Projection], x_TH: Tensor, *routing: Tensor
+    ) -> Tensor:
+        gate, down = projections[0], projections[-1]
+        return run_experts(
+            module,
+            lambda routed: self._round(down.tap, routed.hidden_SC),
+            self._round(gate.tap, x_TH),
+            *routing,
+        )

@@ -1,0 +1,76 @@
+"""A run's summary in sentences, for the terminal and the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray_smooth.scales.limits import TRUSTED_TOKENS
+
+_NOISE = 1.1  # KL figures within this factor count as equal
+_LOW_COVERAGE = 0.9
+
+
+def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Labelled lines. The evaluation's comes last."""
+    lines, paths = [], summary["paths"]
+    if calibration := summary.get("calibration"):
+        how = "reused" if calibration["reused"] else f"by {calibration['engine']}"
+        tokens = f"{calibration['tokens']:,} tokens" if calibration["tokens"] else "imported"
+        lines.append(("Statistics", f"{tokens}, {how}, in {paths['stats']}"))
+    if experts := summary.get("experts"):
+        lines += _coverage(experts)
+    if sites := summary.get("sites"):
+        lines += _sites(sites, paths["scales"])
+    if gate := summary.get("gate"):
+        worst = f"{gate['worst_error']:.1e} (limit {gate['tolerance']:.0e})"
+        lines.append(("Gate", f"{gate['layers']} layers passed, with a worst error of {worst}"))
+    if left_out := summary.get("left_out"):
+        lines.append(("Left out", f"other weight files: {', '.join(left_out)}"))
+    lines += [(key.title(), paths[key]) for key in ("report", "quantized", "model") if key in paths]
+    if summary["settings"]["stage"] in ("calibrate", "search"):
+        lines.append(("Next", "run again without stage= to go on from here."))
+    if quality := summary.get("quality"):
+        lines.append(("Quality", verdict(quality, summary["settings"]["quant"])))
+    return lines
+
+
+def verdict(quality: Mapping[str, Any], quant: Mapping[str, Any]) -> str:
+    before, after = quality["quantized"]["kl"], quality["smoothed"]["kl"]
+    kinds = dict.fromkeys(quant[side]["type"] for side in ("weights", "activations"))
+    change = f"the KL divergence of {'/'.join(kinds)} from {before:.3g} to {after:.3g}"
+    if before > _NOISE * after:
+        text = f"smoothing cut {change} ({before / max(after, 1e-12):.1f}x lower)"
+    elif after > _NOISE * before:
+        text = f"smoothing made the model WORSE, and raised {change}"
+    else:
+        dynamic_fp8 = "int8" not in kinds and quant["activations"]["granularity"] != "tensor"
+        usual = ", as is usual for dynamic FP8" if dynamic_fp8 else ""
+        text = f"smoothing gained nothing{usual}: it moved {change}"
+    return f"{text}, on {quality['tokens']:,} held-out tokens."
+
+
+def _coverage(experts: Mapping[str, int]) -> list[tuple[str, str]]:
+    total, unreached = experts["total"], experts["total"] - experts["reached"]
+    text = (
+        f"{experts['reached']:,} of {total:,} saw tokens, and {experts['trusted']:,} saw "
+        f"{TRUSTED_TOKENS} or more (the median saw {experts['median_tokens']:,})"
+    )
+    if experts["trusted"] >= _LOW_COVERAGE * total:
+        return [("Experts", text)]
+    warning = (
+        f"expert coverage is low: {unreached:,} experts are left as they are, and "
+        f"{experts['reached'] - experts['trusted']:,} are smoothed only in part. Calibrate on more "
+        "text, or on more kinds of it."
+    )
+    return [("Experts", text), ("Warning", warning)]
+
+
+def _sites(sites: Mapping[str, int], path: str) -> list[tuple[str, str]]:
+    text = f"{sites['smoothed']:,} sites smoothed, {sites['unchanged']:,} best left as they are"
+    lines = [("Scales", f"{text}, {sites['skipped']:,} skipped, in {path}")]
+    if sites["worse"]:
+        lines.append(
+            ("Warning", f"the fixed alpha makes {sites['worse']:,} sites worse than no smoothing.")
+        )
+    if not sites["smoothed"]:
+        lines.append(("Warning", "no site gains from smoothing, so the weights stay as they are."))
+    return lines

@@ -1,0 +1,123 @@
+"""Gathers what report.html shows, from the files of a run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+import torch
+
+from ray_smooth.plan.site import Site
+from ray_smooth.report import plots
+from ray_smooth.report.account import account
+from ray_smooth.report.html import write_page
+from ray_smooth.report.plan import skipped_rows
+from ray_smooth.search.results import load_candidates, load_folds
+from ray_smooth.stats.store import read_column
+from ray_smooth.storage import read_record
+from ray_smooth.todo import Todo
+
+Winners = Mapping[str, Mapping[str, Any]]
+
+_PANELS, _WORST, _SKIPPED = 4, 15, 200
+
+
+def write_report(
+    todo: Todo, summary: Mapping[str, Any], gate: Mapping[str, Mapping[str, float]]
+) -> None:
+    job, search = todo.job, read_record(todo.output.winners)
+    winners: Winners = search["sites"]
+    measured = [
+        s for s in job.sites if winners[s.name]["loss"] and winners[s.name]["unsmoothed_loss"]
+    ]
+    worst = sorted(measured, key=lambda site: -winners[site.name]["loss"])[:_WORST]
+    places = {layer.name: place for place, layer in enumerate(job.layout.layers)}
+    seconds = {name: s["seconds"] for name, s in summary["stages"].items() if not s["reused"]}
+    gate_errors = [places[name] for name in gate], [max(e.values()) for e in gate.values()]
+    skipped = skipped_rows(job.plan)
+    write_page(
+        todo.output.report,
+        "report.html",
+        summary=summary,
+        lines=[line for line in account(summary) if line[0] != "Report"],
+        channels=_channels(todo) if todo.has_stats() else None,
+        errors=_errors(measured, winners, places) if measured else None,
+        alphas=_alphas(todo, measured, winners, search["survey"]),
+        coverage=_coverage(todo) if "experts" in summary else None,
+        worst=[{"site": site.name, **winners[site.name]} for site in worst],
+        skipped=skipped[:_SKIPPED],
+        more_skipped=max(len(skipped) - _SKIPPED, 0),
+        gate=plots.gate(gate_errors, summary["gate"]["tolerance"]) if gate else None,
+        times=plots.bars(seconds, "seconds") if seconds else None,
+    )
+
+
+def _kind(site: Site) -> str:
+    return site.applier if site.expert is None else f"{site.applier} (experts)"
+
+
+def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
+def _channels(todo: Todo) -> Any:
+    """The site of each kind whose largest channel stands furthest above its median one."""
+    absmax = read_column(todo.stats, "absmax")
+
+    def spread(site: Site) -> float:
+        live = (values := absmax.get(site.taps[-1], np.zeros(1)))[values > 0]
+        return float(live.max() / np.median(live)) if live.size else 0.0
+
+    kinds = _grouped((_kind(site), site) for site in todo.job.sites)
+    chosen = sorted((max(sites, key=spread) for sites in kinds.values()), key=spread, reverse=True)
+    sides = {}
+    for site in filter(spread, chosen[:_PANELS]):
+        tap = site.taps[-1]
+        folds = load_folds(todo.output.scales, [s for s in todo.job.sites if tap in s.divides])
+        sides[site.name] = absmax[tap], folds.shrink(tap, torch.from_numpy(absmax[tap])).numpy()
+    return plots.channels(sides) if sides else None
+
+
+def _errors(sites: Sequence[Site], winners: Winners, places: Mapping[str, int]) -> Any:
+    curves = {}
+    for kind, some in _grouped((_kind(site), site) for site in sites).items():
+        layers = _grouped((places[site.layer.name], winners[site.name]) for site in some)
+        before, after = (
+            (list(layers), [fmean(winner[loss] for winner in own) for own in layers.values()])
+            for loss in ("unsmoothed_loss", "loss")
+        )
+        curves[kind] = before, after
+    return plots.errors(curves)
+
+
+def _alphas(
+    todo: Todo, sites: Sequence[Site], winners: Winners, survey: Sequence[Mapping[str, Any]]
+) -> Any:
+    """Each applier's median curve: over the sites that tried a grid, or else of its survey."""
+    measured = {site.name: site for site in sites}
+    losses = {
+        name: [
+            (row["parameter"], row["loss"]) for row in rows if row["candidate"] in ("none", "alpha")
+        ]
+        for name, rows in load_candidates(todo.output.root).items()
+    }
+    losses |= {entry["site"]: entry["losses"] for entry in survey}
+    on_grid = [n for n, pairs in losses.items() if n in measured and len(pairs) > 2 and pairs[0][1]]
+    curves, chosen = {}, {}
+    for kind, names in _grouped((_kind(measured[name]), name) for name in on_grid).items():
+        points = _grouped((a, loss / losses[n][0][1]) for n in names for a, loss in losses[n][1:])
+        curves[kind] = sorted(points), [median(points[alpha]) for alpha in sorted(points)]
+        chosen[kind] = median(winners[n]["loss"] / winners[n]["unsmoothed_loss"] for n in names)
+    return plots.alphas(curves, chosen) if curves else None
+
+
+def _coverage(todo: Todo) -> Any:
+    tokens = read_column(todo.stats, "tokens")
+    layers = _grouped((tap.layer, tap) for tap in todo.job.plan.taps if tap.expert is not None)
+    tokens_LE = np.full((len(layers), max(layer.bank.count for layer in layers)), np.nan)
+    for row, taps in enumerate(layers.values()):
+        tokens_LE[row, [tap.expert for tap in taps]] = [tokens[tap.name] for tap in taps]
+    return plots.coverage(tokens_LE, [layer.index for layer in layers])

@@ -1,0 +1,73 @@
+"""The comparison of a sweep's runs: sweep.json, sweep.html and a table for the terminal."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray_smooth.report.plan import align
+from ray_smooth.storage import write_record
+
+Run = dict[str, Any]
+
+
+def finished(name: str, overrides: Sequence[str], summary: Mapping[str, Any]) -> Run:
+    quality = summary.get("quality", {})
+    return {
+        "folder": name,
+        "overrides": overrides,
+        **quality.get("smoothed", {}),
+        "unsmoothed_kl": quality.get("quantized", {}).get("kl"),
+        "mean_loss": summary.get("sites", {}).get("mean_loss"),
+        "calibrated": not summary.get("calibration", {}).get("reused", True),
+        "seconds": round(sum(stage["seconds"] for stage in summary.get("stages", {}).values()), 2),
+    }
+
+
+def failed(name: str, overrides: Sequence[str], error: str) -> Run:
+    return {"folder": name, "overrides": overrides, "error": error}
+
+
+def ranked(runs: Sequence[Run]) -> tuple[str | None, list[Run]]:
+    """By KL divergence if every finished run has one, or else by the search's mean loss."""
+    done = [run for run in runs if "error" not in run]
+    measures = [m for m in ("kl", "mean_loss") if done and all(r.get(m) is not None for r in done)]
+    if measures:
+        done.sort(key=lambda run: run[measures[0]])
+    return next(iter(measures), None), done + [run for run in runs if "error" in run]
+
+
+def save_record(root: Path, runs: Sequence[Run]) -> None:
+    measure, runs = ranked(runs)
+    write_record(root / "sweep.json", {"ranked_by": measure, "runs": runs})
+
+
+def save_page(root: Path, runs: Sequence[Run]) -> str:
+    """Returns the table."""
+    from ray_smooth.report import plots
+    from ray_smooth.report.html import write_page
+
+    measure, runs = ranked(runs)
+    label = {"kl": "KL divergence", "mean_loss": "mean loss of the search", None: ""}[measure]
+    header = "run", "KL", "unsmoothed KL", "perplexity", "top-1", "mean loss", "seconds"
+    keys = "kl", "unsmoothed_kl", "perplexity", "top1", "mean_loss", "seconds"
+    names = [" ".join(run["overrides"]) or run["folder"] for run in runs]
+    rows = [
+        (name, *("-" if run.get(key) is None else f"{run[key]:.4g}" for key in keys))
+        for name, run in zip(names, runs, strict=True)
+        if "error" not in run
+    ]
+    failures = [
+        (name, run["error"]) for name, run in zip(names, runs, strict=True) if "error" in run
+    ]
+    plot = None
+    if measure:
+        baselines = {run["unsmoothed_kl"] for run in runs[: len(rows)]}
+        values = {name: run[measure] for name, run in zip(names[: len(rows)], runs, strict=False)}
+        plot = plots.bars(values, label, baselines.pop() if len(baselines) == 1 else None)
+    path = root / "sweep.html"
+    write_page(
+        path, "sweep.html", label=label, plot=plot, header=header, rows=rows, failures=failures
+    )
+    lines = [f"Runs by {label}, best first:" if measure else "Runs:", *align([header, *rows])]
+    lines += [f"  FAILED {name}: {error.partition(chr(10))[0]}" for name, error in failures]
+    return "\n".join([*lines, f"Comparison: {path}"])
