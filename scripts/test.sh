@@ -16,6 +16,10 @@ if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
   "$venv/bin/pip" uninstall --quiet --yes torchvision torchaudio torchcodec
   echo "$wanted" >"$venv/installed"
 fi
+if ! command -v chromium >/dev/null; then # one test opens the report in it
+  root=$([ "$(id -u)" = 0 ] || echo sudo)
+  $root apt-get update -qq && $root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null
+fi
 if [[ " $* " == *" -m matrix "* ]]; then
   # vLLM's multimodal models import torchvision. Text needs none of its compiled operators, and
   # without the file that registers them the rest loads beside a CPU build of torch.

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,8 +25,8 @@ def guarded(**more):
         assert not attempts, f"Traffic was aimed off the machine:\n{attempts}"
 
 
-def run(*arguments, command=COMMAND, cwd=ROOT):
-    with guarded() as environment:
+def run(*arguments, command=COMMAND, cwd=ROOT, **variables):
+    with guarded(**variables) as environment:
         line = [*command, *map(str, arguments)]
         return subprocess.run(
             line, env=environment, cwd=cwd, capture_output=True, text=True, timeout=900
@@ -34,5 +35,31 @@ def run(*arguments, command=COMMAND, cwd=ROOT):
 
 def succeed(*arguments, **options):
     done = run(*arguments, **options)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def results(folder):
+    """The bytes of all that a run makes, apart from its account of itself."""
+    ours = ("model", "quantized", "stats", "scales.safetensors", "search.parquet")
+    found = {path: data for path, data in contents(folder).items() if path.parts[0] in ours}
+    assert Path("scales.safetensors") in found
+    return found
+
+
+def assert_same_results(folder, expected):
+    found, wanted = results(folder), results(expected)
+    assert [str(path) for path in {*found, *wanted} if found.get(path) != wanted.get(path)] == []
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -1,9 +1,13 @@
 import functools
+import logging
+import signal
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
+from ray_smooth import cli
 from ray_smooth.config import compose
 from tests import tiny
 
@@ -30,3 +34,22 @@ def cluster():
 
     with connect(compose({"cluster.address": "local"}).cluster):
         yield
+
+
+@pytest.fixture
+def main(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, and returns its error message or its output."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(logging.getLogger("ray_smooth"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("ray_smooth"), "propagate", True)
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ray-smooth", *map(str, arguments)])
+        try:
+            cli.main()
+        except SystemExit as stop:
+            return stop.code
+        return capsys.readouterr().out
+
+    return run

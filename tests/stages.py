@@ -28,7 +28,7 @@ SMALL["evaluate.samples"] = 0
 
 def plan(model, config=None, **settings):
     options = compose({"model": model, **SMALL, **settings}, config)
-    return prepare(options, find_source(str(model)))
+    return prepare(options, find_source(str(model), options.trust_remote_code))
 
 
 def calibrate(job, folder):

@@ -9,8 +9,10 @@ from safetensors.torch import save_file
 
 from ray_smooth import SmoothError, SmoothQuantConfig
 from ray_smooth.checkpoint import writer
-from ray_smooth.checkpoint.source import INDEX
+from ray_smooth.checkpoint.legacy import as_safetensors
+from ray_smooth.checkpoint.source import INDEX, find_source
 from tests import stages, tiny
+from tests.command import contents
 
 
 def files(folder):
@@ -145,6 +147,109 @@ def test_per_tensor_weights_keep_the_step_of_a_fused_source(
         assert 0.5 < after[fused].abs().max() / before[fused].abs().max() < 1 + 1e-6
 
 
+def as_bin(source, folder, shards):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    state = tiny.load(source).half().state_dict()  # a tied head is there twice
+    names = {name: f"pytorch_model-{n % shards}.bin" for n, name in enumerate(state)}
+    for file in set(names.values()):
+        own = {name: state[name] for name in names if names[name] == file}
+        torch.save(own, folder / (file if shards > 1 else "pytorch_model.bin"))
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": names}))
+    return folder
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_bin_weights_are_smoothed_into_safetensors(shards, checkpoint, tmp_path):
+    old = find_source(
+        str(as_bin(checkpoint("llama-tied-biased", "float16"), tmp_path / "old", shards))
+    )
+    stamps = set()
+    for _ in range(2):
+        with as_safetensors(old, tmp_path / "converted") as source:
+            stamps.add(stages.smooth(source.folder, tmp_path)[0].checkpoint.stamp())
+    stages.smooth(checkpoint("llama-tied-biased", "float16"), tmp_path / "expected")
+
+    found, expected = (tiny.tensors(f / "model") for f in (tmp_path, tmp_path / "expected"))
+    assert not tiny.changed(expected, {name: found[name] for name in expected})
+    assert not [name for name in files(tmp_path / "model") if ".bin" in name]
+    assert len(stamps) == 1
+    assert not (tmp_path / "converted").exists()
+
+
+def test_code_in_a_bin_file_is_not_run(main, checkpoint, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    torch.save({"x": Payload()}, as_bin(checkpoint(), tmp_path / "m", 1) / "pytorch_model.bin")
+    assert "holds code beside its weights" in main("model=m", "stage=plan")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_read_only_cache_of_links_gives_real_files(checkpoint, tmp_path):
+    blobs, snapshot = shutil.copytree(checkpoint(), tmp_path / "blobs"), tmp_path / "snapshot"
+    snapshot.mkdir()
+    for blob in blobs.iterdir():
+        (snapshot / blob.name).symlink_to(f"../blobs/{blob.name}")
+        blob.chmod(0o444)
+    snapshot.chmod(0o555)
+    before = contents(snapshot)
+
+    stages.smooth(snapshot, tmp_path)
+
+    assert contents(snapshot) == before
+    assert files(tmp_path / "model") == files(snapshot)
+    assert all(
+        not p.is_symlink() and p.stat().st_mode & 0o200 for p in (tmp_path / "model").iterdir()
+    )
+
+
+REMOTE_CODE = """
+from pathlib import Path
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
+Path({mark!r}).touch()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaModel):
+    config_class = OwnConfig
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+OWN_FAMILY = """
+from dataclasses import replace
+from ray_smooth.plan.families import llama
+ARCHITECTURE = replace(llama.ARCHITECTURE, model_types=["own"])
+"""
+
+
+def test_remote_code_runs_only_when_it_is_trusted(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    source, mark = shutil.copytree(checkpoint(), tmp_path / "source"), tmp_path / "ran"
+    (source / "own.py").write_text(REMOTE_CODE.format(mark=str(mark)))
+    (tmp_path / "family.py").write_text(OWN_FAMILY)
+    classes = {
+        f"Auto{k}": f"own.Own{k.replace('ModelFor', 'For')}"
+        for k in ("Config", "Model", "ModelForCausalLM")
+    }
+    edit_json(source / "config.json", model_type="own", auto_map=classes)
+    config = SmoothQuantConfig(architecture=tmp_path / "family.py")
+    with pytest.raises(SmoothError, match="trust_remote_code=true"):
+        stages.plan(source, config)
+    assert not mark.exists()
+
+    job, _, _ = stages.smooth(
+        source, tmp_path, config, trust_remote_code=True, **{"evaluate.samples": 1}
+    )
+
+    assert mark.exists()
+    assert stages.evaluate(job, tmp_path)["smoothed"]["kl"] < 0.01
+    stages.smooth(checkpoint(), tmp_path / "expected")
+    assert not tiny.changed(*(tiny.tensors(f / "model") for f in (tmp_path, tmp_path / "expected")))
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -185,6 +290,12 @@ def as_index(folder, weight_map):
         (
             lambda f: edit_json(f / "config.json", model_type="mamba"),
             "Unknown architecture 'mamba'",
+        ),
+        (
+            lambda f: save_file(
+                {"a.weight": torch.ones(2, 2, dtype=torch.int8)}, f / "model.safetensors"
+            ),
+            "already quantized: a.weight is stored as I8",
         ),
         (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "tokenizer"),
     ],

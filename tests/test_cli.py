@@ -1,10 +1,7 @@
 """The command line up to the point where Ray would start."""
 
 import json
-import logging
 import shutil
-import signal
-import sys
 
 import pytest
 import ray
@@ -16,24 +13,9 @@ from tests import command, stages, tiny
 from tests.test_checkpoints import edit_json
 
 
-@pytest.fixture
-def main(monkeypatch, capsys, tmp_path):
-    """Runs the command in this process, and returns its error message or its output."""
+@pytest.fixture(autouse=True)
+def no_ray(monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(logging.getLogger("ray_smooth"), "handlers", [])
-    monkeypatch.setattr(logging.getLogger("ray_smooth"), "propagate", True)
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["ray-smooth", *map(str, arguments)])
-        try:
-            cli.main()
-        except SystemExit as stop:
-            return stop.code
-        return capsys.readouterr().out
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -56,6 +38,9 @@ def main(monkeypatch, capsys, tmp_path):
         ),
         (["engine=transformers", "engine.tensor_parallel_size=2"], "takes no tensor_parallel_size"),
         (["engine.vllm_args={enable_prefix_caching:true}"], "remove enable_prefix_caching"),
+        (["engine.vllm_args={enable_expert_parallel:true}"], "expert parallelism is not supported"),
+        (["+experiment=hy4"], "experiment=hy4 is not valid. Choose from: hy3"),
+        (["evaluate.max_kl=0.1", "evaluate.samples=0"], "max_kl needs an evaluation"),
         (["data.path=missing.txt"], "no such file"),
         (["stats=missing"], "holds no finished statistics"),
         (["smooth.include=[model.layer.0]"], "matches no module"),
@@ -182,3 +167,17 @@ def test_the_manual_explains_every_setting():
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     spelt = {key.removeprefix("smooth.").removeprefix("per_module.") for key in leaves}
     assert [key for key in spelt if f"`{key}`" not in manual] == []
+
+
+def test_the_hy3_experiment_has_the_settings_of_both_phases(main, monkeypatch):
+    seen = []
+    monkeypatch.setattr(cli.api, "run", seen.append)
+    main("+experiment=hy3", "smooth.alpha.down=0.6")
+    expected = {"engine": "vllm", "engine.tensor_parallel_size": 16, "quant": "fp8_static"}
+    expected |= {"data.samples": 512, "data.length": 16384, "evaluate.samples": 0}
+    expected |= {"search": "grid", "search.min": 0.3, "search.steps": 8}
+    expected |= {
+        "smooth.only_appliers": ["down"],
+        "smooth.alpha": {"qk": 0.6, "vo": 0.5, "down": 0.6},
+    }
+    assert seen == [compose(expected)]

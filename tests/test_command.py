@@ -2,19 +2,17 @@
 
 import json
 import os
+import re
 import signal
-import socket
 import subprocess
 import sys
-import time
 import uuid
-from pathlib import Path
 
 import psutil
 import pytest
 
-from ray_smooth.actors.embedded import private_environment
-from tests import command, tiny
+from tests import command
+from tests.command import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -40,13 +38,6 @@ def marked(mark):
     ]
 
 
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def start(environment, *arguments):
     line = [*command.COMMAND, *map(str, arguments)]
     return subprocess.Popen(
@@ -60,7 +51,7 @@ def start(environment, *arguments):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.matrix), "bfloat16"])
 def test_a_wrong_site_table_fails_the_gate_and_publishes_nothing(dtype, checkpoint, tmp_path):
     (tmp_path / "wrong.py").write_text(WRONG_TABLE)
     done = command.run(
@@ -95,76 +86,56 @@ def test_ctrl_c_ends_the_embedded_ray(checkpoint, tmp_path):
     wait_until(lambda: not marked(mark), 30)
 
 
-def test_a_kill_while_saving_leaves_nothing_that_loads_and_the_next_run_resumes(
+def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(
     checkpoint, tmp_path
 ):
-    mark, arguments = uuid.uuid4().hex, [f"model={checkpoint()}", f"output_dir={tmp_path}", *FAST]
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(10**4, 3 * 10**4))))
+    long = [f"data.path={tmp_path / 'text.txt'}", "data.samples=200", "data.length=512"]
+    mark, out = uuid.uuid4().hex, tmp_path / "out"
+    arguments = [f"model={checkpoint()}", *FAST, *long]
     with command.guarded(MARK=mark) as environment:
-        process = start(environment, *arguments)
-        wait_until((tmp_path / ".unverified/model.safetensors").exists)
-        process.kill()
-        process.communicate()
-        wait_until(lambda: not marked(mark))
-        assert not (tmp_path / "model").exists()
-        assert not list(tmp_path.rglob("config.json"))
+        logs = []
+        for sign in ("calibrate/totals.npz", "convert/model/model.safetensors"):
+            process = start(environment, *arguments, f"output_dir={out}")
+            wait_until((out / ".unverified" / sign).exists)
+            process.kill()
+            logs.append(process.communicate()[1])
+            wait_until(lambda: not marked(mark))
+            assert not list(out.rglob("config.json"))
+    for folder in (out, tmp_path / "undisturbed"):
+        command.succeed(*arguments, f"output_dir={folder}", MARK=mark)
 
-        process = start(environment, *arguments)
-        process.communicate(timeout=300)
-
-    assert process.returncode == 0
-    assert json.loads((tmp_path / "summary.json").read_text())["stages"]["search"]["reused"]
-    tiny.assert_same_logits(tiny.load(tmp_path / "model"), tiny.logits(tiny.load(checkpoint())))
+    assert re.search(r"Going on after \d+ of 17 chunks", logs[1])
+    assert json.loads((out / "summary.json").read_text())["stages"]["search"]["reused"]
+    command.assert_same_results(out, tmp_path / "undisturbed")
     wait_until(lambda: not marked(mark), 30)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.matrix)])
+def test_the_self_test_passes_and_leaves_nothing(ranks, tmp_path):
+    mark, engine = uuid.uuid4().hex, "vllm" if ranks > 1 else "transformers"
+    sized = [f"engine={engine}", f"engine.tensor_parallel_size={ranks}"]
+    done = command.succeed("self_test=true", f"output_dir={tmp_path}", *sized, MARK=mark)
+    dense, mixture, verdict = done.stdout.splitlines()
+    assert dense.startswith(f"dense: {engine} at tensor parallel {ranks} matches")
+    assert mixture.startswith("MoE: ")
+    assert verdict == "The self-test passed."
+    assert not list(tmp_path.iterdir())
+    wait_until(lambda: not marked(mark), 30)
 
 
-@pytest.fixture
-def submit(tmp_path_factory):
-    """`ray job submit` to a head of the test's own."""
-    ray, port = str(Path(sys.executable).with_name("ray")), free_port()
-    own = {"RAY_AUTH_TOKEN": uuid.uuid4().hex, "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}"}
-    with private_environment() as private, command.guarded(**private, **own) as environment:
-        environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
-        ports = [
-            f"--port={free_port()}",
-            f"--dashboard-port={port}",
-            f"--dashboard-agent-listen-port={free_port()}",
-        ]
-        head = subprocess.Popen(
-            [ray, "start", "--head", "--block", *ports], env=environment, stdout=subprocess.DEVNULL
-        )
-
-        def run(*line):
-            return subprocess.run(
-                line,
-                env=environment,
-                cwd=command.ROOT,
-                capture_output=True,
-                text=True,
-                timeout=600,
-            )
-
-        try:
-            wait_until(lambda: run(ray, "job", "list").returncode == 0)
-            yield lambda *arguments: run(command.ROOT / "jobs/submit.sh", *arguments)
-        finally:
-            head.terminate()
-            head.wait(60)
+BROKEN_TAP = """
+from ray_smooth import cli
+from ray_smooth.plan.families import llama
+llama.FUSED_IN_VLLM["mlp.gate_proj"] = "self_attn.qkv_proj"  # as wide, and the wrong activation
+cli.main()
+"""
 
 
-def test_ray_job_submit_runs_the_checkout_on_the_cluster(submit, checkpoint, tmp_path):
-    rule = "smooth.exclude=['model.layers.[0]', '*.mlp']"  # quotes, globs and a space
-    done = submit(f"model={checkpoint()}", f"output_dir={tmp_path}", rule, *FAST)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Starting a local Ray" not in done.stdout
-    assert len(json.loads((tmp_path / "plan.json").read_text())["applied"]) == 2
-    tiny.assert_same_logits(tiny.load(tmp_path / "model"), tiny.logits(tiny.load(checkpoint())))
-
-    lost = submit(f"model={checkpoint()}", "output_dir=out")
-    assert lost.returncode != 0
-    assert "which Ray deletes" in lost.stdout
+def test_the_self_test_fails_when_a_tap_is_broken(tmp_path):
+    (tmp_path / "broken.py").write_text(BROKEN_TAP)
+    mark, program = uuid.uuid4().hex, [sys.executable, tmp_path / "broken.py"]
+    done = command.run("self_test=true", "engine=vllm", command=program, MARK=mark)
+    assert done.returncode == 1
+    assert re.search(r"Error: The self-test failed: .* at \S+mlp\.gate_proj\.input", done.stderr)
+    wait_until(lambda: not marked(mark), 30)

@@ -17,7 +17,7 @@ from tests.test_checkpoints import edited, files
 from tests.test_evaluation import held_out
 
 EXPORT = {"export": True, "evaluate.samples": 4, "evaluate.length": 128}
-BLOCKS = {"intermediate_size": 256}
+BLOCKS = {"intermediate_size": 256, "hidden_size": 256, "num_key_value_heads": 4}
 
 
 def config_of(folder):
@@ -55,7 +55,7 @@ def load_export(folder):
         ("llama-tied-biased", {}),
         ("phi3", {"quant": "fp8_static"}),
         ("llava", {}),
-        ("opt-post-norm", {}),
+        ("opt-post-norm", {"quant": "int8_static"}),
     ],
     ids=str,
 )

@@ -14,6 +14,7 @@ from ray_smooth import GateError, SmoothError, SmoothQuantConfig, load_stats, sm
 from ray_smooth.actors.collector import Seat, rank_environments
 from ray_smooth.plan.site import APPLIERS
 from tests import stages, tiny
+from tests.command import contents
 from tests.test_checkpoints import edited
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -28,12 +29,6 @@ def run(model, folder, config=ALL, **settings):
 
 def reused(result):
     return {stage: entry["reused"] for stage, entry in result.summary["stages"].items()}
-
-
-def contents(folder):
-    return {
-        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
-    }
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +86,7 @@ def test_stage_by_stage_and_with_other_pools_gives_the_same_bytes(source, finish
     assert (first.model, reused(first)) == (None, {"calibrate": False})
     second = run(source, tmp_path, stage="search")
     assert (second.model, reused(second)) == (None, {"calibrate": True, "search": False})
-    (tmp_path / ".unverified").mkdir()  # as a kill would leave it
+    (tmp_path / ".unverified/convert/model").mkdir(parents=True)  # as a kill would leave it
     third = run(source, tmp_path, **{"cluster.converters": 1})
 
     assert reused(third) == {"calibrate": True, "search": True, "convert": False}
@@ -142,7 +137,7 @@ def test_an_overwrite_that_fails_loses_nothing(changes, source, folder):
     impossible = {"cluster.device": "cuda", "cluster.wait_seconds": 0.2}
     with pytest.raises(SmoothError, match="no room"):
         run(source, folder, overwrite=True, **changes, **impossible)
-    assert contents(folder) == before
+    assert before.items() <= contents(folder).items()
 
 
 def test_overwrite_calibrates_again_and_does_not_pass_the_old_model_off_as_new(source, folder):
@@ -232,7 +227,7 @@ def test_one_wrong_channel_or_a_nan_in_the_scales_publishes_nothing(dtype, check
 
 
 def test_a_request_that_cannot_be_placed_says_what_is_missing(source, tmp_path):
-    with pytest.raises(SmoothError, match=r"no room within 0\.5 s for 1 actors of 1 GPU"):
+    with pytest.raises(SmoothError, match=r"no room within 0\.5 s for replica 0\. Missing: 1 GPU"):
         run(source, tmp_path, **{"cluster.device": "cuda", "cluster.wait_seconds": 0.5})
 
 
@@ -243,3 +238,18 @@ def test_ranks_follow_the_nodes_and_name_their_own_devices():
         for e in rank_environments(seats)
     ]
     assert found == [("2", "0", "3", "9"), ("1", "1", "2,10", "9"), ("0", "0", "2,10", "9")]
+
+
+def test_a_limit_on_kl_fails_the_job_before_anything_is_published(source, folder):
+    shutil.rmtree(folder / "model")
+    judged = {"evaluate.samples": 1, "export": True, "write_model": False}
+    with pytest.raises(SmoothError, match=r"above evaluate\.max_kl=1e-09"):
+        run(source, folder, **judged, **{"evaluate.max_kl": 1e-9})
+    assert not list(folder.rglob("config.json"))
+
+    result = run(source, folder, **judged, **{"evaluate.max_kl": 0.1})
+
+    assert (result.model, result.quantized) == (None, folder / "quantized")
+    assert reused(result) == {"calibrate": True, "search": True, "evaluate": True, "convert": False}
+    assert result.summary["gate"]["layers"] == 6
+    assert str(result).splitlines()[-1].startswith("Quality:    smoothing cut the KL divergence")

@@ -1,13 +1,17 @@
 """Trained models from the hub, through the command line."""
 
 import json
+import math
+import statistics
 
 import pytest
 import torch
 import transformers
 
+from ray_smooth import smooth
 from ray_smooth.checkpoint.source import find_source
-from tests import command, tiny
+from tests import command, stages, tiny
+from tests.serving import serve
 
 pytestmark = pytest.mark.slow
 
@@ -37,8 +41,8 @@ def divergence(original, smoothed):
     [
         # bfloat16 weights are rounded once more, which float32 ones are not.
         (SMOL, 120, 1e-3, ["engine=vllm", "engine.tensor_parallel_size=3"]),
-        ("distilbert/distilgpt2", 18, 1e-6, []),
-        ("facebook/bart-large-cnn", 36, 1e-6, []),
+        pytest.param("distilbert/distilgpt2", 18, 1e-6, [], marks=pytest.mark.matrix),
+        pytest.param("facebook/bart-large-cnn", 36, 1e-6, [], marks=pytest.mark.matrix),
     ],
 )
 def test_a_trained_model_keeps_its_predictions(name, sites, limit, settings, tmp_path):
@@ -52,11 +56,41 @@ def test_a_trained_model_keeps_its_predictions(name, sites, limit, settings, tmp
         settings = [f"data.path={tmp_path / 'pairs.jsonl'}"]
 
     done = command.succeed(
-        f"model={name}", f"output_dir={tmp_path / 'out'}", "data.samples=8", *settings
+        f"model={name}",
+        f"output_dir={tmp_path / 'out'}",
+        "data.samples=8",
+        "evaluate.samples=1",
+        *settings,
     )
 
     counts = json.loads((tmp_path / "out/summary.json").read_text())["sites"]
     assert counts["smoothed"] + counts["unchanged"] == sites
     assert counts["smoothed"] > sites / 2
-    assert done.stdout.strip().endswith(str(tmp_path / "out/model"))
+    assert done.stdout.splitlines()[-2].endswith(str(tmp_path / "out/model"))
+    assert done.stdout.splitlines()[-1].startswith("Quality: ")
     assert divergence(original, tmp_path / "out/model") < limit
+
+
+@pytest.fixture(scope="module")
+def calibrated(cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smol")
+    smooth(fetched(SMOL), folder, settings={"engine": "transformers", "stage": "calibrate"})
+    return folder / "stats"
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("quant", ["int8_dynamic", "int8_static", "fp8_dynamic"])
+def test_vllm_serves_the_export_with_the_perplexity_of_the_evaluation(quant, calibrated, tmp_path):
+    settings = {"stats": calibrated, "quant": quant, "export": True, "write_model": False}
+    result = smooth(fetched(SMOL), tmp_path, settings=settings | {"search.steps": 3})
+    text = stages.plan(fetched(SMOL), stats=calibrated, **{"evaluate.samples": 4}).held_out
+    sequences = [ids.tolist() for chunk in text.chunks for ids in chunk.streams["source"]]
+
+    scores, answer = serve(
+        result.quantized, sequences, "bfloat16", "What is the capital of France?"
+    )
+
+    served = math.exp(-statistics.fmean(score for some in scores for score in some))
+    print(f"{quant}: vLLM {served:.3f}, {result.summary['quality']}, {answer!r}")
+    assert "Paris" in answer
+    assert served == pytest.approx(result.summary["quality"]["smoothed"]["perplexity"], rel=0.02)

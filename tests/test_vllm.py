@@ -2,8 +2,6 @@
 
 import functools
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -15,6 +13,8 @@ from ray_smooth import SmoothQuantConfig, load_stats, smooth
 from ray_smooth.plan.site import APPLIERS
 from ray_smooth.stats.rows import RowReader
 from tests import command, stages, tiny
+from tests.faults import kill, repeated, sabotage
+from tests.serving import serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
@@ -35,7 +35,7 @@ def calibrate(model, folder, engine, **settings):
 
 def assert_close(found, expected, name):
     np.testing.assert_allclose(
-        found, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max(), err_msg=name
+        found, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max(initial=0), err_msg=name
     )
 
 
@@ -61,19 +61,24 @@ def rows(folder, tap):
     return RowReader(folder / "stats", manifest["row_chunks"], manifest["ranks"]).read(tap, 256)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_statistics_and_rows_match_transformers(ranks, calibrated, checkpoint):
-    found, expected = calibrated("vllm", ranks), calibrated("transformers")
-
+def assert_same_calibration(found, expected, model):
     assert_same_statistics(load_stats(found), load_stats(expected))
-    for tap in stages.plan(checkpoint()).plan.taps:
+    for tap in stages.plan(model).plan.taps:
         for kind, value in vars(rows(expected, tap)).items():
             assert_close(getattr(rows(found, tap), kind), value.numpy(), tap.name)
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.matrix), 2, 4])
+def test_statistics_and_rows_match_transformers(ranks, calibrated, checkpoint):
+    found = calibrated("vllm", ranks)
+
+    assert_same_calibration(found, calibrated("transformers"), checkpoint())
     calibration = json.loads((found / "summary.json").read_text())["calibration"]
     assert calibration["engine"] == "vllm"
     assert calibration["messages"] == ranks * calibration["chunks"]
 
 
+@pytest.mark.matrix
 def test_two_replicas_give_the_same_statistics_as_one(calibrated):
     one, two = (load_stats(calibrated("vllm", 2, replicas)) for replicas in (1, 2))
     np.testing.assert_equal(
@@ -83,7 +88,7 @@ def test_two_replicas_give_the_same_statistics_as_one(calibrated):
 
 def test_the_scales_do_not_depend_on_the_tensor_parallel_size(calibrated, checkpoint, tmp_path):
     scales = []
-    for ranks in (1, 4):
+    for ranks in (2, 4):
         smooth(
             checkpoint(),
             tmp_path / str(ranks),
@@ -93,33 +98,61 @@ def test_the_scales_do_not_depend_on_the_tensor_parallel_size(calibrated, checkp
     torch.testing.assert_close(*scales, rtol=1e-4, atol=0)
 
 
-SERVE = """
-import json, pathlib, sys
-from vllm import LLM, SamplingParams
-model, ids, path = sys.argv[1:]
-llm = LLM(model, dtype="float32", enforce_eager=True, max_model_len=64, kv_cache_memory_bytes=2**24)
-sampling = SamplingParams(max_tokens=1, prompt_logprobs=0)
-(result,) = llm.generate({"prompt_token_ids": json.loads(ids)}, sampling)
-found = [next(iter(step.values())).logprob for step in result.prompt_logprobs[1:]]
-pathlib.Path(path).write_text(json.dumps(found))
-"""
+def served_error(folder, original, **options):
+    """How far vLLM's log-probabilities for `folder` are from transformers' for `original`."""
+    ids = tiny.token_ids(99)
+    expected = tiny.logits(tiny.load(original))[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])
+    return (torch.tensor(serve(folder, ids.tolist(), **options)[0]) - expected[..., 0]).abs()
 
 
+@pytest.mark.matrix
 def test_vllm_serves_the_smoothed_model_as_transformers_runs_the_original(checkpoint, tmp_path):
     stages.smooth(checkpoint(), tmp_path, SmoothQuantConfig(only_appliers=APPLIERS, alpha=0.6))
-    ids = tiny.token_ids(99)[0]
-    local = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    with command.guarded(
-        **local, VLLM_ENABLE_V1_MULTIPROCESSING="0", TORCHDYNAMO_DISABLE="1"
-    ) as environment:
-        arguments = [tmp_path / "model", json.dumps(ids.tolist()), tmp_path / "served.json"]
-        subprocess.run(
-            [sys.executable, "-c", SERVE, *arguments], env=environment, check=True, timeout=600
-        )
+    assert served_error(tmp_path / "model", checkpoint()).max() < 1e-4
 
-    expected = tiny.logits(tiny.load(checkpoint()))[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-    served = torch.tensor(json.loads((tmp_path / "served.json").read_text()))
-    torch.testing.assert_close(served, expected[:, 0], atol=1e-4, rtol=0)
+
+@pytest.mark.parametrize(
+    ("name", "ignore"),
+    [
+        ("hy_v3", ["*.experts", "*.0.mlp"]),
+        *(
+            pytest.param(n, [], marks=pytest.mark.matrix)
+            for n in ("hy_v3", "granitemoe", "mixtral", "qwen2_moe")
+        ),
+    ],
+)
+def test_vllm_serves_an_exported_mixture_with_its_ignore_list(name, ignore, checkpoint, tmp_path):
+    source = checkpoint(name, "bfloat16")
+    stages.smooth(source, tmp_path, export=True, **{"quant.ignore": ignore})
+    error = served_error(tmp_path / "quantized", source, dtype="bfloat16", any_cpu=True)
+    assert error.median() < 0.01  # another model's differ by 0.2
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("qwen3_moe", 1),
+        ("hy_v3", 2),
+        pytest.param("qwen3_moe", 2, marks=pytest.mark.matrix),
+        pytest.param("hy_v3", 1, marks=pytest.mark.matrix),
+    ],
+)
+def test_experts_statistics_and_rows_match_transformers(name, ranks, checkpoint, tmp_path):
+    sized = {"engine.tensor_parallel_size": ranks}
+    found = calibrate(checkpoint(name), tmp_path / "vllm", "vllm", **sized)
+    assert_same_calibration(
+        found, calibrate(checkpoint(name), tmp_path / "oracle", "transformers"), checkpoint(name)
+    )
+    assert sum(".experts." in tap for tap in load_stats(found)) == 12
+
+
+def test_a_rank_killed_in_mid_run_changes_no_byte(calibrated, checkpoint, tmp_path, monkeypatch):
+    expected = calibrated("vllm", 2)
+    taken = sabotage(monkeypatch, {"calibrate chunk 2": kill("Collector")})
+    settings = {"engine.tensor_parallel_size": 2, "engine.replicas": 1}
+    found = calibrate(checkpoint(), tmp_path, "vllm", **settings)
+    assert repeated(taken) == ["calibrate chunk 2"]
+    assert command.contents(found / "stats") == command.contents(expected / "stats")
 
 
 SERVED = [name for name, family in tiny.FAMILIES.items() if "encoder_layers" not in family.config]

@@ -41,6 +41,10 @@ class Streamed:
             self._model = kind._from_config(config, dtype=dtype, attn_implementation=kernel).eval()
         self.modules = Modules(self._model, layers[0].stack, base)
         self._layers = {layer: self.modules.get(layer, "") for layer in layers}
+        # Some models build their RoPE tables by kind of layer, so those come from the full config.
+        for module in self._model.modules():
+            if type(module).__name__.endswith("RotaryEmbedding") and hasattr(module, "layer_types"):
+                _transplant(type(module)(module.config), module, device)
         _transplant(self._ends(kind, layers), self._model, device)
 
     def _ends(self, kind: Any, layers: Sequence[Layer]) -> nn.Module:

@@ -90,7 +90,9 @@ class Quantized:
             levels_OGc, step_OG = quantize(w_OC, weights, self._top(projection, folded))
             levels_OC = ungrouped(levels_OGc, w_OC.shape[1])
             found[f"{module}.weight"] = levels_OC.to(_STORED[weights.type][1])
-            found[f"{module}.weight_scale"] = step_OG[:: weights.rows or 1].float()
+            found[f"{module}.weight_scale"] = (
+                step_OG[:: weights.rows or 1].float().clone(memory_format=torch.contiguous_format)
+            )
             if self._scheme.static:
                 top = torch.tensor([self._ranges[projection.tap]])
                 found[f"{module}.input_scale"] = step_for(top, self._scheme.activations)

@@ -1,0 +1,38 @@
+"""Makes things go wrong at chosen points of a run."""
+
+import os
+import signal
+from collections import Counter
+
+import ray
+
+from ray_smooth.actors import dispatch
+
+
+def sabotage(monkeypatch, plan):
+    """Calls `plan[name]` once, as the task of that name goes out. Returns the tasks' names."""
+    take, taken, left = dispatch._Board._take, [], dict(plan)
+
+    def watched(board):
+        index = take(board)
+        taken.append(board._tasks[index].name)
+        left.pop(taken[-1], lambda: None)()
+        return index
+
+    monkeypatch.setattr(dispatch._Board, "_take", watched)
+    return taken
+
+
+def kill(kind, how=signal.SIGKILL, count=1):
+    def strike():
+        living = ray._private.state.actors(actor_state_name="ALIVE").values()
+        processes = [actor["Pid"] for actor in living if actor["ActorClassName"] == kind]
+        assert processes
+        for process in processes[:count]:
+            os.kill(process, how)
+
+    return strike
+
+
+def repeated(taken):
+    return [name for name, count in Counter(taken).items() if count > 1]

@@ -1,0 +1,180 @@
+"""Seeded damage to each kind of file. A reader gives a result or our own error, and no other."""
+
+import json
+import shutil
+from contextlib import contextmanager, suppress
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ray_smooth import SmoothError, SmoothQuantConfig, load_stats
+from ray_smooth.checkpoint import writer
+from ray_smooth.checkpoint.legacy import as_safetensors
+from ray_smooth.checkpoint.reader import Checkpoint
+from ray_smooth.checkpoint.source import find_source
+from ray_smooth.search.saved import SavedSearch
+from ray_smooth.stats.store import save_stats
+from tests import stages, test_corpus, tiny
+from tests.test_angelslim import their_stats
+from tests.test_rules import RULES
+
+CHANCE = st.randoms(use_true_random=True)
+ODD = [None, True, -1, 0, 1.5, 10**30, "", "x", "\ud800", [], [None], [[1]], {}, {"a": None}]
+
+
+def scramble(data, chance):
+    """Cut, flip, drop or insert bytes, near the ends more often, where formats keep their maps."""
+    place = chance.choice(
+        [chance.randrange(len(data)), chance.randrange(400), -chance.randrange(400)]
+    ) % len(data)
+    noise = chance.choice(
+        [chance.randbytes(1), chance.choice([b'"', b"[", b"{", b",", b"\n", b"9", b"-"])]
+    )
+    return chance.choice(
+        [
+            data[:place],
+            *(
+                data[:place] + noise * n + data[place + skip :]
+                for n, skip in ((1, 1), (1, 1), (0, 3), (2, 0))
+            ),
+        ]
+    )
+
+
+def mutate(value, chance):
+    """Replace or remove one value somewhere in a JSON document."""
+    if not isinstance(value, dict | list) or not value or chance.random() < 0.1:
+        return chance.choice(ODD)
+    value, key = (
+        value.copy(),
+        chance.choice(list(value) if isinstance(value, dict) else range(len(value))),
+    )
+    if chance.random() < 0.15:
+        del value[key]
+    else:
+        value[key] = mutate(value[key], chance)
+    return value
+
+
+@contextmanager
+def damaged(path, chance):
+    whole = path.read_bytes()
+    as_json = path.suffix == ".json" and chance.random() < 0.7
+    path.write_bytes(
+        json.dumps(mutate(json.loads(whole), chance)).encode()
+        if as_json
+        else scramble(whole, chance)
+    )
+    try:
+        with suppress(SmoothError):
+            yield
+    finally:
+        path.write_bytes(whole)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("damage")
+
+
+@settings(max_examples=800)
+@given(
+    CHANCE,
+    *(
+        st.sampled_from(list(x))
+        for x in (test_corpus.SHAPES, test_corpus.FORMATS, test_corpus.COMPRESSIONS)
+    ),
+)
+def test_damaged_data(folder, chance, shape, name, suffix):
+    records = test_corpus.SHAPES[shape]
+    if chance.random() < 0.5:
+        name, suffix = "a.json", ""
+    content = test_corpus.FORMATS[name](records)
+    path = folder / (name + suffix)
+    path.write_bytes(
+        test_corpus.COMPRESSIONS[suffix](content.encode() if isinstance(content, str) else content)
+    )
+    with damaged(path, chance):
+        assert test_corpus.load(path).tokens > 1
+
+
+@settings(max_examples=200)
+@given(CHANCE)
+def test_damaged_rules(folder, chance):
+    (folder / "rules.yaml").write_text(RULES)
+    with damaged(folder / "rules.yaml", chance):
+        assert isinstance(SmoothQuantConfig.from_yaml(folder / "rules.yaml").exclude, tuple)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    narrow = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    return tiny.save(tiny.build("hy_v3", **narrow), folder / "model", max_shard_size="100KB")
+
+
+@pytest.fixture(scope="module")
+def stats(model, folder):
+    job = stages.plan(model, **{"data.samples": 2})
+    manifest = {"inputs": {}, "weights": "", "engine": "", "tokens": 1, "taps": job.tap_widths}
+    manifest |= {"ranks": 1, "row_chunks": [0], "expert_rows": True}
+    save_stats(folder / "stats", stages.calibrate(job, folder / "stats"), manifest)
+    return job, folder / "stats"
+
+
+@settings(max_examples=150)
+@given(CHANCE)
+def test_damaged_statistics(stats, folder, chance):
+    job, path = stats
+    taps, steps = {tap.name: tap for tap in job.plan.taps}, job.plan.steps[-2:]
+    stage = SavedSearch(job.checkpoint, path, job.settings.search, job.selection.scheme, taps)
+    with damaged(chance.choice(sorted(path.rglob("*.*"))), chance):
+        assert "Worst outliers" in str(load_stats(path))
+        stage.search(steps, stage.taps_of(steps), folder / "search", torch.device("cpu"))
+
+
+@pytest.fixture(scope="module")
+def angelslim(model, folder):
+    found = their_stats(model, folder / "scratch")
+    down = {
+        k: {"alpha": 0.5, "smooth_weight": v["ema"]}
+        for k, v in found.items()
+        if v["ema"] and "down" in k
+    }
+    for name, content in (("stats", found), ("scales", {"config": {}, "results": down})):
+        (folder / f"{name}.json").write_text(json.dumps(content))
+
+
+@settings(max_examples=150)
+@given(CHANCE, st.sampled_from(["stats", "scales"]))
+@pytest.mark.usefixtures("angelslim")
+def test_damaged_files_of_angelslim(model, folder, chance, setting):
+    with damaged(folder / f"{setting}.json", chance):
+        assert stages.plan(model, **{setting: folder / f"{setting}.json"}).sites
+
+
+@settings(max_examples=300)
+@given(CHANCE)
+def test_damaged_checkpoints(model, chance):
+    with damaged(chance.choice([*sorted(model.iterdir()), *[model / "config.json"] * 4]), chance):
+        find_source(str(model)).check_config()
+        job = stages.plan(model, **{"data.samples": 1})
+        writer.check_weights(job.checkpoint)
+        assert job.sites
+
+
+@settings(max_examples=60)
+@given(CHANCE, st.booleans())
+def test_damaged_bin_weights(model, folder, chance, zipped):
+    old = shutil.copytree(
+        model, folder / "old", dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*")
+    )
+    torch.save(
+        tiny.tensors(model), old / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
+    )
+    with (
+        damaged(old / "pytorch_model.bin", chance),
+        as_safetensors(find_source(str(old)), None) as source,
+    ):
+        assert Checkpoint.open(source).entries
