@@ -47,14 +47,18 @@ def ours(
                 yield f"ray-smooth, {label}", scheme, scratch / "ours" / "model"
 
 
-def rival(model: Path, ids_BT: torch.Tensor, scratch: Path, environment: Path) -> Iterator[Run]:
-    python = environment / "bin" / "python"
+def rival_python(environment: Path) -> Path:
+    python = environment.absolute() / "bin" / "python"
     if not python.exists():
         venv.create(environment, with_pip=True)
-    same_torch = f"torch=={version('torch').partition('+')[0]}"
-    subprocess.run(
-        [python, "-m", "pip", "install", "-q", same_torch, RIVAL], check=True, stdout=sys.stderr
-    )
+        same_torch = f"torch=={version('torch').partition('+')[0]}"
+        line = [python, "-m", "pip", "install", "-q", same_torch, RIVAL]
+        subprocess.run(line, check=True, stdout=sys.stderr)
+    return python
+
+
+def rival(model: Path, ids_BT: torch.Tensor, scratch: Path, environment: Path) -> Iterator[Run]:
+    python = rival_python(environment)
     runs = {
         f"llm-compressor, alpha {alpha}{', with a down mapping' * down}": {
             "alpha": alpha,
@@ -83,6 +87,9 @@ def main() -> None:
     parser.add_argument("--alphas", nargs="*", type=float, default=[0.5, 0.8])
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
     parser.add_argument("--windows", type=int, default=8, help="of each text, to evaluate on")
+    parser.add_argument(
+        "--parts", action="store_true", help="a window starts each equal part, not end to end"
+    )
     parser.add_argument("--ranks", type=int, help="calibrate on vLLM, at this tensor-parallel size")
     parser.add_argument("--no-rival", action="store_true", help="leave llm-compressor out")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
@@ -103,7 +110,9 @@ def main() -> None:
         np.stack([ids for c in corpus.chunks for ids in c.streams["source"]])
     ).long()
     tokenizer = load_tokenizer(source.folder)
-    texts = {path.name: windows(tokenizer, path, args.windows, 512) for path in args.tests}
+    texts = {
+        path.name: windows(tokenizer, path, args.windows, 512, args.parts) for path in args.tests
+    }
 
     with tempfile.TemporaryDirectory() as folder, quiet():
         judge, scratch = Judge(source.folder, ids_BT, texts), Path(folder)
@@ -114,7 +123,7 @@ def main() -> None:
             ours(source.folder, settings, scratch, args),
         ]
         if not args.no_rival:
-            runs = rival(source.folder, ids_BT, scratch, args.rival_env.absolute())
+            runs = rival(source.folder, ids_BT, scratch, args.rival_env)
             groups.append(run for run in runs if run[1] in args.schemes)
         cells: list[float] = []
         for label, scheme, checkpoint in chain(*groups):

@@ -11,11 +11,13 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 
-def windows(tokenizer: Any, path: Path, count: int, length: int) -> Tensor:
+def windows(tokenizer: Any, path: Path, count: int, length: int, parts: bool = False) -> Tensor:
     ids = torch.tensor(
         tokenizer(path.read_text(), add_special_tokens=False, verbose=False).input_ids
     )
     starts = torch.linspace(0, len(ids) - length, count).long()
+    if parts:
+        starts = torch.arange(count) * (len(ids) // count)
     return torch.stack([ids[start : start + length] for start in starts])
 
 

@@ -138,7 +138,7 @@ def prepare(settings: Settings, source: Source) -> Job:
     if settings.export:
         check_exportable(selection, shapes, observed)
 
-    generates = all(name.endswith(_GENERATORS) for name in config.architectures or ())
+    generates = all(str(name).endswith(_GENERATORS) for name in config.architectures or ())
     generates &= not (source.folder / "modules.json").exists()
     notes = [*plan.warnings, *(given.notes if given else ())]
     hindrance = selection.unobserved(observed) if generates else "The model predicts no tokens."

@@ -42,7 +42,7 @@ def test_the_report_draws_its_plots_offline_and_keeps_a_hostile_path_as_text(che
         assert f"{result.summary['quality']['smoothed']['kl']:.3g}" in page.inner_text(
             ".card >> nth=0"
         )
-        assert "1 experts are left as they are" in page.inner_text("#account .Warning")
+        assert "1 left unsmoothed" in page.inner_text("#account .Warning")
         assert "quantized KV cache" in page.inner_text("#skipped")
         assert page.locator("#worst tr").count() == 16
     assert (result.summary["experts"]["total"], result.summary["experts"]["reached"]) == (12, 11)

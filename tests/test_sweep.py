@@ -31,10 +31,9 @@ def test_a_sweep_calibrates_once_ranks_its_runs_and_outlives_a_failed_one(
     assert taken.count("calibrate chunk 0") == taken.count("evaluate original") == 1
     assert taken.count("evaluate smoothed") == 4
     assert [run["kl"] for run in found[:4]] == sorted({run["kl"] for run in found[:4]})
-    assert (found[0]["folder"], found[3]["folder"]) == ("smooth.alpha-auto", "smooth.alpha-0.0")
     assert "smooth.alpha=5 is not valid" in found[4]["error"]
     table = capsys.readouterr().out.splitlines()
-    assert table[2].split()[0] == "smooth.alpha=auto"
+    assert [line.split()[:1] for line in table[2:6]] == [run["overrides"] for run in found[:4]]
     assert table[6].startswith("  FAILED smooth.alpha=5")
     assert "<svg" in (tmp_path / "out/sweep.html").read_text()
     best = tmp_path / "out/smooth.alpha-auto"

@@ -12,11 +12,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ray_smooth.actors.collector import _vllm_environment
+from ray_smooth.actors.collector import Seat, engine_environment, rank_environments
 from ray_smooth.engines.rank import Rank
 from ray_smooth.patches import experts, variables
 from ray_smooth.stats.recorder import Recorder, Sampling
 from tests import stages, tiny
+
+PACKAGE = "vllm.model_executor.layers.fused_moe"
+
+
+def with_constants(kernel, language):
+    """The placeholder's `constexpr` is None."""
+    kernel.__annotations__ = {n: a or language.constexpr for n, a in kernel.__annotations__.items()}
+    return kernel
 
 
 def align(topk_ids, block, count, *_, **__):
@@ -29,12 +37,18 @@ def align(topk_ids, block, count, *_, **__):
 
 
 def switch_to_triton(engine, model):
+    import triton
+    import triton.language
     from vllm import _custom_ops
-    from vllm.model_executor.layers.fused_moe import fused_moe
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
-    sys.modules[fused_moe.__name__].moe_align_block_size = align
+    # vLLM's CPU build has put a placeholder in Triton's place.
+    kernels = sys.modules[f"{PACKAGE}.fused_moe"]
+    kernels.triton, kernels.moe_align_block_size = triton, align
+    kernels.tl = sys.modules[TritonExperts.__module__].tl = triton.language
+    for name in ("fused_moe_kernel", "write_zeros_to_output"):
+        setattr(kernels, name, triton.jit(with_constants(getattr(kernels, name), triton.language)))
     _custom_ops.moe_sum = lambda slots, output: torch.sum(slots, 1, out=output)
     for name, own in tiny.load(model).named_modules():
         if name.endswith(".experts"):
@@ -49,18 +63,10 @@ def switch_to_triton(engine, model):
 
 
 def main(model, scratch):
-    ranks = {
-        "RANK": "0",
-        "LOCAL_RANK": "0",
-        "WORLD_SIZE": "1",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "1",
-    }
-    os.environ.update(
-        _vllm_environment("127.0.0.1", True, "test.0") | ranks | variables.environment(True, True)
-    )
     job = stages.plan(model, engine="vllm", **{"data.samples": 2, "data.length": 24})
     spec, (chunk,) = job.engine(), job.corpus.chunks
+    (own,) = rank_environments([Seat("", "", "127.0.0.1", 1)])
+    os.environ.update(own | engine_environment(spec, "127.0.0.1", "test"))
     engine = Rank(spec, 0, "cpu", 1, scratch, f"{scratch}/meeting").engine
 
     def record():
@@ -87,6 +93,7 @@ def main(model, scratch):
         torch.testing.assert_close(vars(tapped_rows[name]), vars(sample), rtol=1e-4, atol=1e-4)
 
     os.environ[variables.ROWS] = "0"
+    sys.modules["vllm.envs"].disable_envs_cache()
     assert not [name for name in record()[2] if name.endswith(".experts")]
     print(f"Compared the experts of {len(engine._expert_taps)} layers.")
 

@@ -78,7 +78,7 @@ def calibrate(
         shared = ray.put(spec)
 
         def start(replica: Replica) -> list[Any]:
-            meeting = f"{scratch}/{replica.label.replace(' ', '-')}.{uuid.uuid4().hex}"
+            meeting = f"{scratch}/{uuid.uuid4().hex}"
             calls = (actor.start.options(name=f"load {spec.name}") for actor in replica.actors)
             return [call.remote(shared, folder, meeting) for call in calls]
 

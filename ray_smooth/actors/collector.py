@@ -73,11 +73,9 @@ class Collector:
         from ray_smooth.engines.rank import Rank
 
         address = ray.util.get_node_ip_address()
-        alone = ipaddress.ip_address(address).is_loopback
-        os.environ.update(_vllm_environment(address, alone, Path(rendezvous).name))
-        os.environ.update(environment(bool(spec.experts), spec.expert_rows))
+        os.environ.update(engine_environment(spec, address, self._label.replace(" ", "-")))
         self._number = int(os.environ["RANK"])
-        meeting = rendezvous if alone else None
+        meeting = rendezvous if ipaddress.ip_address(address).is_loopback else None
         self._rank = Rank(spec, self._number, self._device, self._threads, folder, meeting)
 
     def collect(self, chunk: "Chunk", sampling: "Sampling", reducer: Any, timeout: float) -> None:
@@ -89,16 +87,17 @@ class Collector:
             raise ReducerLost(str(cause)) from None
 
 
-def _vllm_environment(address: str, alone: bool, engine: str) -> dict[str, str]:
+def engine_environment(spec: "EngineSpec", address: str, engine: str) -> dict[str, str]:
     # Without a host address, vLLM finds one by opening a socket towards a public server.
     defaults = {"VLLM_HOST_IP": address}
-    if alone:
+    if ipaddress.ip_address(address).is_loopback:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     cache = os.environ.get("VLLM_CACHE_ROOT", Path.home() / ".cache" / "vllm")
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
-        "VLLM_CACHE_ROOT": f"{cache}/{engine.rpartition('.')[0]}",  # engines would race in one
+        "VLLM_CACHE_ROOT": f"{cache}/{engine}",  # engines would race in one
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",  # hooks in a second stream would race
         "TORCHDYNAMO_DISABLE": "1",  # compiling costs more than one pass gains
+        **environment(bool(spec.experts), spec.expert_rows),
     }

@@ -25,7 +25,7 @@ def check_nodes(files: Mapping[Path, int], output: Path) -> None:
     mark.touch()
     try:
         calls = {
-            f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})": _inspect.options(
+            f"node {node['NodeID'][:8]} ({node['NodeManagerAddress']})": _inspect.options(
                 name="preflight",
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
             ).remote(files, mark)

@@ -21,7 +21,7 @@ DATASET_RECORDS = 200_000  # of a streamed dataset, which may be terabytes long
 
 Rows = Iterator[tuple[str, Any]]
 
-_SEPARATORS = ",;\t|"
+_SEPARATORS, _NO_SEPARATOR = ",;\t|", "\x1f"
 
 
 def csv_rows(path: Path, known: Callable[[str], bool]) -> Rows:
@@ -60,7 +60,8 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
 
 def _separator(path: Path, number: int, header: str, known: Callable[[str], bool]) -> str:
     usual = "\t" if ".tsv" in path.name.lower() else ","
-    for separator in (usual, *_SEPARATORS):
+    # A single column has no separator, so a spreadsheet may leave its commas unquoted.
+    for separator in (_NO_SEPARATOR, usual, *_SEPARATORS):
         if any(known(name.strip(' "\n')) for name in header.split(separator)):
             return separator
     raise SmoothError(

@@ -57,8 +57,8 @@ def _coverage(experts: Mapping[str, int]) -> list[tuple[str, str]]:
     if experts["trusted"] >= _LOW_COVERAGE * total:
         return [("Experts", text)]
     warning = (
-        f"expert coverage is low: {unreached:,} experts are left as they are, and "
-        f"{experts['reached'] - experts['trusted']:,} are smoothed only in part. Calibrate on more "
+        f"expert coverage is low: {unreached:,} left unsmoothed, and "
+        f"{experts['reached'] - experts['trusted']:,} smoothed only in part. Calibrate on more "
         "text, or on more kinds of it."
     )
     return [("Experts", text), ("Warning", warning)]

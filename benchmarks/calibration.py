@@ -1,0 +1,48 @@
+"""Times an engine with all of calibration's work, against the same engine and tokens without."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import SMOL, planned, side_by_side
+from ray_smooth.actors.calibration import sampling
+from ray_smooth.actors.collector import Seat, engine_environment, rank_environments
+from ray_smooth.engines.rank import Rank
+from ray_smooth.stats.recorder import Recorder, Sampling
+from ray_smooth.wrapping import replaced
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--engine", default="vllm", choices=["vllm", "transformers"])
+    parser.add_argument("--samples", type=int, default=128, help="a chunk is a sixteenth of them")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    settings = {"engine": args.engine, "data.path": args.text, "data.samples": args.samples}
+    job, device = planned(args.model, **settings), "cuda" if torch.cuda.is_available() else "cpu"
+    assert job.corpus
+    spec, chunk = job.engine(), job.corpus.chunks[0]  # rows are sampled from this chunk
+    (own,) = rank_environments([Seat("", "0" * (device == "cuda"), "127.0.0.1", 1)])
+    os.environ.update(own | engine_environment(spec, "127.0.0.1", "benchmark"))
+    with tempfile.TemporaryDirectory() as folder:
+        rank = Rank(spec, 0, device, torch.get_num_threads(), Path(folder), f"{folder}/meeting")
+
+        def bare() -> None:
+            with replaced(rank.engine, "_taps", ()), replaced(rank.engine, "_expert_taps", {}):
+                rank.engine.run(chunk, Recorder((), 1, rank.engine.device, Sampling(), {}))
+
+        rows = sampling(job.settings, job.corpus, chunk)
+        works = {
+            f"{chunk.tokens} tokens, no hooks": bare,
+            "hooks": lambda: rank.collect(chunk, rows),
+        }
+        side_by_side(works, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""What the speed benchmarks share."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from ray_smooth.checkpoint.source import find_source
+from ray_smooth.config import compose
+from ray_smooth.job import Job, prepare
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def planned(model: str | Path, **settings: Any) -> Job:
+    source = find_source(str(model))
+    source.fetch_weights()
+    return prepare(compose({"evaluate.samples": 0} | settings), source)
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def side_by_side(works: Mapping[str, Callable[[], object]], rounds: int) -> list[float]:
+    """Each one's median time. They take turns, so that a noisy machine slows them alike."""
+    times = [[timed(work) for work in works.values()] for _ in range(rounds)]
+    medians = [median(column) for column in zip(*times, strict=True)]
+    for name, seconds in zip(works, medians, strict=True):
+        print(f"{name}: {seconds:.3f} s ({seconds / medians[0]:.2f}x)", flush=True)
+    return medians

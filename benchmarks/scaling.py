@@ -1,0 +1,88 @@
+"""Runs whole jobs on narrow HY3 models, with ten times the tokens, the layers or the experts."""
+
+import argparse
+import json
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+import transformers
+
+from benchmarks.common import timed
+from ray_smooth import api, pipeline
+from ray_smooth.config import compose
+from ray_smooth.hf import quiet
+
+NARROW = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16, "head_dim": 16}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
+CASES = {  # layers, experts, sequences of 256 tokens
+    "warm-up": (2, 19, 8),
+    "8 layers, 19 experts": (8, 19, 64),
+    "10x the tokens": (8, 19, 640),
+    "10x the experts": (8, 192, 64),
+    "10x the experts and the layers": (80, 192, 64),
+}
+
+
+class Peak(threading.Thread):
+    """The most memory that any one of our processes has held."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.bytes = 0
+        self.over = threading.Event()
+
+    def run(self) -> None:
+        while not self.over.wait(0.5):
+            for process in psutil.process_iter(["cmdline", "memory_info"]):
+                if "".join(process.info["cmdline"] or ()).startswith("ray::"):
+                    self.bytes = max(self.bytes, process.info["memory_info"].rss)
+
+
+def run_case(root: Path, shared: pipeline.Shared, layers: int, experts: int, count: int) -> str:
+    config = transformers.HYV3Config(
+        **NARROW, **HEADS, num_hidden_layers=layers, num_experts=experts
+    )
+    config.initializer_range = 0.1
+    with quiet():
+        torch.manual_seed(0)
+        transformers.HYV3ForCausalLM(config).save_pretrained(root / "source")
+    ids = np.random.default_rng(0).integers(0, 512, (count, 256)).tolist()
+    (root / "ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ids))
+    settings = {"model": root / "source", "output_dir": root / "out", "engine": "transformers"}
+    settings |= {"data.path": root / "ids.jsonl", "data.samples": count, "evaluate.samples": 0}
+    peak, results = Peak(), []
+    shared.session.release()
+    peak.start()
+    total = timed(lambda: results.append(api.run(compose(settings), shared)))
+    peak.over.set()
+    summary = results[0].summary
+    stages = [stage["seconds"] for stage in summary["stages"].values()]
+    cells = [
+        f"{summary['sites']['smoothed'] + summary['sites']['unchanged']:,}",
+        f"{summary['calibration']['tokens']:,}",
+        *(f"{seconds:.1f} s" for seconds in (*stages, total - sum(stages))),
+        f"{peak.bytes / 2**20:.0f} MiB",
+        f"{(root / 'out/report.html').stat().st_size / 1e6:.2f} MB",
+    ]
+    return " | ".join(cells)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
+    keep = parser.parse_args().keep
+    times = "calibrate | search | convert and gate | plan and report"
+    print(f"| case | sites | tokens | {times} | largest actor | report |")
+    with tempfile.TemporaryDirectory() as scratch, pipeline.sharing() as shared:
+        for number, (name, case) in enumerate(CASES.items()):
+            row = run_case((keep or Path(scratch)) / str(number), shared, *case)
+            if number:
+                print(f"| {name} | {row} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The manual's commands, links and error messages."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from ray_smooth import cli
+from tests import command
+from tests.test_angelslim import their_stats
+from tests.test_corpus import SHAPES, lines
+
+PAGES = [command.ROOT / "README.md", command.ROOT / "jobs/README.md"]
+PAGES += sorted((command.ROOT / "docs").glob("*.md"))
+LAUNCHERS = r"(?:\S*ray-smooth|python -m ray_smooth|jobs/(submit|hy3)\w*\.sh) (.*)"
+
+
+def commands(page):
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
+        for script, line in re.findall(LAUNCHERS, block.replace("\\\n", "")):
+            yield ["+experiment=hy3"] * (script == "hy3") + shlex.split(line)
+
+
+COMMANDS = [words for page in PAGES for words in commands(page)]
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_each_command_has_valid_settings(words, main, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["ray-smooth", *words])
+    points, _ = cli._composed()
+    settings = [cli.config.validate(tree) for _, tree in points]
+    assert settings
+    assert all(one.model or one.self_test for one in settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [w for w in COMMANDS if "model=/models/m" in w and not any("tensor_parallel" in x for x in w)],
+    ids=" ".join,
+)
+def test_each_command_for_one_machine_runs(words, main, checkpoint, cluster, tmp_path):
+    model = checkpoint(num_hidden_layers=21 if "per_module" in str(words) else 1)
+    (tmp_path / "chats.jsonl").write_text(lines(SHAPES["prompt"]))
+    if "smooth_" in str(words):
+        stats = their_stats(model, tmp_path / "scratch")
+        scales = {
+            k: {"smooth_weight": v["ema"]} for k, v in stats.items() if v["ema"] and "down" in k
+        }
+        (tmp_path / "smooth_stats.json").write_text(json.dumps(stats))
+        (tmp_path / "smooth_alpha_search.json").write_text(json.dumps({"results": scales}))
+
+    words = [word.replace("/models/m", str(model)) for word in words]
+    assert re.search(
+        "^(Quality:|Comparison:|The run will need)", main(*words, "engine=transformers"), re.M
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.is_file(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_troubleshooting_quotes_messages_that_the_code_has():
+    folders = (command.ROOT / name for name in ("ray_smooth", "patches"))
+    source = "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
+    source = re.sub(r'"\s*\n\s*f?"', "", source)  # strings that go on in the next line
+    quoted = re.findall(
+        r"^\| `(.*?)` \|", (command.ROOT / "docs/troubleshooting.md").read_text(), re.M
+    )
+    assert len(quoted) > 10
+    assert [message for message in quoted if message not in source] == []
