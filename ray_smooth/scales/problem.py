@@ -44,16 +44,10 @@ def floor(values_BC: Tensor, share: float) -> Tensor:
     return torch.maximum(values_BC, share * median(values_BC))
 
 
-def first_token_weight(
-    first_energy: Tensor, later_energy: Tensor, natural: Tensor, decisive: bool
-) -> Tensor:
-    """How much all first tokens count, where all later tokens together count 1.
+def first_token_weight(first_energy: Tensor, later_energy: Tensor, natural: Tensor) -> Tensor:
+    """How much all first tokens count where they are nothing special, if all later ones count 1.
 
-    Every later token attends to the first one's keys and values, so it matters far beyond its
-    share where attention reads it, or the experts that give it its large values. Elsewhere it may
-    be a thousand times larger than the rest without mattering more, since the next norm scales its
-    errors down with it.
+    They may be a thousand times larger than the rest without mattering more, since the next norm
+    scales their errors down with them.
     """
-    if decisive:
-        return torch.full_like(later_energy, 0.25)
     return torch.fmin(0.5 * later_energy / first_energy, natural)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ray_smooth.checkpoint.fold import Folds, require_finite
-from ray_smooth.plan.site import Site, Slice, Tap
+from ray_smooth.plan.site import Layer, Site, Slice, Tap
 from ray_smooth.plan.sizes import SAMPLED_SINK_ROWS
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.scales.channels import absmax, as_matrix, pool
@@ -17,6 +17,11 @@ from ray_smooth.scales.limits import factor_range, least_gain
 from ray_smooth.scales.problem import Problem, Rows, first_token_weight
 from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
+
+# The weight of all first tokens, if all later ones count 1. Every later token attends to the first.
+_ATTENDED, _SPIKING = 0.25, 4.0
+_SPIKE = 4.0  # times the later tokens' largest value
+_HIDDEN = ("down", "experts")
 
 
 @dataclass(frozen=True)
@@ -99,8 +104,12 @@ class Inputs:
             (first_square * columns_BC).sum(-1),
             (later_square * columns_BC).sum(-1),
             natural=sequences_B / (tokens_B - sequences_B).clamp(min=1),
-            decisive=sites[0].applier == "ln_to_qkv" or _feeds_experts(sites[0]),
         )
+        if sites[0].applier == "ln_to_qkv":
+            first_B.fill_(_ATTENDED)
+        elif _feeds_experts(sites[0]):
+            weights = [_SPIKING if self._spikes(site.layer) else _ATTENDED for site in sites]
+            first_B = first_B.new_tensor(weights)
 
         def rows(chosen: slice) -> Rows:
             later = _averaged([sample.later_RC[chosen] for sample in samples])
@@ -125,6 +134,16 @@ class Inputs:
             source_BCI=source_BCI,
             ties=sites[0].ties,
         )
+
+    def _spikes(self, layer: Layer) -> bool:
+        """Whether this layer's experts give first tokens the huge values that mark them later."""
+        evidence = self._evidence
+        taps = [t for t in evidence.taps.values() if t.layer == layer and t.group in _HIDDEN]
+        top, later = (
+            max((getattr(evidence.stats[tap.name], name).max() for tap in taps), default=0)
+            for name in ("absmax", "later_absmax")
+        )
+        return bool(top > _SPIKE * later)
 
     def _sinks(self, site: Site) -> Tensor:
         """The scored sinks, stacked. Experts give a sample of rows, by their share of tokens."""
