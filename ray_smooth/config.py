@@ -41,6 +41,8 @@ _RESERVED_VLLM_ARGS = {
     "enable_eplb": "expert parallelism is not supported",
     "trust_remote_code": "use trust_remote_code",
     "quantization": "calibration must see the unquantized model",
+    "kv_cache_dtype": "calibration must see the unquantized model; use quant.kv_cache",
+    "hf_overrides": "calibration must see the model that is converted",
     "load_format": "calibration must see the weights that are converted",
 }
 

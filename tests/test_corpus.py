@@ -59,6 +59,12 @@ SHAPES = {
     "instruction": [
         {"instruction": ask, "input": "", "output": say, **EXTRA} for ask, say in TURNS
     ],
+    "prompt and output": [
+        {"prompt": ask, "response": None, "output": say, **EXTRA} for ask, say in TURNS
+    ],
+    "halves": [
+        {"input": chat(*turn)[:1], "completion": chat(*turn)[1:], **EXTRA} for turn in TURNS
+    ],
     "prompt": [{"prompt": ask, "completion": say, **EXTRA} for ask, say in TURNS],
 }
 
@@ -87,7 +93,9 @@ def table(records, separator=","):
     writer = csv.DictWriter(text, records[0], delimiter=separator, lineterminator="\n")
     writer.writeheader()
     for record in records:
-        writer.writerow({k: v if isinstance(v, str) else json.dumps(v) for k, v in record.items()})
+        writer.writerow(
+            {k: v if isinstance(v, str | None) else json.dumps(v) for k, v in record.items()}
+        )
     return text.getvalue()
 
 
@@ -100,8 +108,9 @@ def parquet(records):
 FORMATS = {
     "a.jsonl": lambda records: "\n" + lines(records).replace("\n", "\n\n"),
     "a.txt": lines,
+    "a.dat": lambda records: json.dumps(records, indent=1),
     "a.json": lambda records: json.dumps(records, indent=2),
-    "wrapped.json": lambda records: json.dumps({"version": 1, "data": records}),
+    "wrapped.json": lambda records: json.dumps({"source": "wiki", "data": records}),
     "a.csv": lambda records: table(records) + "\n" + "," * (len(records[0]) - 1),
     "a.tsv": lambda records: table(records, "\t"),
     "semicolons.CSV": lambda records: "\n" + table(records, ";"),
@@ -165,6 +174,27 @@ def test_a_streamed_dataset_says_where_it_stops(tmp_path, monkeypatch):
 def test_a_setting_names_the_column(name, tmp_path):
     (tmp_path / name).write_text(FORMATS[name]([{"text": "no", "The Body": t} for t in TEXTS]))
     assert decoded(load(tmp_path / name, settings={"data.column": "the body"})) == EXPECTED
+
+
+def test_a_bare_list_of_messages_and_alpacas_history_are_whole_chats(tmp_path):
+    records = [
+        chat("a", "b") + chat("c", "d"),
+        {"history": [["a", "b"]], "instruction": "c", "output": "d"},
+    ]
+    (tmp_path / "a.jsonl").write_text(lines(records))
+    assert (
+        decoded(load(tmp_path / "a.jsonl")) == ["<s>user: a|assistant: b|user: c|assistant: d|"] * 2
+    )
+
+
+def test_calibrations_own_file_gives_other_records_to_evaluate_on(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text(lines({"text": f"{number} " * 99} for number in range(12)))
+    found = texts(path, 8, 20, settings={"evaluate.samples": 4, "evaluate.path": path})
+    used, held = (
+        {text.split()[1] for text in decoded(c)} for c in (found.calibration, found.held_out)
+    )
+    assert len(used | held) == 12
 
 
 def test_without_a_chat_template_prompts_are_joined_and_chats_refused(tmp_path):
@@ -312,6 +342,7 @@ def test_the_shipped_corpus_is_announced_and_chunked_by_whole_sequences():
         ("a.csv", b"text,id\nfine,1\none, two,2", "line 3 has 3 cells, and the header has 2"),
         ("a.csv", b'text\n"open\nnever closed', "line 2 is not valid CSV"),
         ("a.csv", b"My data\ntext\na", "line 1 must be the header"),
+        ("a.csv", b"text,\nhello, world", "line 2 has 2 cells, and the header has 1"),
         ("a.csv", b"text,text\na,b", "names a column twice"),
         ("a.parquet", parquet([{"text": "a"}])[:-3], "not a whole Parquet file"),
         ("a.zip", b"PK", "unpack it"),

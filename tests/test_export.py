@@ -1,6 +1,7 @@
 """Exports, loaded through transformers with compressed-tensors."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def load_export(folder):
         output_loading_info=True,
     )
     assert not report["missing_keys"]
-    assert not [key for key in report["unexpected_keys"] if ".experts." not in key]
+    assert not [key for key in report["unexpected_keys"] if not re.search("experts|q_scale", key)]
     return model
 
 
@@ -154,6 +155,7 @@ def test_static_scales_are_the_smoothed_models_ranges_and_shared_as_vllm_needs(
     moe = "block_sparse_moe"
     every = [f"{moe}.experts.{expert}.down_proj.input" for expert in range(6)]
     for scale, taps in {
+        "self_attn.q_scale": ["self_attn.q"],
         "self_attn.k_scale": ["self_attn.k"],
         "self_attn.v_scale": ["self_attn.v"],
         "self_attn.v_proj.input_scale": ["self_attn.q_proj.input"],
@@ -236,7 +238,7 @@ def test_an_export_damaged_on_disk_fails_the_gate(checkpoint, tmp_path):
         (
             "llama",
             {"quant.kv_cache": "fp8", "calibrate.attention": False},
-            r"such as .*self_attn\.k\.",
+            r"such as .*self_attn\.q\.",
         ),
         ("llama", {"quant.weights.type": "fp8"}, "vLLM cannot load int8 activations"),
         ("llama", {"quant": "fp8_block"}, "192 inputs, which vLLM cannot cut"),
@@ -245,6 +247,11 @@ def test_an_export_damaged_on_disk_fails_the_gate(checkpoint, tmp_path):
         ("llama", {"quant.ignore": ["*.mpl"]}, "matches no module"),
         ("llama", {"quant.ignore": ["*"]}, "nothing to quantize"),
         ("gpt2", {}, "transposed weights"),
+        (
+            "mixtral",
+            {"quant": "fp8_block", "quant.ignore": ["*.experts"]},
+            "64 outputs, so its blocks",
+        ),
     ],
 )
 def test_what_vllm_could_not_load_is_refused_while_planning(name, settings, message, checkpoint):

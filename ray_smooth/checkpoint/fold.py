@@ -60,7 +60,7 @@ class Folds:
     ) -> None:
         self.edits: dict[str, list[Edit]] = {}
         self.scales: dict[str, Tensor] = {}
-        self._dividers: dict[str, list[Site]] = {}
+        self._powers: dict[str, list[tuple[Site, int]]] = {}  # of the scales that divide a tap
         for site in sites:
             self.add(site, (scales or {})[site.name])
 
@@ -69,7 +69,9 @@ class Folds:
         for tensor, edits in edits_by_tensor([site]).items():
             self.edits.setdefault(tensor, []).extend(edits)
         for tap in site.divides:
-            self._dividers.setdefault(tap, []).append(site)
+            self._powers.setdefault(tap, []).append((site, 1))
+        if site.on_logits:
+            self._powers.setdefault(site.taps[0], []).append((site, -1))
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
         """The tensor in float32 or wider. It may be `tensor` itself, where no site touches it."""
@@ -79,9 +81,9 @@ class Folds:
 
     def shrink(self, tap: str, values: Tensor, power: int = 1) -> Tensor:
         """What becomes of an activation's channels, or of their squares."""
-        for site in self._dividers.get(tap, ()):
+        for site, sign in self._powers.get(tap, ()):
             scale = self.scales[site.name].to(values.device)
-            values = values / expand(scale, site.ties, values.shape[-1]).pow(power)
+            values = values / expand(scale, site.ties, values.shape[-1]).pow(sign * power)
         return values
 
 

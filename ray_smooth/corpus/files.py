@@ -1,7 +1,6 @@
 """Finds the files behind a path, a folder or a glob, and the format of each."""
 
 import glob
-import json
 import re
 from pathlib import Path
 from typing import Literal
@@ -71,8 +70,4 @@ def _format(path: Path) -> Format:
     if _suffix(path) in _FORMATS:
         return _FORMATS[_suffix(path)]
     with open_text(path) as file:
-        first = file.read(1 << 20).lstrip().partition("\n")[0]
-    try:
-        return "json" if isinstance(json.loads(first), dict) else "text"
-    except (ValueError, RecursionError):
-        return "json" if re.match(r'\[?\s*\{\s*"', first) else "text"
+        return "json" if re.match(r'\s*\[?\s*\{\s*"', file.read(1 << 16)) else "text"

@@ -14,6 +14,7 @@ RECORD_CHARACTERS = 1 << 26
 NESTING = 64
 
 _BLOCK = 1 << 20
+_ONE_RECORD = re.compile(r'\[\s*(\d|\{\s*"(role|from)"\s*:)')
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")  # joined files have a byte-order mark each
 
 
@@ -35,7 +36,7 @@ def json_values(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
         stream = _Stream(path, file)
         while first := stream.peek():
-            if first == "[" and not stream.holds_numbers():
+            if first == "[" and not stream.starts_one_record():
                 yield from stream.elements()
             else:
                 yield stream.value()
@@ -55,11 +56,11 @@ class _Stream:
         self._move(found.start())
         return found[0]
 
-    def holds_numbers(self) -> bool:
-        """Whether the list that starts here is one record of token ids."""
+    def starts_one_record(self) -> bool:
+        """Whether the list that starts here holds token ids or messages, and so is one record."""
         if len(self._text) - self._at < 4096:
             self._more()
-        return bool(re.match(r"\[\s*\d", self._text[self._at : self._at + 4096]))
+        return bool(_ONE_RECORD.match(self._text, self._at))
 
     def elements(self) -> Iterator[tuple[str, Any]]:
         self._move(self._at + 1)

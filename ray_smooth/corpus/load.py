@@ -48,11 +48,12 @@ class Texts:
 
     def _held_out(self, used: Sequence[Example], spare: Sequence[Example]) -> Corpus:
         data, evaluate = self._settings.data, self._settings.evaluate
-        seen = {tuple(source[: evaluate.length]) for source, _ in used}
+        length = min(data.length, evaluate.length) - 1  # an end token may follow a cut
+        seen = {tuple(source[:length]) for source, _ in used}
 
         def unseen(examples: Sequence[Example]) -> list[Example]:
             cut = [(s[: evaluate.length], t and t[: evaluate.length]) for s, t in examples]
-            return [(s, t) for s, t in cut if len(t or s) > 1 and tuple(s) not in seen]
+            return [(s, t) for s, t in cut if len(t or s) > 1 and tuple(s[:length]) not in seen]
 
         if data.path and (examples := unseen(spare)):
             return self._corpus(examples, f"the rest of {data.path}")
@@ -60,12 +61,14 @@ class Texts:
         if not evaluate.path:
             own |= {"path": str(SHIPPED_HELD_OUT), "column": None}
             if data.path and used:
+                why = f"Within evaluate.length, the rest of {data.path} only repeats calibration"
                 self._notes.append(
-                    f"Calibration takes all of {data.path}, so evaluation uses a shipped text. "
-                    "Set evaluate.path to text like your own."
+                    f"{why if spare else f'Calibration takes all of {data.path}'}, so evaluation "
+                    "uses a shipped text. Set evaluate.path to text like your own."
                 )
-        examples = unseen(self._sample("evaluate.path", data.model_copy(update=own), 0)[0])
-        if not examples:
+        # It may be calibration's own file, so enough is drawn to pass over what that took.
+        drawn, more = self._sample("evaluate.path", data.model_copy(update=own), len(used))
+        if not (examples := unseen(drawn + more)[: evaluate.samples]):
             raise SmoothError(f"{own['path']} holds no text that calibration does not use.")
         return self._corpus(examples, evaluate.path or "the shipped held-out text")
 

@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -11,12 +11,12 @@ from typing import Any
 from ray_smooth.corpus.json_values import NESTING, too_deep
 from ray_smooth.errors import SmoothError
 
+_ANSWERS = ("completion", "response", "output")
 # Each shape's first key, and the keys of which one must stand beside it.
 _SHAPES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("applied_message", "text", "input_ids", "token_ids"), ()),
     **dict.fromkeys(("messages", "conversations", "conversation", "instruction"), ()),
-    "prompt": ("completion", "response"),
-    "input": ("output",),
+    **dict.fromkeys(("prompt", "input"), _ANSWERS),
 }
 _FALLBACKS: dict[str, tuple[str, ...]] = {"source": ("target",), "prompt": (), "tokens": ()}
 _LISTS = ("input_ids", "token_ids", "tokens", "messages", "conversations", "conversation")
@@ -67,15 +67,24 @@ def recognize(where: str, value: Any, column: str | None) -> Record:
         raise SmoothError(f"{where} has the keys {list(value)}, and data.column is {column!r}.")
     if key in _LISTS or isinstance(fields.get(key), list):
         return _from_list(fields, key)
-    if key == "instruction":
-        prompt = "\n\n".join(filter(None, map(fields.text, (key, "input", "context"))))
-        return _exchange(fields, prompt, fields.text("output") or fields.text("response"))
-    partners = [name for name in (_FALLBACKS | _SHAPES).get(key, ()) if name in fields.keys]
-    if key == "source" and partners:
+    if key == "source" and "target" in fields.keys:
         return Record(where, fields.text(key), parts=(fields.text(key), fields.text("target")))
-    if partners or key == "prompt":
-        return _exchange(fields, fields.text(key), "".join(map(fields.text, partners[:1])))
+    if key == "instruction":
+        return _exchange(
+            fields, "\n\n".join(filter(None, map(fields.text, (key, "input", "context"))))
+        )
+    if key == "prompt" or (key == "input" and fields.keys.keys() & _ANSWERS):
+        return _exchange(fields, fields.text(key))
     return Record(where, fields.text(key))
+
+
+def has_shape(value: Mapping[Any, Any], column: str | None) -> bool:
+    keys = {plain_key(str(key)) for key in value}
+    return (
+        plain_key(column) in keys
+        if column
+        else bool(_matching(keys, _FALLBACKS | _SHAPES) or "prompt" in keys)
+    )
 
 
 class _Fields:
@@ -119,15 +128,15 @@ class _Fields:
         return value or []
 
 
-def _shape(fields: _Fields) -> str:
-    def matching(shapes: Mapping[str, tuple[str, ...]]) -> list[str]:
-        return [
-            key
-            for key, partners in shapes.items()
-            if key in fields.keys and (not partners or fields.keys.keys() & partners)
-        ]
+def _matching(keys: Set[str], shapes: Mapping[str, tuple[str, ...]]) -> list[str]:
+    return [
+        k for k, partners in shapes.items() if k in keys and (not partners or keys & set(partners))
+    ]
 
-    found = matching(_SHAPES) or matching(_FALLBACKS)[:1]
+
+def _shape(fields: _Fields) -> str:
+    keys = fields.keys.keys()
+    found = _matching(keys, _SHAPES) or _matching(keys, _FALLBACKS)[:1]
     if not found:
         raise SmoothError(
             f"{fields.where} has the keys {list(fields.content)[:20]}. It needs text, messages, "
@@ -146,18 +155,33 @@ def _shape(fields: _Fields) -> str:
 
 def _from_list(fields: _Fields, key: str) -> Record:
     items, where = fields.items(key), fields.where
-    if all(type(item) is int for item in items):
+    if all(type(item) is int for item in items) and (items or key in _LISTS):
         mask = fields.items("attention_mask") or [1] * len(items)
         if len(mask) != len(items):
             raise SmoothError(f'{where}: "attention_mask" and "{key}" differ in length.')
         return Record(where, ids=[item for item, real in zip(items, mask, strict=True) if real])
-    if key == "prompt":  # both halves are chats
-        items = items + fields.items("completion")
     if not all(isinstance(item, dict) for item in items):
         raise SmoothError(
             f'{where}: "{key}" must list whole numbers, or messages: {reprlib.repr(items)}.'
         )
-    return _chat(fields, [_message(_Fields(where, item)) for item in items])
+    answer = _answer(fields) if key in ("prompt", "input") else []
+    return _chat(fields, [_message(_Fields(where, item)) for item in items] + answer)
+
+
+def _answer(fields: _Fields) -> list[dict[str, Any]]:
+    given = [key for key in _ANSWERS if fields.get(key)]
+    if len(given) > 1:
+        raise SmoothError(f'{fields.where} has both "{given[0]}" and "{given[1]}". Keep one.')
+    if given and is_chat(items := fields.get(given[0])):
+        return [_message(_Fields(fields.where, item)) for item in items]
+    return [{"role": "assistant", "content": fields.text(key)} for key in given]
+
+
+def is_chat(value: Any) -> bool:
+    def is_turn(item: Any) -> bool:
+        return isinstance(item, dict) and any(plain_key(key) in ("role", "from") for key in item)
+
+    return isinstance(value, list) and bool(value) and all(map(is_turn, value))
 
 
 def _message(turn: _Fields) -> dict[str, Any]:
@@ -172,17 +196,20 @@ def _message(turn: _Fields) -> dict[str, Any]:
     return _without_nulls(turn.where, rest) | {"role": _ROLES.get(role, role), "content": content}
 
 
-def _exchange(fields: _Fields, prompt: str, answer: str) -> Record:
-    turns = [("user", prompt), *[("assistant", answer)] * bool(answer)]
-    messages = [{"role": role, "content": content} for role, content in turns]
-    return _chat(fields, messages, (prompt, answer))
+def _exchange(fields: _Fields, prompt: str) -> Record:
+    history, answer = fields.items("history"), _answer(fields)
+    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history):
+        raise SmoothError(f'{fields.where}: "history" must list pairs of a prompt and its answer.')
+    texts = [*(text for pair in history for text in pair), prompt]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
+    return _chat(fields, turns + answer, (prompt, "".join(turn["content"] for turn in answer)))
 
 
 def _chat(
     fields: _Fields, messages: list[dict[str, Any]], parts: tuple[str, str] | None = None
 ) -> Record:
     if system := fields.text("system") or fields.text("system_prompt"):
-        if messages[0]["role"] != "system":
+        if not messages or messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         elif messages[0]["content"] != system:
             raise SmoothError(f"{fields.where} has two different system prompts. Keep one.")

@@ -12,7 +12,7 @@ from ray_smooth.corpus import tables
 from ray_smooth.corpus.encode import Encoder, Example
 from ray_smooth.corpus.files import Format, dataset_name, find_files
 from ray_smooth.corpus.json_values import json_values
-from ray_smooth.corpus.records import Record, is_known, recognize
+from ray_smooth.corpus.records import Record, has_shape, is_known, recognize
 from ray_smooth.corpus.windows import windows
 
 
@@ -55,10 +55,10 @@ def _rows(files: Mapping[Path, Format], column: str | None) -> tables.Rows:
 
 def _unwrapped(where: str, value: Any, column: str | None) -> Iterator[tuple[str, Any]]:
     """An object may only be there to hold the list of records, as {"data": [...]} is."""
-    if isinstance(value, dict) and not any(is_known(key, column) for key in value):
+    if isinstance(value, dict) and not has_shape(value, column):
         lists = [items for items in value.values() if isinstance(items, list) and items]
         first = lists[0][0] if len(lists) == 1 else None
-        if isinstance(first, dict) and any(is_known(key, column) for key in first):
+        if isinstance(first, dict) and has_shape(first, column):
             yield from ((f"{where}, record {n}", item) for n, item in enumerate(lists[0], 1))
             return
     yield where, value

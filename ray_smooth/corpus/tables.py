@@ -2,11 +2,12 @@
 
 import csv
 import itertools
+import json
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ray_smooth.corpus.json_values import RECORD_CHARACTERS, too_long
+from ray_smooth.corpus.records import is_chat
 from ray_smooth.errors import SmoothError
 from ray_smooth.text import COMPRESSED, DAMAGE, open_bytes, open_text
 
@@ -40,6 +42,8 @@ def csv_rows(path: Path, known: Callable[[str], bool]) -> Rows:
         where = f"{path}, line {number}"
         try:
             header = next(reader)
+            while len(header) > 1 and not header[-1]:  # text must not spill into a spare column
+                header.pop()
             if len(named := [name for name in header if name]) > len(set(named)):
                 raise SmoothError(f"{where} names a column twice. Keep one.")
             where = f"{path}, line {number + reader.line_num}"
@@ -70,13 +74,21 @@ def _separator(path: Path, number: int, header: str, known: Callable[[str], bool
     )
 
 
-def _row(where: str, header: list[str], cells: list[str]) -> dict[str, str]:
+def _row(where: str, header: list[str], cells: list[str]) -> dict[str, Any]:
     if len(cells) < len(header) or any(cells[len(header) :]):
         raise SmoothError(
             f"{where} has {len(cells)} cells, and the header has {len(header)}. "
             "Put quotes around text that holds the separator or a line break."
         )
-    return dict(zip(header, cells, strict=False))
+    return dict(zip(header, map(_cell, cells), strict=False))
+
+
+def _cell(text: str) -> Any:
+    """A chat is decoded here, since its column may as well hold plain text."""
+    with suppress(ValueError, RecursionError):
+        if text.startswith("[") and is_chat(value := json.loads(text)):
+            return value
+    return text
 
 
 def parquet_rows(path: Path) -> Rows:

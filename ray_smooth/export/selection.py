@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ray_smooth.config import Quant
 from ray_smooth.errors import SmoothError
@@ -26,7 +27,7 @@ class Selection:
     scheme: Scheme
     projections: tuple[Projection, ...]
     ignored: tuple[Projection, ...]
-    caches: tuple[Tap, ...]  # k and v, where the KV cache is quantized
+    caches: tuple[Tap, ...]  # q, k and v, where the KV cache is quantized
 
     @property
     def static_taps(self) -> list[str]:
@@ -64,7 +65,7 @@ def select(layout: Layout, quant: Quant) -> Selection:
             )
     if not parts[False]:
         raise SmoothError("quant.ignore leaves nothing to quantize.")
-    caches = [t for t in layout.taps if quant.kv_cache and t.head_dim and t.name[-1] in "kv"]
+    caches = [t for t in layout.taps if quant.kv_cache and t.head_dim]
     return Selection(scheme_of(quant), tuple(parts[False]), tuple(parts[True]), tuple(caches))
 
 
@@ -91,6 +92,13 @@ def check_exportable(selection: Selection, shapes: Shapes, observed: Collection[
             raise SmoothError(
                 f"{projection.module} has {shapes[projection.tensor][1]} inputs, which vLLM cannot "
                 f"cut into groups of {activations.columns}. Use quant=fp8_dynamic."
+            )
+    for one, after in pairwise(selection.projections if activations.columns else ()):
+        rows = one.rows.size if one.rows else shapes[one.tensor][0]
+        if one.fused == after.fused and rows % weights.group_size:
+            raise SmoothError(
+                f"{one.module} has {rows} outputs, so its blocks would run into {after.module}, "
+                "which vLLM fuses with it. Use quant=fp8_dynamic."
             )
     if reason := selection.unobserved(observed):
         raise SmoothError(reason)

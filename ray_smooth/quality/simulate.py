@@ -36,6 +36,8 @@ class Rounding:
                 forward = partial(self._run_experts, module, routed)
                 hooks.enter_context(replaced(module, "forward", forward))
             for tap in (tap for tap in self._selection.caches if tap.layer == layer):
+                if tap.name.endswith(".q"):
+                    continue  # only some of vLLM's attention back ends round it
                 module = find(layer, tap.address.module)
                 if tap.address.point == "output":
                     keep = partial(self._on_output, tap.name, tap.address.span)
