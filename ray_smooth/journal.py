@@ -1,7 +1,7 @@
 """A stage's unfinished work, which the same command takes up again."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,15 @@ from ray_smooth.storage import digest, read_record, write_record
 
 
 class Journal:
-    def __init__(self, folder: Path, inputs: Mapping[str, Any]) -> None:
-        """Work that was done for other `inputs` is dropped."""
+    def __init__(
+        self, folder: Path, inputs: Mapping[str, Any], parts: Collection[str] = ()
+    ) -> None:
+        """Work is dropped if it was for other `inputs`, or if one of its `parts` has moved away."""
         self.folder, record = folder, folder / "journal.json"
         with suppress(SmoothError):
-            if read_record(record).get("inputs") == digest(inputs):
+            if read_record(record).get("inputs") == digest(inputs) and all(
+                (folder / part).exists() for part in parts
+            ):
                 return
         self.discard()
         write_record(record, {"inputs": digest(inputs)})
@@ -27,12 +31,10 @@ class Journal:
         """Call it once the task's files are on the disk."""
         self._mark(task).touch()
 
-    def close(self) -> None:
-        """From here on the work is being moved away, and must not be taken up again."""
-        (self.folder / "journal.json").unlink(missing_ok=True)
-
     def discard(self) -> None:
-        self.close()
+        (self.folder / "journal.json").unlink(
+            missing_ok=True
+        )  # first, in case the rest is cut short
         if self.folder.exists():
             shutil.rmtree(self.folder)
         with suppress(OSError):

@@ -38,6 +38,8 @@ class Published:
     def publish(self, staged: Path, record: dict[str, Any] | None = None) -> None:
         """An earlier result goes only once its replacement is in place."""
         earlier = self._earlier
+        if self.folder.is_symlink():
+            self.folder.unlink()
         if self.folder.exists():
             earlier.mkdir()
             shutil.copyfile(self.record, earlier / self.record.name)
@@ -113,8 +115,8 @@ class Output:
                     "Move it, or choose another output_dir."
                 )
 
-    def journal(self, stage: str, inputs: Inputs) -> Journal:
-        return Journal(self.staging / stage, inputs)
+    def journal(self, stage: str, inputs: Inputs, *parts: str) -> Journal:
+        return Journal(self.staging / stage, inputs, parts)
 
     def staged_size(self) -> int:
         """The disk that unfinished work takes already."""

@@ -120,7 +120,8 @@ class _Run:
         self.session.begin(output.root.name, self.settings.cluster)
         files = [job.source.folder / name for name in ("config.json", *job.checkpoint.files)]
         files += [path for path in self.stats.glob("*.*") if path.is_file()]
-        preflight.check_nodes({path: path.stat().st_size for path in files}, output.root)
+        lengths = {path: path.stat().st_size for path in files}
+        preflight.check_nodes(lengths, output.root, self.settings.cluster.timeout_seconds)
 
     def _pool(self, wanted: int | None, gpu: bool) -> Pool:
         return Pool(wanted, max(len(self.job.layout.layers), 1), self._worker_memory, gpu)
@@ -143,7 +144,7 @@ class _Run:
             manifest |= {"engine": "AngelSlim", "ranks": 1, "tokens": 0, "chunks": 0}
             manifest |= {"row_chunks": [], "expert_rows": False}
             manifest["taps"] = {name: len(tap.absmax) for name, tap in imported.items()}
-            journal = self.store.journal("calibrate", manifest)
+            journal = self.store.journal("calibrate", manifest, "stats")
             save_stats(journal.folder / "stats", imported, manifest)
         else:
             engine, corpus = job.engine(), job.corpus
@@ -151,7 +152,7 @@ class _Run:
             manifest |= {"engine": engine.name, "ranks": engine.ranks, "tokens": corpus.tokens}
             manifest |= {"chunks": len(corpus.chunks), "row_chunks": corpus.row_chunks}
             manifest["expert_rows"] = engine.expert_rows
-            journal = self.store.journal("calibrate", manifest)
+            journal = self.store.journal("calibrate", manifest, "stats")
             log.info("Loading the model in %s.", engine.name)
             try:
                 messages = calibrate(self.session, engine, corpus, self.settings, journal, manifest)
@@ -159,7 +160,6 @@ class _Run:
                 writer.check_weights(job.checkpoint)
                 raise
             self.counters["messages"] = messages
-        journal.close()
         self.store.stats.publish(journal.folder / "stats")
         journal.discard()
 
@@ -203,6 +203,7 @@ class _Run:
             pool = replace(pool, most=3, memory=memory)
         models = stages.evaluate(self.session, stage, self.baselines, pool)
         record = {"tokens": job.held_out.tokens, "text": job.held_out.origin, **models}
+        record["digest"] = job.held_out.digest()
         write_record(self.output.evaluation, {"inputs": job.evaluation_inputs, **record})
 
     def _enforce_limit(self) -> None:

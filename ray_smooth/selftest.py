@@ -96,7 +96,7 @@ def _test(
     result = api.run(own, shared)
 
     expected = _in_driver(compose(plain | {"engine": "transformers", "engine.dtype": "float32"}))
-    error, tap = max(_errors(load_stats(folder / "out"), expected))
+    error, tap = max(_errors(load_stats(folder / "out"), expected, dtype == "float32"))
     name = result.summary["calibration"]["engine"]
     used = f"{name} at tensor parallel {engine.tensor_parallel_size}"
     if not error <= _TOLERANCES[dtype]:
@@ -121,8 +121,11 @@ def _in_driver(settings: Settings) -> Stats:
     return totals.result()
 
 
-def _errors(found: Stats, expected: Stats) -> Iterator[tuple[float, str]]:
-    """Of each channel's energy over all tokens, which also shows a wrong count."""
+def _errors(found: Stats, expected: Stats, exact: bool) -> Iterator[tuple[float, str]]:
+    """Of each channel's energy over all tokens, which also shows a wrong count, and its maximum."""
     for name, tap in expected.items():
-        ours, theirs = (np.sqrt(s.mean_square * s.tokens) for s in (found[name], tap))
-        yield float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) + 1e-30)), name
+        pairs = [[np.sqrt(s.mean_square * s.tokens) for s in (found[name], tap)]]
+        if exact or ".experts." not in name:  # one rerouted token can set an expert's maximum
+            pairs.append([found[name].absmax, tap.absmax])
+        for ours, theirs in pairs:
+            yield float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) + 1e-30)), name

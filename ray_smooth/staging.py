@@ -25,7 +25,7 @@ class Staging:
         self._job, self._output, self._stats = job, output, stats
         names = sorted(result.folder.name for result in wanted)
         inputs = job.export_inputs | {"folders": names, "file": file_digest(output.scales)}
-        self.journal = output.journal("convert", inputs)
+        self.journal = output.journal("convert", inputs, *names)
         self._model, self._export = (
             self.journal.folder / result.folder.name if result in wanted else None
             for result in (output.model, output.quantized)
@@ -63,7 +63,6 @@ class Staging:
             writer.copy_files(job.source.folder, self._export, copied)
             config = files.quantization_config(job.selection, job.layout, job.shapes)
             files.write_metadata(self._exported, job.source.folder, config)
-        self.journal.close()
         if self._model:
             output.model.publish(self._model, {"inputs": job.search_inputs, **record})
         if self._export:

@@ -61,12 +61,12 @@ def test_a_hung_rank_times_out_and_a_failed_run_goes_on_where_it_stopped(
     strict = SETTINGS | {"cluster.retries": 0}
 
     def hang():
-        fast = SimpleNamespace(monotonic=lambda: 2000 * time.monotonic())  # an hour in 2 s
+        fast = SimpleNamespace(monotonic=lambda: 300 * time.monotonic())  # 600 s in 2
         monkeypatch.setattr(waiting, "time", fast)
         kill("Collector", signal.SIGSTOP)()
 
     for task, strike, cause in [
-        ("calibrate chunk 4", hang, "no answer within cluster.timeout_seconds=3600"),
+        ("calibrate chunk 4", hang, "no answer within 600 s"),
         (SEARCH, kill("Worker"), "actor died"),
     ]:
         sabotage(monkeypatch, {task: strike})

@@ -73,9 +73,9 @@ def test_a_replica_that_cannot_fit_says_what_is_missing(nodes):
 
 def test_preflight_names_the_nodes_that_lack_the_model_or_the_output(nodes, tmp_path):
     (tmp_path / "shard").write_bytes(b"1234")
-    preflight.check_nodes({tmp_path / "shard": 4}, tmp_path)
+    preflight.check_nodes({tmp_path / "shard": 4}, tmp_path, 60)
     with pytest.raises(SmoothError, match=r"(?s)failed on 2 of 2 nodes.*cannot read .*absent"):
-        preflight.check_nodes({tmp_path / "absent": 4}, tmp_path)
+        preflight.check_nodes({tmp_path / "absent": 4}, tmp_path, 60)
     assert "has 4 bytes" in preflight.problem_here({tmp_path / "shard": 5}, tmp_path / "mark")
     assert "is not the driver's" in preflight.problem_here({}, tmp_path / "mark")
     assert "cannot write" in preflight.problem_here({}, tmp_path / "absent/mark")

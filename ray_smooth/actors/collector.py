@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from ray_smooth.actors.waiting import Lost, ReducerLost, results
+from ray_smooth.errors import SmoothError
 from ray_smooth.patches.variables import environment
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ class Collector:
         from ray_smooth.engines.rank import Rank
 
         address = ray.util.get_node_ip_address()
+        if not folder.parent.is_dir():  # this node may have joined since the preflight
+            raise SmoothError(f"Preflight failed: the node at {address} lacks {folder.parent}.")
         os.environ.update(engine_environment(spec, address, self._label.replace(" ", "-")))
         self._number = int(os.environ["RANK"])
         meeting = rendezvous if ipaddress.ip_address(address).is_loopback else None

@@ -1,5 +1,6 @@
 """A crew: the actors that do one task together, in a placement group of their own."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +24,10 @@ class Crew:
         self.actors: list[Any] = []
         self._kind, self._size, self._each = kind, size, each
         self._group: Any = None
+        self.started = 0.0
 
     def start(self, check: Check) -> None:
+        self.started = time.monotonic()
         try:
             self._group, each = placement.reserve(
                 self.label, self._size, self._each, self.cluster.wait_seconds, check

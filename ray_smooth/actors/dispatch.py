@@ -3,7 +3,7 @@
 import heapq
 import logging
 import threading
-from collections import Counter
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,10 +12,12 @@ from typing import Any
 
 from ray_smooth.actors.crew import Crew
 from ray_smooth.actors.placement import NoRoom
-from ray_smooth.actors.waiting import Lost, results
+from ray_smooth.actors.waiting import Hung, Lost, results
 from ray_smooth.errors import SmoothError
 
 log = logging.getLogger(__name__)
+
+_SLOWER, _LEAST_TIMEOUT_SECONDS = 10, 600.0
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,10 @@ def dispatch(
 ) -> None:
     """No task starts more than `ahead` places after the oldest unfinished one.
 
+    Such tasks are alike, and all wait for a hung one, so it is judged by the time the others took.
     Each crew has a thread, so that one which loads a model again holds nobody up.
     """
-    board = _Board(tasks, len(crews), ahead or len(tasks), retried)
+    board = _Board(tasks, len(crews), ahead, retried)
     threads = [threading.Thread(target=board.serve, args=(crew,), daemon=True) for crew in crews]
     try:
         for thread in threads:
@@ -67,13 +70,19 @@ class _Closed(Exception):
 
 class _Board:
     def __init__(
-        self, tasks: Sequence[Task], crews: int, ahead: int, retried: Callable[[], None]
+        self, tasks: Sequence[Task], crews: int, ahead: int | None, retried: Callable[[], None]
     ) -> None:
         self.outcomes: SimpleQueue[tuple[int, Any] | Exception] = SimpleQueue()
-        self._tasks, self._crews, self._ahead, self._retried = tasks, crews, ahead, retried
+        self._tasks, self._crews, self._ahead, self._retried = (
+            tasks,
+            crews,
+            ahead or len(tasks),
+            retried,
+        )
         self._waiting = list(range(len(tasks)))  # a heap
         self._running: set[int] = set()
-        self._failures: Counter[str] = Counter()
+        self._failures: dict[str, list[float]] = {}
+        self._alike, self._slowest = ahead is not None, 0.0
         self._changed, self._closed = threading.Condition(), False
 
     def close(self) -> None:
@@ -105,20 +114,31 @@ class _Board:
             task = self._tasks[index]
             methods = [getattr(actor, task.method).options(name=task.name) for actor in crew.actors]
             calls = [method.remote(*task.args) for method in methods]
-            found = results(calls, crew.cluster.timeout_seconds, self._check)
+            start = time.monotonic()
+            found = results(calls, self._timeout(crew), self._check)
         except Lost as cause:
-            crew.close()
             what = f"starting {crew.label}" if index is None else self._tasks[index].name
-            self._failures[what] += 1
-            if self._failures[what] > crew.cluster.retries:
-                raise give_up(what, self._failures[what], cause) from cause
+            failures = self._failures.setdefault(what, [])
+            # A lost node takes idle crews with it, and the task meets them one after the other.
+            if not failures or isinstance(cause, Hung) or crew.started > failures[-1]:
+                failures.append(time.monotonic())
+            crew.close()
+            if len(failures) > crew.cluster.retries:
+                raise give_up(what, len(failures), cause) from cause
             log.warning("Lost %s in %s (%s). Replacing it.", crew.label, what, cause)
             self._retried()
             if index is not None:
                 self._give_back(index, again=True)
         else:
+            self._slowest = max(self._slowest, time.monotonic() - start)
             self.outcomes.put((index, found[0]))
             self._give_back(index, again=False)
+
+    def _timeout(self, crew: Crew) -> float:
+        limit = crew.cluster.timeout_seconds
+        if self._alike and self._slowest:
+            return min(limit, max(_SLOWER * self._slowest, _LEAST_TIMEOUT_SECONDS))
+        return limit
 
     def _take(self) -> int:
         with self._changed:

@@ -12,10 +12,8 @@ from ray_smooth.actors.waiting import Lost, results
 from ray_smooth.errors import SmoothError
 from ray_smooth.report.progress import size
 
-_TIMEOUT_SECONDS = 600.0
 
-
-def check_nodes(files: Mapping[Path, int], output: Path) -> None:
+def check_nodes(files: Mapping[Path, int], output: Path, timeout: float) -> None:
     """`files` must have these sizes on every node that can hold an actor."""
     _refuse_rays_own_folder(output)
     nodes = [node for node in ray.nodes() if node["Alive"]]
@@ -32,19 +30,19 @@ def check_nodes(files: Mapping[Path, int], output: Path) -> None:
             for node in sorted(nodes, key=lambda node: node["NodeID"])
             if node["Resources"].keys() & {"CPU", "GPU"}
         }
-        found = [(name, _answer(call)) for name, call in calls.items()]
+        found = [(name, _answer(call, timeout)) for name, call in calls.items()]
     finally:
         mark.unlink()
     if problems := [f"\n  {name}: {problem}" for name, problem in found if problem]:
         raise SmoothError(
             f"Preflight failed on {len(problems)} of {len(found)} nodes:{''.join(problems[:8])}\n"
-            "Put the model and output_dir on storage that every node mounts at the same path."
+            "Every node must be up, and must mount the model and output_dir at the same paths."
         )
 
 
-def _answer(call: object) -> str | None:
+def _answer(call: object, timeout: float) -> str | None:
     try:
-        return results([call], _TIMEOUT_SECONDS)[0]
+        return results([call], timeout)[0]
     except Lost as cause:
         return f"it did not answer ({cause})"
 

@@ -16,6 +16,10 @@ class Lost(Exception):
     """An actor died or hung. New actors may do the same work."""
 
 
+class Hung(Lost):
+    """Its time ran out."""
+
+
 class ReducerLost(Exception):
     """The collectors are well, and need a new reducer."""
 
@@ -29,7 +33,7 @@ def results(
     while pending:
         check()
         if time.monotonic() > deadline:
-            raise Lost(f"no answer within cluster.timeout_seconds={timeout:g}")
+            raise Hung(f"no answer within {timeout:.0f} s")
         ready, pending = ray.wait(pending, timeout=_POLL_SECONDS)
         found |= {call: _result(call, has_peers=len(calls) > 1) for call in ready}
     return [found[call] for call in calls]

@@ -1,9 +1,10 @@
 """Writes the smoothed shards. They keep the input's headers, so writers can share a file."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -55,6 +56,10 @@ class Shard:
 def writing(target: Checkpoint, file: str) -> Iterator[Shard]:
     """What is put in the shard is on the disk once the block ends."""
     with (target.folder / file).open("r+b") as opened:
+        # An NFS client widens a write to whole pages, over a neighbour's bytes from another node,
+        # unless a part of the file is locked.
+        with suppress(OSError):
+            fcntl.lockf(opened, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
         yield Shard(target, opened)
         opened.flush()
         os.fsync(opened.fileno())

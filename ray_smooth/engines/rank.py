@@ -52,6 +52,8 @@ def _start(spec: EngineSpec, device: torch.device, rendezvous: str | None) -> En
     except SmoothError:
         raise
     except Exception as error:
+        if isinstance(error, torch.distributed.DistError) or "by peer" in str(error):
+            raise  # a lost rank or a taken port, which new actors may get past
         origin = traceback.extract_tb(error.__traceback__)[-1]
         raise SmoothError(
             f"vLLM could not start on {device.type}: {type(error).__name__}: {error}\n"

@@ -9,6 +9,15 @@ from ray_smooth.storage import write_record
 
 Run = dict[str, Any]
 
+# What a measure is taken on, which must be the same in every run.
+_BASES: dict[str | None, tuple[str, str]] = {
+    "kl": ("text", "Warning: the runs were scored on different text. Set evaluate.path."),
+    "mean_loss": (
+        "skipped",
+        "Warning: the runs' losses are of different sites. Turn evaluation on.",
+    ),
+}
+
 
 def finished(name: str, overrides: Sequence[str], summary: Mapping[str, Any]) -> Run:
     quality = summary.get("quality", {})
@@ -18,6 +27,8 @@ def finished(name: str, overrides: Sequence[str], summary: Mapping[str, Any]) ->
         **quality.get("smoothed", {}),
         "unsmoothed_kl": quality.get("quantized", {}).get("kl"),
         "mean_loss": summary.get("sites", {}).get("mean_loss"),
+        "text": quality.get("digest"),
+        "skipped": summary.get("sites", {}).get("skipped"),
         "calibrated": not summary.get("calibration", {}).get("reused", True),
         "seconds": round(sum(stage["seconds"] for stage in summary.get("stages", {}).values()), 2),
     }
@@ -64,10 +75,19 @@ def save_page(root: Path, runs: Sequence[Run]) -> str:
         baselines = {run["unsmoothed_kl"] for run in runs[: len(rows)]}
         values = {name: run[measure] for name, run in zip(names[: len(rows)], runs, strict=False)}
         plot = plots.bars(values, label, baselines.pop() if len(baselines) == 1 else None)
+    basis, warning = _BASES.get(measure, ("folder", ""))
+    warning *= len({run[basis] for run in runs[: len(rows)]}) > 1
     path = root / "sweep.html"
     write_page(
-        path, "sweep.html", label=label, plot=plot, header=header, rows=rows, failures=failures
+        path,
+        "sweep.html",
+        label=label,
+        warning=warning,
+        plot=plot,
+        header=header,
+        rows=rows,
+        failures=failures,
     )
     lines = [f"Runs by {label}, best first:" if measure else "Runs:", *align([header, *rows])]
     lines += [f"  FAILED {name}: {error.partition(chr(10))[0]}" for name, error in failures]
-    return "\n".join([*lines, f"Comparison: {path}"])
+    return "\n".join([*lines, *filter(None, [warning]), f"Comparison: {path}"])

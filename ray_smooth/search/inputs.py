@@ -19,7 +19,7 @@ from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
 
 # The weight of all first tokens, if all later ones count 1. Every later token attends to the first.
-_ATTENDED, _SPIKING = 0.25, 4.0
+_ATTENDED, _ROUTED, _SPIKING = 0.25, 1.0, 4.0
 _SPIKE = 4.0  # times the later tokens' largest value
 _HIDDEN = ("down", "experts")
 
@@ -106,7 +106,7 @@ class Inputs:
             natural=sequences_B / (tokens_B - sequences_B).clamp(min=1),
         )
         if sites[0].applier == "ln_to_qkv":
-            first_B.fill_(_ATTENDED)
+            first_B = first_B.new_tensor([_ROUTED if s.layer.bank else _ATTENDED for s in sites])
         elif _feeds_experts(sites[0]):
             weights = [_SPIKING if self._spikes(site.layer) else _ATTENDED for site in sites]
             first_B = first_B.new_tensor(weights)
