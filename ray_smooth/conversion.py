@@ -59,7 +59,8 @@ class Conversion:
         quantizes = self._quantizes(name)
         plain = [shard for shard in (model, None if quantizes else export) if shard]
         extra = self._quantized.cache_scales(name) if export else {}
-        if quantizes or name in self._folds.edits:
+        edits = self._folds.edits.get(name, ())
+        if quantizes or any(edit.part.axis is None for edit in edits):
             tensor = self.source.read(name)
             require_finite(name, tensor)
             folded = self._folds.apply(name, tensor)
@@ -69,7 +70,8 @@ class Conversion:
                 extra |= self._quantized.stored(name, folded)
         else:
             offset = 0
-            for block in writer.checked_blocks(self.source, name):
+            blocks = writer.checked_blocks(self.source, name)
+            for block in self._folds.apply_in_blocks(name, self.source) if edits else blocks:
                 for shard in plain:
                     shard.put(name, block, offset)
                 offset += len(block)

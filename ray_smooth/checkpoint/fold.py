@@ -1,14 +1,17 @@
 """Applies sites' scales to tensors."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ray_smooth.checkpoint.reader import FLOATS, Checkpoint
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Site, Slice
 from ray_smooth.scales.channels import expand, view_span
+
+_BLOCK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,29 @@ class Folds:
         if name not in self.edits:
             return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
         return fold(tensor, self.edits[name], self.scales)
+
+    def apply_in_blocks(self, name: str, source: Checkpoint) -> Iterator[Tensor]:
+        """A matrix with the values of `apply`, rounded, in runs of rows that stay in the cache."""
+        entry, edits = source.entries[name], self.edits[name]
+        (rows, columns), dtype = entry.shape, FLOATS[entry.dtype]
+        factors = []
+        for edit in edits:
+            whole = replace(edit, part=replace(edit.part, axis=-1), divide=False)
+            ones = torch.ones(
+                entry.shape[edit.part.axis or 0], dtype=torch.promote_types(dtype, torch.float32)
+            )
+            factor = fold(ones, [whole], self.scales)
+            factors.append(
+                (factor if edit.part.axis == -1 else factor[:, None]).expand(rows, columns)
+            )
+        step, row_bytes = max(_BLOCK_VALUES // columns, 1), entry.size // rows
+        for start in range(0, rows, step):
+            stored = source.read_bytes(name, start * row_bytes, step * row_bytes).view(dtype)
+            require_finite(name, stored)
+            block = stored.view(-1, columns).to(factors[0].dtype)
+            for edit, factor in zip(edits, factors, strict=True):
+                (block.div_ if edit.divide else block.mul_)(factor[start : start + step])
+            yield block.to(dtype).view(-1).view(torch.uint8)
 
     def shrink(self, tap: str, values: Tensor, power: int = 1) -> Tensor:
         """What becomes of an activation's channels, or of their squares."""

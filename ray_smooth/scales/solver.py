@@ -64,7 +64,8 @@ def _noise(
     p = _P_ROWS if sizes_BRC.shape[1] > 1 else _P_SINGLE
     top_BC = floor(sizes_BRC.amax(1), 0.1)
     # The clamp keeps the powers clear of denormal numbers, which are slow on many CPUs.
-    powers_BRC = sizes_BRC.div_(top_BC[:, None]).clamp_(min=1e-24 ** (1 / p)).pow_(p)
+    shares_BRC = sizes_BRC.div_(top_BC[:, None]).clamp_(min=1e-24 ** (1 / p))
+    powers_BRC = shares_BRC.square_().pow_(p // 2)  # a cube has a fast path
     powers_BGRc = grouped(powers_BRC, group).transpose(1, 2).contiguous()
     return _Noise(top_BC, powers_BGRc, weights_BR, through_BC, sign, p, group)
 
