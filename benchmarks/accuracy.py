@@ -27,6 +27,7 @@ RIVAL_ALPHAS = (0.5, 0.6, 0.7, 0.8, 0.9)
 SCHEMES = ("int8_dynamic", "int8_static")
 MODES = {
     "solve": {},
+    "solve, exported": {"export": True},
     "grid": {"search": "grid"},
     "act_first": {"search": "act_first"},
 }
@@ -43,8 +44,9 @@ def ours(
         for label, mode in modes.items():
             for scheme in args.schemes:
                 chosen = settings | mode | {"quant": scheme, "overwrite": True, "stage": "convert"}
-                smooth(model, scratch / "ours", settings=chosen)
-                yield f"ray-smooth, {label}", scheme, scratch / "ours" / "model"
+                result = smooth(model, scratch / "ours", settings=chosen)
+                folder = result.quantized if "export" in mode else result.model
+                yield f"ray-smooth, {label}", scheme, folder
 
 
 def rival_python(environment: Path) -> Path:

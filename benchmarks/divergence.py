@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 
@@ -32,14 +33,16 @@ class Judge:
         }
 
     def __call__(self, folder: Path, static: bool) -> dict[str, float]:
-        model = _load(folder)
+        model, exported = (
+            _load(folder),
+            "quantization_config" in (folder / "config.json").read_text(),
+        )
         linears = [m for m in model.base_model.modules() if isinstance(m, nn.Linear | Conv1D)]
         ranges = self._ranges(model, linears) if static else {}
         for linear in linears:
             inputs = 0 if isinstance(linear, Conv1D) else 1
-            linear.weight.copy_(
-                _int8(linear.weight, linear.weight.abs().amax(inputs, keepdim=True))
-            )
+            if not exported:
+                linear.weight.copy_(_int8(linear.weight, linear.weight.abs().amax(inputs, True)))
             linear.register_forward_pre_hook(partial(_round_input, ranges.get(linear)))
         for experts in (m for m in model.modules() if type(m).__name__.endswith("Experts")):
             assert not static, "no server takes static int8 experts"
@@ -69,7 +72,18 @@ class Judge:
 
 
 def _load(folder: Path) -> Any:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    """A dense int8 export comes with its own weights, restored."""
+    config = AutoConfig.from_pretrained(folder)
+    if not vars(config).pop("quantization_config", None):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return model.requires_grad_(False)
+    stored = {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+    state = {
+        k: v.float() * stored.get(f"{k}_scale", 1) for k, v in stored.items() if "_scale" not in k
+    }
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = kind.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
+    return model.requires_grad_(False)
 
 
 def _predict(model: Any, ids_T: Tensor) -> Tensor:

@@ -27,4 +27,6 @@ if [[ " $* " == *" -m matrix "* ]]; then
   : >"$venv/vision/torchvision/_meta_registrations.py"
   export PYTHONPATH=$PWD/$venv/vision
 fi
-exec "$venv/bin/python" -m pytest "$@"
+# Most of the time goes to processes that import torch on one core, so two files run at once.
+export OMP_WAIT_POLICY=PASSIVE
+exec "$venv/bin/python" -m pytest --numprocesses 2 --dist loadfile "$@"
