@@ -25,14 +25,34 @@ def serve(model, sequences, dtype="float32", prompt=None, any_cpu=False):
         return json.loads(Path(file.name).read_text())
 
 
+def _plain_int8_experts():
+    """vLLM's kernel needs AMX. This stands in for it, on the tensors that vLLM has loaded."""
+    import torch
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt8
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_w8a8_int8 as module,
+    )
+
+    def apply(self, layer, x, topk_weights, topk_ids, **_):
+        first, second = (
+            (getattr(layer, f"{n}_weight") * getattr(layer, f"{n}_weight_scale"))[topk_ids.long()]
+            for n in ("w13", "w2")
+        )
+        gate, up = (first @ x.float()[:, None, :, None]).chunk(2, 2)
+        outputs = (second @ (torch.nn.functional.silu(gate) * up))[..., 0]
+        return (outputs * topk_weights[..., None]).sum(1).to(x.dtype)
+
+    CPUExpertsInt8._supports_current_device = staticmethod(lambda: True)
+    CPUExpertsInt8.process_weights_after_loading = lambda *_: None
+    module.CompressedTensorsW8A8Int8MoEMethod.apply = apply
+
+
 def _main(path):
     from vllm import LLM, SamplingParams
 
     model, sequences, dtype, prompt, any_cpu = json.loads(path.read_text())
-    if any_cpu:  # vLLM keeps its int8 experts for CPUs with AMX, though they run on VNNI too
-        from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt8
-
-        CPUExpertsInt8._supports_current_device = staticmethod(lambda: True)
+    if any_cpu:
+        _plain_int8_experts()
     llm = LLM(
         model,
         dtype=dtype,

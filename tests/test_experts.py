@@ -345,3 +345,25 @@ def test_a_config_that_disagrees_with_its_tensors_is_refused(
     edit_json(shutil.copytree(checkpoint(name), tmp_path / "m") / "config.json", **changes)
     with pytest.raises(SmoothError, match=message):
         stages.plan(tmp_path / "m")
+
+
+def test_first_tokens_count_more_where_experts_give_them_a_spike(checkpoint, tmp_path):
+    job = stages.plan(checkpoint("qwen3_moe"))
+    stats = stages.calibrate(job, tmp_path)
+    calm = stages.search(job, stats, tmp_path)
+    stats["model.layers.1.mlp.experts.0.down_proj.input"].absmax[3] = 1e5
+    spiking = stages.search(job, stats, tmp_path)
+    moved = [
+        name for name in calm if "ln_to" in name and not calm[name].allclose(spiking[name], 0.01)
+    ]
+    assert moved == ["model.layers.1.mlp:ln_to_mlp"]
+
+
+def test_the_size_of_v_does_not_decide_how_much_it_counts(checkpoint, tmp_path):
+    def shrink(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"] /= 64
+        tensors["model.layers.0.self_attn.o_proj.weight"] *= 64
+
+    sources = checkpoint("mixtral"), edited(checkpoint("mixtral"), tmp_path / "source", shrink)
+    scales = [stages.smooth(s, tmp_path / str(n))[2] for n, s in enumerate(sources)]
+    torch.testing.assert_close(*(each["model.layers.0.self_attn:ln_to_qkv"] for each in scales))

@@ -19,8 +19,9 @@ from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
 
 # The weight of all first tokens, if all later ones count 1. Every later token attends to the first.
-_ATTENDED, _ROUTED, _SPIKING = 0.25, 1.0, 4.0
+_ATTENDED, _ROUTED, _SPIKING = 0.25, 0.5, 4.0
 _SPIKE = 4.0  # times the later tokens' largest value
+_QKV_SHARES = 0.5, 0.5, 1.0  # of the loss, in a layer with experts
 _HIDDEN = ("down", "experts")
 
 
@@ -92,7 +93,7 @@ class Inputs:
         taps = [site.taps[0] for site in sites]
         samples = [self.sample(tap, fit + probe) for tap in taps]
         first = _averaged([sample.first_RC for sample in samples])
-        weights_BOC = _stacked([self._sinks(site) for site in sites])
+        weights_BOC = _stacked([self._sinks(site, by_row=not with_source) for site in sites])
         top, magnitude, later_absmax, later_square = (
             self.vectors(taps, name)
             for name in ("absmax", "magnitude", "later_absmax", "later_mean_square")
@@ -145,11 +146,18 @@ class Inputs:
         )
         return bool(top > _SPIKE * later)
 
-    def _sinks(self, site: Site) -> Tensor:
+    def _sinks(self, site: Site, by_row: bool) -> Tensor:
         """The scored sinks, stacked. Experts give a sample of rows, by their share of tokens."""
         parts = scored(site)
         if not _feeds_experts(site):
             matrices = [self.matrix(part) for part in parts]
+            if by_row and site.layer.bank and site.applier == "ln_to_qkv" and len(parts) == 3:
+                # Their sizes say little of what their errors cost, and no row's rounding changes.
+                energy_C = self.vectors(site.taps, "later_mean_square")[0]
+                matrices = [
+                    w_OC * (share / (w_OC.square() @ energy_C).sum()).sqrt().nan_to_num(1, 1)
+                    for w_OC, share in zip(matrices, _QKV_SHARES, strict=True)
+                ]
             return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
         stride = sum(self._shapes[p.tensor][0] * p.share for p in parts) / SAMPLED_SINK_ROWS
         strides = [max(round(stride / part.share), 1) for part in parts]
