@@ -136,7 +136,8 @@ def test_a_bad_job_fails_with_the_cause_in_its_last_lines(head, checkpoint):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.matrix)])
 def test_hy3_in_two_phases_gives_the_bytes_of_one_shot(engine, head, checkpoint, tmp_path):
-    model = edited(checkpoint("hy_v3", "bfloat16"), tmp_path / "hy3", tiny.add_prediction_layer)
+    plain = checkpoint("hy_v3", "bfloat16", num_nextn_predict_layers=1)
+    model = edited(plain, tmp_path / "hy3", tiny.add_prediction_layer)
     sized = [f"engine={engine}", f"engine.tensor_parallel_size={1 + (engine == 'vllm')}"]
     for script, folder in [("hy3", "one"), ("hy3_calibrate", "two"), ("hy3_convert", "two")]:
         assert not (tmp_path / folder / "model").exists()
