@@ -20,7 +20,7 @@ from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.job import Job, prepare
 from ray_smooth.output import Output
 from ray_smooth.plan import sizes
-from ray_smooth.quality.evaluate import SMOOTHED, Evaluation
+from ray_smooth.quality.evaluate import SMOOTHED, VARIANTS, Evaluation
 from ray_smooth.report.needs import disk, needs
 from ray_smooth.report.plan import plan_record, plan_table
 from ray_smooth.report.summary import Result, conclude
@@ -130,7 +130,8 @@ class _Run:
     def _worker_memory(self) -> int:
         """The same for each stage, so that one pool serves them all."""
         plan, shapes = self.job.plan, self.job.shapes
-        return max(sizes.searcher_memory(plan, shapes), sizes.converter_memory(plan, shapes))
+        tensors = max(sizes.searcher_memory(plan, shapes), sizes.converter_memory(plan, shapes))
+        return sizes.LIBRARIES + tensors
 
     def _calibrate(self) -> None:
         job = self.job
@@ -200,7 +201,7 @@ class _Run:
         pool = self._pool(self.settings.cluster.searchers, gpu=True)
         # A pool of its own only where the workers' share would not do.
         if (memory := sizes.evaluator_memory(layout.layers, job.shapes)) > max(pool.memory, 2**31):
-            pool = replace(pool, most=3, memory=memory)
+            pool = replace(pool, most=len(VARIANTS), memory=sizes.LIBRARIES + memory)
         models = stages.evaluate(self.session, stage, self.baselines, pool)
         record = {"tokens": job.held_out.tokens, "text": job.held_out.origin, **models}
         record["digest"] = job.held_out.digest()

@@ -8,6 +8,7 @@ from ray_smooth.plan.policy import Plan, Step
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import Shapes
 
+LIBRARIES = 1 << 30  # what torch and transformers take in each process
 GATE_EXPERT_ELEMENTS = 1 << 27  # the gate takes a layer's experts in groups of about this size
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
 

@@ -55,7 +55,7 @@ def _logarithmic(axes: Any) -> None:
     low, high = axes.get_ylim()
     steps = (1,) if high > 100 * low else (1, 2, 5) if high > 4 * low else range(1, 10)
     axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=9))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(axis="y", color="#e5e7eb")
 
