@@ -42,7 +42,7 @@ def _plain_int8_experts():
         outputs = (second @ (torch.nn.functional.silu(gate) * up))[..., 0]
         return (outputs * topk_weights[..., None]).sum(1).to(x.dtype)
 
-    CPUExpertsInt8._supports_current_device = staticmethod(lambda: True)
+    CPUExpertsInt8.is_supported_config = staticmethod(lambda *_: (True, None))
     CPUExpertsInt8.process_weights_after_loading = lambda *_: None
     module.CompressedTensorsW8A8Int8MoEMethod.apply = apply
 
