@@ -3,6 +3,7 @@
 import configparser
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import time
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from itertools import filterfalse, islice
 from pathlib import Path
 
 import pytest
@@ -27,12 +28,14 @@ from tests.test_checkpoints import edited
 JOBS = command.ROOT / "jobs"
 
 
+def is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for _ in range(count)
-        ]
+    """Above Ray's workers' ports, and below those that the kernel may give to anyone meanwhile."""
+    return list(islice(filterfalse(is_open, range(random.randrange(20000, 32000), 32768)), count))
 
 
 class Head:
@@ -82,6 +85,7 @@ def head():
         started = Head(environment, ports["metrics-export-port"])
         try:
             wait_until(lambda: started.run("ray", "job", "list").returncode == 0)
+            wait_until(lambda: is_open(started.metrics_port))  # the node starts after the API
             yield started
         finally:
             process.terminate()
