@@ -1,7 +1,10 @@
 """Checkpoints as users have them, and the faults that other tools make with them."""
 
+import errno
 import json
+import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -145,6 +148,31 @@ def test_per_tensor_weights_keep_the_step_of_a_fused_source(
         fused = step.site.sources[0].tensor
         assert not torch.equal(before[fused], after[fused])
         assert 0.5 < after[fused].abs().max() / before[fused].abs().max() < 1 + 1e-6
+
+
+@pytest.mark.parametrize("every", [1, 60_000])
+def test_a_write_that_fails_in_the_background_fails_the_piece(
+    every, checkpoint, tmp_path, monkeypatch
+):
+    failures = [OSError(errno.EIO, "lost")]  # Linux reports it to one call only
+
+    def sync(_):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(os, "fdatasync", sync)
+    monkeypatch.setattr(writer, "_SYNC_BYTES", every)
+    source = stages.plan(checkpoint()).checkpoint
+    writer.create_shards(source, tmp_path)
+    target, name = replace(source, folder=tmp_path), "lm_head.weight"
+
+    def write():
+        with writer.writing(target, source.files[0]) as shard:
+            for offset in range(0, 100_000, 1000):
+                shard.put(name, source.read_bytes(name, offset, 1000), offset)
+
+    with pytest.raises(OSError, match="lost"):
+        write()
 
 
 def as_bin(source, folder, shards):

@@ -1,5 +1,6 @@
 """Applies sites' scales to tensors."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -120,4 +121,4 @@ def require_finite(name: str, tensor: Tensor) -> None:
 
 def all_finite(tensor: Tensor) -> bool:
     # One pass and no temporary: a NaN or an infinity always reaches one of the extremes.
-    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+    return not tensor.numel() or all(map(math.isfinite, tensor.aminmax()))

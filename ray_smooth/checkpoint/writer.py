@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +16,7 @@ from ray_smooth.checkpoint.fold import require_finite
 from ray_smooth.checkpoint.reader import FLOATS, Checkpoint
 
 _BLOCK_BYTES = 1 << 22  # an untouched tensor is copied in blocks, whatever its size
+_SYNC_BYTES = 1 << 24
 _PIECES = 64  # between these sizes:
 _MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 1 << 25, 1 << 31
 
@@ -44,23 +46,39 @@ def create_shards(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 class Shard:
-    def __init__(self, target: Checkpoint, file: BinaryIO) -> None:
-        self._target, self._file = target, file
+    """A thread keeps the disk writing while the next blocks are folded."""
+
+    def __init__(self, target: Checkpoint, file: BinaryIO, thread: Executor) -> None:
+        self._target, self._file, self._thread = target, file, thread
+        self._syncing: Future[None] | None = None
+        self._unsynced = 0
 
     def put(self, name: str, values: Tensor, offset: int = 0) -> None:
         self._file.seek(self._target.entries[name].start + offset)
-        self._file.write(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+        self._unsynced += self._file.write(
+            values.contiguous().view(-1).view(torch.uint8).numpy().data
+        )
+        if self._unsynced >= _SYNC_BYTES and (not self._syncing or self._syncing.done()):
+            self.wait()
+            self._syncing, self._unsynced = self._thread.submit(os.fdatasync, self._file), 0
+
+    def wait(self) -> None:
+        """Raises the thread's error, since Linux reports a failed write only once."""
+        if self._syncing:
+            self._syncing.result()
 
 
 @contextmanager
 def writing(target: Checkpoint, file: str) -> Iterator[Shard]:
     """What is put in the shard is on the disk once the block ends."""
-    with (target.folder / file).open("r+b") as opened:
+    with (target.folder / file).open("r+b") as opened, ThreadPoolExecutor(1) as thread:
         # An NFS client widens a write to whole pages, over a neighbour's bytes from another node,
         # unless a part of the file is locked.
         with suppress(OSError):
             fcntl.lockf(opened, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
-        yield Shard(target, opened)
+        shard = Shard(target, opened, thread)
+        yield shard
+        shard.wait()
         opened.flush()
         os.fsync(opened.fileno())
 
