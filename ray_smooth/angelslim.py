@@ -1,7 +1,6 @@
 """Reads AngelSlim's smooth_stats.json and smooth_alpha_search.json."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.layout import Layout
+from ray_smooth.plan.names import unwrapped
 from ray_smooth.plan.site import Site, Tap
 from ray_smooth.search.results import NONE, Candidate, Outcome
 from ray_smooth.stats.table import Stats, TapStats
@@ -93,11 +93,11 @@ def _compact(entry: dict[str, Any]) -> dict[str, Any]:
 def _entries(
     path: Path, content: Mapping[str, Any], layout: Layout, needed: str
 ) -> Iterator[tuple[str, Tap, dict[str, Any]]]:
-    taps = {_from_layers(key): tap for tap in layout.taps for key in _keys(tap)}
+    taps = {unwrapped(key): tap for tap in layout.taps for key in _keys(tap)}
     for key, entry in content.items():
         if not isinstance(entry, dict) or needed not in entry:
             raise SmoothError(f'{path} is not a file of AngelSlim\'s: {key} has no "{needed}".')
-        if tap := taps.get(_from_layers(key)):
+        if tap := taps.get(unwrapped(key)):
             yield key, tap, entry
         elif entry[needed] is not None:
             raise SmoothError(f"{path} belongs to another model: this one has nothing at {key}.")
@@ -116,10 +116,6 @@ def _keys(tap: Tap) -> list[str]:
     if tap.group == "attention" and point == "input":
         return [f"{tap.readers[0].rpartition('.')[0]}.attn.attn_out"]
     return [tap.readers[0]] if tap.group == "down" else []
-
-
-def _from_layers(key: str) -> str:
-    return re.sub(r"^((model|language_model)\.)+", "", key)
 
 
 def _vector(path: Path, key: str, entry: Mapping[str, Any], name: str, tap: Tap) -> np.ndarray:

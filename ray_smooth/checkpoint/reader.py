@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from ray_smooth.checkpoint.source import CONVERT, INDEX, SINGLE, Source
 from ray_smooth.errors import SmoothError
+from ray_smooth.plan.names import numbered
 from ray_smooth.plan.stacked import unstack
 from ray_smooth.storage import digest
 
@@ -83,8 +83,8 @@ class Checkpoint:
         found: dict[str, list[str]] = {}
         for name, entry in self.entries.items():
             if entry.dtype in FLOATS:
-                for number in re.finditer(r"\.\d+(?=\.)", name):
-                    found.setdefault(name[: number.end()], []).append(name)
+                for above in numbered(name):
+                    found.setdefault(above, []).append(name)
         return found
 
     def size(self, names: Iterable[str] | None = None) -> int:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ray_smooth.engines.experts import run_experts
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.layout import find_prefix
+from ray_smooth.plan.names import find_prefix
 from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.scales.channels import as_matrix
 from ray_smooth.stats.experts import Routed

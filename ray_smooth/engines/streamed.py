@@ -1,7 +1,6 @@
 """Runs a model of any size through its own forward pass, holding one layer at a time."""
 
 import copy
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
@@ -16,6 +15,7 @@ from ray_smooth.engines.hooks import Enough, Modules
 from ray_smooth.errors import SmoothError
 from ray_smooth.hf import attention_kernel, load_config, model_class, quiet
 from ray_smooth.plan.families import language_config
+from ray_smooth.plan.names import layer_of, stacks_of
 from ray_smooth.plan.site import Layer
 from ray_smooth.wrapping import replaced
 
@@ -53,11 +53,11 @@ class Streamed:
         if language_config(self._config) is not self._config:
             bare, inner = copy.deepcopy(self._config), bare
             bare.text_config = inner
-        stacks = "|".join({re.escape(layer.name.rpartition(".")[0]) for layer in layers})
+        stacks = stacks_of(layers)
         state = {
             name: self._checkpoint.read(name)
             for name, entry in self._checkpoint.entries.items()
-            if entry.dtype in FLOATS and not re.match(rf"({stacks})\.\d+\.", name)
+            if entry.dtype in FLOATS and not layer_of(name, stacks)
         }
         with quiet():
             model, report = kind.from_pretrained(

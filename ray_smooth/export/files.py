@@ -11,11 +11,10 @@ from ray_smooth.checkpoint.source import INDEX, SINGLE
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import Described, Quantized
 from ray_smooth.plan.layout import Layout
+from ray_smooth.plan.names import layer_of, stacks_of, unwrapped
 from ray_smooth.plan.stacked import Shapes, whole_name
 from ray_smooth.scales.quantizers import KV_CACHE, Quantizer
 from ray_smooth.text import read_json
-
-_WRAPPING = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
 def create_shards(source: Checkpoint, quantized: Quantized, folder: Path) -> None:
@@ -103,8 +102,7 @@ def ignore_list(selection: Selection, layout: Layout, shapes: Shapes) -> list[st
     """
     quantized = {projection.tensor for projection in selection.projections}
     layers = {layer.name: layer for layer in layout.layers}
-    stacks = "|".join({re.escape(layer.name.rpartition(".")[0]) for layer in layout.layers})
-    in_stack = re.compile(rf"((?:{stacks})\.\d+)\.(.*)")
+    stacks = stacks_of(layout.layers)
     renamed = {projection.tensor: projection.address for projection in selection.ignored}
     routed = {p.tensor for p in selection.ignored if p.expert is not None}
     exact, open_ended = ["lm_head"], ["lm_head"]
@@ -112,18 +110,18 @@ def ignore_list(selection: Selection, layout: Layout, shapes: Shapes) -> list[st
         if name in quantized or len(shape) != 2 or not (name.endswith(".weight") or name in routed):
             continue
         module = name.removesuffix(".weight")
-        if not (found := in_stack.fullmatch(module)):
-            inner = module.removeprefix(layout.prefix) if layout.prefix else module
-            own = _WRAPPING.sub("", inner)
+        if not (above := layer_of(module, stacks)):
+            own = unwrapped(module.removeprefix(layout.prefix))
             # Loaders also rename the inside of a tower.
             tower = not any(
                 layer.stack.startswith(own.partition(".")[0]) for layer in layers.values()
             )
             open_ended.append(own.partition(".")[0] if tower else own)
-        elif not (layer := layers.get(found[1])):  # calibration never runs it
-            open_ended.append(found[1].removeprefix(layout.prefix))
+        elif not (layer := layers.get(above)):  # calibration never runs it
+            open_ended.append(above.removeprefix(layout.prefix))
         else:
-            names = [found[2], renamed.get(name, found[2])]
+            inner = module.removeprefix(f"{above}.")
+            names = [inner, renamed.get(name, inner)]
             if layer.bank and name in routed:
                 names = [layer.bank.name.removeprefix(f"{layer.name}."), layer.bank.module]
             else:

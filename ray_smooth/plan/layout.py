@@ -1,24 +1,16 @@
 """Everything that an architecture offers in one model, before the user's rules choose from it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.blocks import Architecture, Block, Fold, Stack
+from ray_smooth.plan.names import find_prefix, module_names
 from ray_smooth.plan.site import Layer, Projection, Site, Slice, Tap, Unfit
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.plan.wiring import Wiring
-
-# Checkpoints, transformers and vLLM each nest a wrapped language model in their own way.
-_WRAPPED = (
-    "model.language_model.",
-    "language_model.model.",
-    "language_model.",
-    "model.text_model.",
-    "text_model.",
-)
 
 
 @dataclass(frozen=True)
@@ -75,19 +67,3 @@ def _blocks(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
             f"{name} needs an Attention or an MLP, for the gate to compare, beside any Folds."
         )
     return blocks
-
-
-def module_names(tensors: Iterable[str]) -> frozenset[str]:
-    return frozenset(name.rpartition(".")[0] or name for name in tensors)
-
-
-def find_prefix(names: Collection[str], path: str, base: str) -> str:
-    """What stands before the stack at `path` in these tensor or module names."""
-    for prefix in (*_WRAPPED, f"{base}.", "model.", ""):
-        first = f"{prefix}{path}.0."
-        if any(name.startswith(first) for name in names):
-            return prefix
-    raise SmoothError(
-        f"The model has no layers under {base}.{path}, where its architecture puts them. "
-        f"Its names look like {', '.join(sorted(names)[:3])}."
-    )

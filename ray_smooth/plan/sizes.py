@@ -1,9 +1,9 @@
 """What a plan will take, in bytes."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 
+from ray_smooth.plan.names import numbered
 from ray_smooth.plan.policy import Plan, Step
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import Shapes
@@ -35,8 +35,8 @@ def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple
     by_name = {layer.name: layer for layer in layers}
     counts = {layer: [0, 0] for layer in by_name.values()}
     for name, shape in shapes.items():
-        for number in re.finditer(r"\.\d+(?=\.)", name):
-            if layer := by_name.get(name[: number.end()]):
+        for above in numbered(name):
+            if layer := by_name.get(above):
                 routed = bool(layer.bank) and (".experts." in name or name.endswith("]"))
                 counts[layer][routed] += math.prod(shape)
     return {layer: (own, routed) for layer, (own, routed) in counts.items()}

@@ -1,0 +1,52 @@
+"""Takes the names of tensors and modules apart."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.site import Layer
+
+# Checkpoints, transformers and vLLM each nest a wrapped language model in their own way.
+_WRAPPED = (
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "model.text_model.",
+    "text_model.",
+)
+_WRAPPERS = {part for prefix in _WRAPPED for part in prefix.split(".")[:-1]}
+
+
+def unwrapped(name: str) -> str:
+    first, dot, rest = name.partition(".")
+    return unwrapped(rest) if dot and first in _WRAPPERS else name
+
+
+def numbered(name: str) -> list[str]:
+    """The members of lists that lie above a name, such as its layer and its expert."""
+    return [name[: number.end()] for number in re.finditer(r"\.\d+(?=\.)", name)]
+
+
+def stacks_of(layers: Iterable[Layer]) -> set[str]:
+    return {layer.name.rpartition(".")[0] for layer in layers}
+
+
+def layer_of(name: str, stacks: Collection[str]) -> str | None:
+    """The layer that holds a name, even one that the config does not count."""
+    return next((above for above in numbered(name) if above.rpartition(".")[0] in stacks), None)
+
+
+def module_names(tensors: Iterable[str]) -> frozenset[str]:
+    return frozenset(name.rpartition(".")[0] or name for name in tensors)
+
+
+def find_prefix(names: Collection[str], path: str, base: str) -> str:
+    """What stands before the stack at `path` in these tensor or module names."""
+    for prefix in (*_WRAPPED, f"{base}.", "model.", ""):
+        first = f"{prefix}{path}.0."
+        if any(name.startswith(first) for name in names):
+            return prefix
+    raise SmoothError(
+        f"The model has no layers under {base}.{path}, where its architecture puts them. "
+        f"Its names look like {', '.join(sorted(names)[:3])}."
+    )
