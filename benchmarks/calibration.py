@@ -1,8 +1,10 @@
 """Times an engine with all of calibration's work, against the same engine and tokens without."""
 
 import argparse
+import itertools
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,13 +22,13 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--engine", default="vllm", choices=["vllm", "transformers"])
-    parser.add_argument("--samples", type=int, default=128, help="a chunk is a sixteenth of them")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    settings = {"engine": args.engine, "data.path": args.text, "data.samples": args.samples}
+    settings = {"engine": args.engine, "data.path": args.text}
     job, device = planned(args.model, **settings), "cuda" if torch.cuda.is_available() else "cpu"
     assert job.corpus
-    spec, chunk = job.engine(), job.corpus.chunks[0]  # rows are sampled from this chunk
+    spec, corpus = job.engine(), job.corpus
+    chunks = corpus.chunks[:2]  # of 16, so rows are sampled from every other one, as in the job
     (own,) = rank_environments([Seat("", "0" * (device == "cuda"), "127.0.0.1", 1)])
     os.environ.update(own | engine_environment(spec, "127.0.0.1", "benchmark"))
     with tempfile.TemporaryDirectory() as folder:
@@ -34,13 +36,18 @@ def main() -> None:
 
         def bare() -> None:
             with replaced(rank.engine, "_taps", ()), replaced(rank.engine, "_expert_taps", {}):
-                rank.engine.run(chunk, Recorder((), 1, rank.engine.device, Sampling(), {}))
+                for chunk in chunks:
+                    rank.engine.run(chunk, Recorder((), 1, rank.engine.device, Sampling(), {}))
 
-        rows = sampling(job.settings, job.corpus, chunk)
-        works = {
-            f"{chunk.tokens} tokens, no hooks": bare,
-            "hooks": lambda: rank.collect(chunk, rows),
-        }
+        numbers = itertools.count()  # a job replaces no file either
+
+        def hooked() -> None:
+            for chunk in chunks:
+                rank.collect(
+                    replace(chunk, number=next(numbers)), sampling(job.settings, corpus, chunk)
+                )
+
+        works = {f"{sum(chunk.tokens for chunk in chunks)} tokens, no hooks": bare, "hooks": hooked}
         side_by_side(works, args.rounds)
 
 

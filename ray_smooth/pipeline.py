@@ -29,7 +29,7 @@ from ray_smooth.search.saved import SavedSearch
 from ray_smooth.staging import Staging
 from ray_smooth.stats.recorder import NonFiniteActivation
 from ray_smooth.stats.store import read_manifest, save_stats
-from ray_smooth.storage import digest, read_record, write_record
+from ray_smooth.storage import digest, read_record, remove_unfinished, write_record
 from ray_smooth.todo import Todo
 
 log = logging.getLogger(__name__)
@@ -161,6 +161,7 @@ class _Run:
                 writer.check_weights(job.checkpoint)
                 raise
             self.counters["messages"] = messages
+        remove_unfinished(journal.folder / "stats")
         self.store.stats.publish(journal.folder / "stats")
         journal.discard()
 

@@ -29,6 +29,12 @@ def atomic(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def remove_unfinished(folder: Path) -> None:
+    """What killed writers left. Our temporary names, and safetensors', start with a dot."""
+    for path in folder.rglob(".*"):
+        path.unlink(missing_ok=True)
+
+
 def write_record(path: Path, content: dict[str, Any]) -> None:
     with atomic(path) as temporary:
         text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, allow_nan=False)

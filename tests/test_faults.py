@@ -74,6 +74,8 @@ def test_a_hung_rank_times_out_and_a_failed_run_goes_on_where_it_stopped(
             smooth(source, tmp_path, settings=strict)
         monkeypatch.undo()
         assert_nothing_is_left()
+        if strike is hang:  # as if the rank had been killed while it wrote its rows
+            (tmp_path / ".unverified/calibrate/stats/rows/.tmpAbCdEf").touch()
     taken = sabotage(monkeypatch, {})
 
     smooth(source, tmp_path, settings=SETTINGS)

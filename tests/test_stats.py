@@ -1,5 +1,6 @@
 import json
 import random
+import resource
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 from ray_smooth import SmoothError, load_stats
 from ray_smooth.plan.site import Address, Layer, Tap
-from ray_smooth.stats.merge import Totals
+from ray_smooth.stats.merge import LATER_MAX, Totals
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.stats.rows import RowReader, save_rows
 from ray_smooth.stats.store import save_stats
@@ -77,6 +78,37 @@ def test_the_statistics_are_what_their_names_say(fraction, stride):
     )
     np.testing.assert_allclose(found.mean_square, (everything**2).mean(0), rtol=1e-5)
     np.testing.assert_allclose(found.later_mean_square, (later**2).mean(0), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_absmax_is_exact_at_every_magnitude(dtype):
+    width, random = 50_000, torch.Generator().manual_seed(0)
+    decades = 4 if dtype == torch.float16 else 15
+    x = torch.randn(3, width, generator=random) * torch.logspace(-decades, decades, width)
+    x = x.to(dtype)
+    partial, _ = record([[(torch.arange(3), x)]], Sampling(), [replace(TAP, width=width)])
+    np.testing.assert_array_equal(
+        partial.vectors[width, 1][LATER_MAX, 0], x[1:].abs().amax(0).float()
+    )
+
+
+def test_rows_are_as_readable_as_any_other_file(tmp_path):
+    save_rows(tmp_path, 0, 0, record([sequences(0, [9])], Sampling(1, 4))[1])
+    (tmp_path / "other").touch()
+    (rows,) = (tmp_path / "rows").iterdir()
+    assert rows.stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
+def test_rows_that_do_not_fit_on_the_disk_give_the_systems_error_and_no_file(tmp_path):
+    samples = record([sequences(0, [99])], Sampling(1, 90))[1]
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            save_rows(tmp_path, 0, 0, samples)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list((tmp_path / "rows").iterdir())
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.randoms(use_true_random=False))

@@ -138,7 +138,8 @@ class Recorder:
         if step.strided is not None:
             self._keep_largest(tap, x_TC.index_select(0, step.strided).abs_())
         if len(step.first):
-            first = _columns(x_TC.index_select(0, step.first).abs_())
+            size_RC = x_TC.index_select(0, step.first).abs_()
+            first = size_RC.amax(0), size_RC.float().square_().sum(0)
             _add(*first, vectors[merge.FIRST_MAX], vectors[merge.FIRST_SQUARES])
         _add(*_later_columns(x_TC, step), vectors[merge.LATER_MAX], vectors[merge.LATER_SQUARES])
         self._counts[tap.name][0] += step.tokens
@@ -228,12 +229,9 @@ def _later_columns(x_TC: Tensor, step: _Step) -> tuple[Tensor, Tensor]:
         from ray_smooth.stats.fused import later_columns
 
         return later_columns(x_TC, step.first_T)
-    return _columns(x_TC.abs().index_fill_(0, step.first, 0))
-
-
-def _columns(size_TC: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's maximum and sum of squares. It may overwrite `size_TC`."""
-    return size_TC.amax(0), size_TC.float().square_().sum(0)
+    # The root of a rounded square is the value again, which spares a pass for `abs`.
+    squares_TC = x_TC.float().square().index_fill_(0, step.first, 0)
+    return squares_TC.amax(0).double().sqrt_().float(), squares_TC.sum(0)
 
 
 def _add(

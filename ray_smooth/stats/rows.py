@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save, save_file
 from torch import Tensor
 
 from ray_smooth.errors import SmoothError
@@ -52,7 +52,18 @@ def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]
         if isinstance(sample, Packed):
             tensors[f"{name}/counts"] = sample.counts_KE
     with atomic(_path(folder, chunk, rank)) as temporary:
-        temporary.write_bytes(save(tensors, {"format_version": str(FORMAT_VERSION)}))
+        _save(tensors, temporary)
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    metadata = {"format_version": str(FORMAT_VERSION)}
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata)  # which copies nothing
+    except SafetensorError:
+        path.write_bytes(save(tensors, metadata))  # for an OSError, which says if the disk is full
+    path.chmod(mode)  # safetensors makes its files private
 
 
 class RowReader:
