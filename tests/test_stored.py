@@ -1,0 +1,75 @@
+"""Runs that each format version stored, in tests/stored/. Add to them, and never change one."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import ray
+import torch
+from safetensors.torch import load_file
+
+from ray_smooth import api, load_stats, smooth
+from ray_smooth.config import compose
+from ray_smooth.storage import FORMAT_VERSION
+from tests import command
+from tests.command import contents
+
+
+def dotted(tree, prefix=""):
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def settings(request, tmp_path, monkeypatch):
+    """Every setting of the stored run, whose copy is the working folder."""
+    shutil.copytree(command.ROOT / f"tests/stored/{request.param}", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    os.utime("source/model.safetensors", (0, 0))  # its time is part of the fingerprint
+    return dict(dotted(json.loads(Path("settings.json").read_text())))
+
+
+def test_the_same_command_finds_every_stage_done(settings, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    before = contents(Path("out"))
+    summary = api.run(compose(settings)).summary
+    assert [name for name, stage in summary["stages"].items() if stage["reused"]] == [
+        "calibrate",
+        "search",
+        "convert",
+        "evaluate",
+    ]
+    assert before.items() <= contents(Path("out")).items()
+
+
+def test_the_statistics_open_whole(settings):
+    stats, model = load_stats("out"), load_file("source/model.safetensors")
+    ids = [json.loads(line) for line in Path("ids.jsonl").read_text().splitlines()]
+    x = model["model.embed_tokens.weight"][torch.tensor(ids).flatten()]
+    normed = torch.rms_norm(x, [16], model["model.layers.0.input_layernorm.weight"], 1e-6)
+    first = stats["model.layers.0.self_attn.q_proj.input"]
+    assert (len(stats), first.tokens, first.sequences) == (9, 128, 8)
+    # Each channel's absmax is the size of some token there.
+    assert (normed.abs() - torch.from_numpy(first.absmax)).abs().amin(0).max() < 1e-5
+
+
+@pytest.mark.slow
+def test_the_scales_give_the_same_checkpoints_and_the_rows_a_new_search(settings, cluster):
+    shutil.copytree("out", "stored")
+    for folder in ("model", "quantized"):
+        shutil.rmtree(f"out/{folder}")
+    assert api.run(compose(settings)).summary["stages"]["search"]["reused"]
+    for folder in ("model", "quantized"):
+        found, stored = (
+            load_file(f"{root}/{folder}/model.safetensors") for root in ("out", "stored")
+        )
+        torch.testing.assert_close(found, stored, rtol=0, atol=0)
+
+    again = smooth("source", "again", settings={"stats": "stored/stats", "stage": "search"})
+    assert again.summary["sites"]["smoothed"] >= 4
+    assert again.summary["sites"]["mean_loss"] > 0
