@@ -16,7 +16,7 @@ BARE_START = """
 from ray_smooth.actors.embedded import environment, private_environment
 with private_environment() as variables, environment(variables):
     import ray, torch, transformers
-    ray.init("local", include_dashboard=False)
+    ray.init({})
     print("ready", flush=True)
     ray.shutdown()
 """
@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("parts", nargs="+", choices=["start", "job", "rival", "sweep"])
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
+    parser.add_argument("--rounds", type=int, default=5, help="of the start")
     args = parser.parse_args()
     job = planned(SMOL, **{"data.path": args.text})
     assert job.corpus
@@ -59,12 +60,15 @@ def main() -> None:
 
         if "start" in args.parts:
             arguments = [*ours, f"output_dir={scratch / 'start'}"]
+            programs = [BARE_START.format(x) for x in ("", "include_dashboard=False")]
             rounds = [
-                [until_ready(scratch / "start.py", x, arguments) for x in (BARE_START, FIRST_CHUNK)]
-                for _ in range(3)
+                [until_ready(scratch / "start.py", x, arguments) for x in (*programs, FIRST_CHUNK)]
+                for _ in range(args.rounds)
             ]
-            bare, first = map(median, zip(*rounds, strict=True))
-            print(f"Ray and imports {bare:.1f} s, first chunk {first:.1f} s ({first / bare:.2f}x)")
+            bare, lean, first = map(median, zip(*rounds, strict=True))
+            print(f"first chunk: {first:.1f} s")
+            print(f"imports and ray.init(): {bare:.1f} s ({first / bare:.2f}x)")
+            print(f"the same without the dashboard: {lean:.1f} s ({first / lean:.2f}x)", flush=True)
         command = [sys.executable, "-m", "ray_smooth", *ours]
         if "job" in args.parts:
             seconds = run(*command, f"output_dir={scratch / 'job'}", "smooth.alpha=0.8")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ray_smooth.checkpoint.source import find_source
 from ray_smooth.config import Settings, compose
 from ray_smooth.errors import SmoothError
+from ray_smooth.process import gc_paused
 from ray_smooth.rules import SmoothQuantConfig
 
 if TYPE_CHECKING:
@@ -48,7 +49,8 @@ def run(settings: Settings, shared: "Shared | None" = None) -> "Result":
         source = find_source(settings.model, settings.trust_remote_code)
         source.check_config()
 
-        from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
+        with gc_paused():
+            from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
 
         return pipeline.run(settings, source, shared)
 

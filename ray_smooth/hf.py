@@ -11,6 +11,7 @@ from transformers.utils import logging
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.families import language_config, unknown_architecture
+from ray_smooth.process import gc_paused
 from ray_smooth.text import read_json
 
 
@@ -27,6 +28,7 @@ def quiet() -> Iterator[None]:
         logging.set_tqdm_hook(hook)
 
 
+@gc_paused()  # the first config imports most of transformers
 def load_config(folder: Path, trusted: bool = False) -> Any:
     """transformers' own class where it has one, and else the model's, if that is `trusted`."""
     saved = read_json(folder / "config.json")

@@ -7,6 +7,9 @@ import signal
 import subprocess
 import sys
 import uuid
+from itertools import takewhile
+from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -30,7 +33,7 @@ ARCHITECTURE = Architecture(model_types=["llama"], stacks=[Stack("layers", block
 
 def marked(mark):
     """The living processes that inherited this mark."""
-    found = psutil.process_iter(["environ", "status"])
+    found = psutil.process_iter(["environ", "status", "cmdline"])
     return [
         p
         for p in found
@@ -67,12 +70,24 @@ def test_a_wrong_site_table_fails_the_gate_and_publishes_nothing(dtype, checkpoi
     assert not list((tmp_path / "out").rglob("model*"))
 
 
-def test_ctrl_c_ends_the_embedded_ray(checkpoint, tmp_path):
+@pytest.mark.parametrize("dashboard", [False, True])
+def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
+    dashboard, checkpoint, tmp_path
+):
     mark = uuid.uuid4().hex
+    arguments = [
+        f"model={checkpoint()}",
+        f"output_dir={tmp_path}",
+        f"cluster.dashboard={dashboard}",
+    ]
     with command.guarded(MARK=mark) as environment:
-        process = start(environment, f"model={checkpoint()}", f"output_dir={tmp_path}", *FAST)
-        next(line for line in process.stderr if "Loading the model" in line)
-        assert len(marked(mark)) > 2
+        process = start(environment, *arguments, *FAST)
+        log = "".join(takewhile(lambda line: "Loading the model" not in line, process.stderr))
+        programs = {Path(word).name for p in marked(mark) for word in p.info["cmdline"] or ()}
+        assert "raylet" in programs
+        assert ("dashboard.py" in programs) == ("monitor.py" in programs) == dashboard
+        pages = [urlopen(url).read() for url in re.findall(r"Dashboard: (\S+)", log)]
+        assert [b"Ray Dashboard" in page for page in pages] == [True] * dashboard
         listening = {
             c.laddr.ip for p in marked(mark) for c in p.net_connections() if c.status == "LISTEN"
         }

@@ -90,7 +90,10 @@ def calibrate(
             saved = journal.folder / "totals.npz"
             reducer = Reducer.remote(spec.taps, spec.ranks, momentum, saved)  # type: ignore[attr-defined]
             try:
-                _collect(session, crews, reducer, corpus, settings)
+                # With nothing to resume, the engines need not wait for the reducer to start.
+                resumes = [reducer.resume.remote()] if saved.exists() else []
+                merged = sum(results(resumes, cluster.timeout_seconds))
+                _collect(session, crews, reducer, merged, corpus, settings)
                 return results([reducer.save.remote(folder, manifest)], cluster.timeout_seconds)[0]
             except (Lost, ReducerLost) as cause:
                 if (tries := tries + 1) > cluster.retries:
@@ -102,10 +105,14 @@ def calibrate(
 
 
 def _collect(
-    session: Session, crews: Sequence[Crew], reducer: Any, corpus: Corpus, settings: Settings
+    session: Session,
+    crews: Sequence[Crew],
+    reducer: Any,
+    saved: int,
+    corpus: Corpus,
+    settings: Settings,
 ) -> None:
     timeout = session.cluster.timeout_seconds
-    (saved,) = results([reducer.resume.remote()], timeout)
     if saved:
         log.info("Going on after %d of %d chunks.", saved, len(corpus.chunks))
     done = sum(chunk.tokens for chunk in corpus.chunks[:saved])

@@ -4,15 +4,17 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import ray
 import torch
 from ray._private import ray_constants
 
 from ray_smooth.actors.embedded import environment, private_environment
+from ray_smooth.actors.lean import lean_start
 from ray_smooth.config import Cluster
 from ray_smooth.errors import SmoothError
+from ray_smooth.wrapping import replaced
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,8 @@ def connect(cluster: Cluster) -> Iterator[Callable[[Cluster], Cluster]]:
             log.info("Starting a local Ray.")
             variables = stack.enter_context(private_environment())
             stack.callback(ray.shutdown)
-            with environment(variables), _loopback():
+            lean = nullcontext() if cluster.dashboard else lean_start()
+            with environment(variables), _loopback(), lean:
                 url = _init(address, include_dashboard=cluster.dashboard)
             if cluster.dashboard:
                 log.info("Dashboard: http://%s (its token is in ~/.ray/auth_token)", url)
@@ -66,11 +69,6 @@ def _init(address: str, include_dashboard: bool | None = None) -> str | None:
         raise SmoothError(f"Cannot connect to Ray at {address}: {error}") from None
 
 
-@contextmanager
-def _loopback() -> Iterator[None]:
+def _loopback() -> AbstractContextManager[None]:
     """Ray reads its variable on import, which is too early for this process."""
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+    return replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)

@@ -1,5 +1,6 @@
 """The collector actor: one rank of one engine. It imports torch only once it knows its device."""
 
+import importlib
 import ipaddress
 import os
 import socket
@@ -13,6 +14,7 @@ import ray
 from ray_smooth.actors.waiting import Lost, ReducerLost, results
 from ray_smooth.errors import SmoothError
 from ray_smooth.patches.variables import environment
+from ray_smooth.process import gc_paused
 
 if TYPE_CHECKING:
     from ray_smooth.corpus.chunks import Chunk
@@ -68,6 +70,8 @@ class Collector:
 
     def take_rank(self, variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
+        with gc_paused():  # before `start`, whose arguments would import torch as they arrive
+            importlib.import_module("ray_smooth.engines.rank")
 
     def start(self, spec: "EngineSpec", folder: Path, rendezvous: str) -> None:
         """`rendezvous` is a file on the driver's machine, for a cluster that is only that."""

@@ -4,11 +4,16 @@ from typing import Any
 
 import ray
 
+from ray_smooth.process import gc_paused, keep_freed_memory, use_huge_pages
+
 
 @ray.remote
 class Worker:
     def __init__(self, label: str, threads: int, device: str) -> None:
-        import torch
+        use_huge_pages()
+        keep_freed_memory()
+        with gc_paused():
+            import torch
 
         torch.set_num_threads(threads)
         self._label, self._device = label, torch.device(device)
@@ -21,5 +26,6 @@ class Worker:
         """`stage` holds a reference to the stage's object, which is fetched only once."""
         if self._held[0] != stage[0]:
             self._held = (None, None)  # frees the last one first
-            self._held = stage[0], ray.get(stage[0])
+            with gc_paused():
+                self._held = stage[0], ray.get(stage[0])
         return getattr(self._held[1], method)(*args, self._device)

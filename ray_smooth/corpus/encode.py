@@ -46,7 +46,12 @@ class Encoder:
         return self._length - sum(map(len, self._frames[False]))
 
     def plain(self, text: str) -> list[int]:
-        return list(self._tokenizer()(text, add_special_tokens=False, verbose=False).input_ids)
+        return self.each([text])[0]
+
+    def each(self, texts: list[str]) -> list[list[int]]:
+        """Without special tokens. The tokenizer spreads the texts over the cores."""
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self._tokenizer()(texts, **options).input_ids
 
     def wrap(self, ids: list[int], target: bool = False) -> list[int]:
         before, after = self._frames[target]

@@ -27,7 +27,7 @@ def sample(
         files, left_out = find_files(key, data.path)
         notes += left_out
         if "text" in files.values():
-            parts = windows(list(files), data.samples, spare, encoder.room, encoder.plain)
+            parts = windows(list(files), data.samples, spare, encoder.room, encoder.each)
             first, second = ([(encoder.wrap(ids), None) for ids in some if ids] for some in parts)
             return list(first), list(second)
         rows = _rows(files, data.column)

@@ -3,19 +3,24 @@
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 from ray_smooth.corpus.chunks import spread
 from ray_smooth.text import open_text
 
-_BLOCK = 1 << 17  # at a time: a tokenizer takes over 100 bytes of memory for each character
+_BLOCK, _BLOCKS_AT_ONCE = 1 << 17, 4  # a tokenizer takes over 100 bytes for each character
 _CHARACTERS_PER_TOKEN = 12  # more than any usual tokenizer averages
 
 Windows = list[list[int]]
 
 
 def windows(
-    paths: Sequence[Path], count: int, spare: int, length: int, encode: Callable[[str], list[int]]
+    paths: Sequence[Path],
+    count: int,
+    spare: int,
+    length: int,
+    encode: Callable[[list[str]], Windows],
 ) -> tuple[Windows, Windows]:
     """At most `count` windows, and `spare` others. None overlap, and no large file is held."""
     total, piece = sum(map(len, _blocks(paths))), length * _CHARACTERS_PER_TOKEN
@@ -23,8 +28,9 @@ def windows(
         return [], []
     if total <= 2 * count * piece:
         ids = array("i")
-        for text in _blocks(paths):
-            ids.extend(encode(text))
+        blocks = _blocks(paths)
+        while texts := list(islice(blocks, _BLOCKS_AT_ONCE)):
+            ids.extend(chain.from_iterable(encode(texts)))
         whole = len(ids) // length
         chosen = spread(whole, count) if whole >= count else list(range(-(-len(ids) // length)))
         others = sorted(set(range(whole)) - set(chosen))
@@ -38,7 +44,7 @@ def windows(
     found = {}
     for start, text in _pieces(paths, sorted(chosen + between), piece):
         space = re.search(r"\s", text[:64])  # begin at a word
-        found[start] = encode(text[space.start() if start and space else 0 :])[:length]
+        found[start] = encode([text[space.start() if start and space else 0 :]])[0][:length]
     return [found[start] for start in chosen], [found[start] for start in between]
 
 

@@ -4,15 +4,17 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import torch
 
-from ray_smooth.config import Engine as EngineSettings
 from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Slice, Tap
 from ray_smooth.stats.recorder import Recorder
+
+if TYPE_CHECKING:  # a collector has no other need of pydantic
+    from ray_smooth.config import Engine as EngineSettings
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Engine(Protocol):
     def run(self, chunk: Chunk, recorder: Recorder) -> None: ...
 
 
-def choose_engine(settings: EngineSettings, served: bool) -> str:
+def choose_engine(settings: "EngineSettings", served: bool) -> str:
     """`served` says whether vLLM can generate with the model."""
     installed = importlib.util.find_spec("vllm") is not None
     needs_vllm = settings.tensor_parallel_size > 1 or bool(settings.vllm_args)

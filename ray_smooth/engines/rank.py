@@ -8,6 +8,7 @@ import torch
 from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.engines.base import Engine, EngineSpec
 from ray_smooth.errors import SmoothError
+from ray_smooth.process import gc_paused, keep_freed_memory
 from ray_smooth.stats.merge import Partial
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.stats.rows import save_rows
@@ -26,6 +27,7 @@ class Rank:
         torch.set_num_threads(threads)
         self._spec, self._number, self._folder = spec, number, folder
         self.engine = _start(spec.on(torch.device(device)), torch.device(device), rendezvous)
+        keep_freed_memory()
 
     def collect(self, chunk: Chunk, sampling: Sampling) -> Partial:
         """Run a chunk, save its sampled rows, and return its vectors."""
@@ -42,11 +44,13 @@ class Rank:
 
 def _start(spec: EngineSpec, device: torch.device, rendezvous: str | None) -> Engine:
     if spec.name == "transformers":
-        from ray_smooth.engines.transformers_engine import start
+        with gc_paused():
+            from ray_smooth.engines.transformers_engine import start
 
         return start(spec, device)
     try:
-        from ray_smooth.engines.vllm_engine import VllmEngine
+        with gc_paused():
+            from ray_smooth.engines.vllm_engine import VllmEngine
 
         return VllmEngine(spec, device, rendezvous)
     except SmoothError:
