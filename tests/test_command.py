@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import uuid
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from urllib.request import urlopen
@@ -29,6 +30,29 @@ def blocks(config, index):  # it forgets that gate_proj reads the norm too
 
 ARCHITECTURE = Architecture(model_types=["llama"], stacks=[Stack("layers", blocks)])
 """
+WITHOUT_A_DASHBOARD = """
+from pathlib import Path
+from urllib.request import Request, urlopen
+import ray
+from ray_smooth.actors.cluster import connect
+from ray_smooth.actors.metrics import Metrics
+from ray_smooth.config import compose
+from tests.command import wait_until
+
+def scraped():
+    token = (Path.home() / ".ray/auth_token").read_text().strip()
+    url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
+    try:
+        return urlopen(Request(url, headers={"Authorization": f"Bearer {token}"})).read()
+    except OSError:  # it does not listen yet
+        return b""
+
+with connect(compose({}).cluster), Metrics() as metrics:
+    metrics.set("retries", 3)
+    wait_until(lambda: b"ray_smooth_retries" in scraped())
+    logs = ray._private.worker._global_node.get_logs_dir_path()
+    print(Path(logs, "dashboard_agent.log").read_text())
+"""
 
 
 def marked(mark):
@@ -39,6 +63,14 @@ def marked(mark):
         for p in found
         if (p.info["environ"] or {}).get("MARK") == mark and p.info["status"] != "zombie"
     ]
+
+
+def listening_on(processes):
+    found = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    return found
 
 
 def start(environment, *arguments):
@@ -85,12 +117,11 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
         log = "".join(takewhile(lambda line: "Loading the model" not in line, process.stderr))
         programs = {Path(word).name for p in marked(mark) for word in p.info["cmdline"] or ()}
         assert "raylet" in programs
-        assert ("dashboard.py" in programs) == ("monitor.py" in programs) == dashboard
+        extra = {"dashboard.py", "monitor.py", "log_monitor.py"}
+        assert programs & extra == (extra if dashboard else set())
         pages = [urlopen(url).read() for url in re.findall(r"Dashboard: (\S+)", log)]
         assert [b"Ray Dashboard" in page for page in pages] == [True] * dashboard
-        listening = {
-            c.laddr.ip for p in marked(mark) for c in p.net_connections() if c.status == "LISTEN"
-        }
+        listening = listening_on(marked(mark))
         os.killpg(process.pid, signal.SIGINT)
         rest = process.communicate(timeout=120)[1]
 
@@ -99,6 +130,12 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
     assert process.returncode == 130
     assert "Traceback" not in rest
     wait_until(lambda: not marked(mark), 30)
+
+
+def test_without_a_dashboard_the_embedded_ray_exports_metrics_and_its_agent_is_quiet():
+    agent_log = command.succeed(command=[sys.executable, "-c", WITHOUT_A_DASHBOARD]).stdout
+    assert "EventAgent" in agent_log
+    assert "Get dashboard http address failed" not in agent_log
 
 
 def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(
