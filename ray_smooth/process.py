@@ -8,21 +8,22 @@ from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BYTES, _ALL_KEPT_BYTES = 1 << 25, 1 << 30
+_FROZEN_BY_PYTHON = 2000  # objects, at most
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
     """For importing torch and transformers, whose objects would be scanned again and again."""
-    if not gc.isenabled() or gc.get_freeze_count():  # the program manages it
-        yield
-        return
+    enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
-        gc.unfreeze()  # the pair moves them to the oldest generation, unscanned
-        gc.enable()
+        if gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # more would be the program's own choice
+            gc.freeze()
+            gc.unfreeze()  # the pair moves them to the oldest generation, unscanned
+        if enabled:
+            gc.enable()
 
 
 def keep_freed_memory() -> None:
@@ -30,6 +31,11 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
         mallopt(_M_TRIM_THRESHOLD, _ALL_KEPT_BYTES)
+
+
+def return_freed_memory() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def use_huge_pages() -> None:

@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +30,10 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def remove_unfinished(folder: Path) -> None:
-    """What killed writers left. Our temporary names, and safetensors', start with a dot."""
-    for path in folder.rglob(".*"):
-        path.unlink(missing_ok=True)
+    """What killed writers left, under our temporary names and those of safetensors."""
+    for path in [*folder.rglob(".*.tmp"), *folder.rglob(".tmp*")]:
+        with suppress(OSError):
+            path.unlink()
 
 
 def write_record(path: Path, content: dict[str, Any]) -> None:

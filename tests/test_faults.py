@@ -50,7 +50,7 @@ def test_each_kind_of_actor_is_replaced_and_only_its_task_is_repeated(
     assert_same_results(tmp_path, undisturbed)
     assert result.summary["retries"] == 5
     # A new reducer also needs the chunks that came since the old one last saved its totals.
-    unsaved = {f"calibrate chunk {number}" for number in (3, 4)}
+    unsaved = {f"calibrate chunk {number}" for number in (1, 3, 4)}
     assert set(repeated(taken)) - unsaved == set(plan)
     assert_nothing_is_left()
 

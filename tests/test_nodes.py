@@ -15,7 +15,7 @@ from ray_smooth.actors.embedded import environment, private_environment
 from ray_smooth.actors.placement import NoRoom
 from ray_smooth.config import compose
 from tests import stages
-from tests.command import assert_same_results
+from tests.command import assert_same_results, wait_until
 from tests.faults import sabotage
 
 pytestmark = pytest.mark.slow
@@ -66,6 +66,7 @@ def test_each_rank_gets_a_node_and_a_device_of_its_own(ranks, fit, spans, nodes,
 
 
 def test_a_replica_that_cannot_fit_says_what_is_missing(nodes):
+    wait_until(lambda: ray.available_resources().get("GPU") == 16)
     (crew,) = replicas(None, 100, 32, SETTINGS)
     with pytest.raises(NoRoom, match=r"Missing: 16 GPU \(it needs 32, and 16 of 16 are free\)"):
         crew.start(lambda: None)

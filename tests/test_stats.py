@@ -81,7 +81,7 @@ def test_the_statistics_are_what_their_names_say(fraction, stride):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_absmax_is_exact_at_every_magnitude(dtype):
+def test_absmax_is_exact_over_thirty_decades(dtype):
     width, random = 50_000, torch.Generator().manual_seed(0)
     decades = 4 if dtype == torch.float16 else 15
     x = torch.randn(3, width, generator=random) * torch.logspace(-decades, decades, width)

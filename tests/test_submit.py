@@ -103,6 +103,7 @@ def test_a_submitted_job_succeeds_with_its_metrics_and_readable_names(head, chec
             seen |= head.metrics()
             time.sleep(0.5)
     log = job.result()
+    seen |= head.metrics()
 
     assert head.status() == "SUCCEEDED"
     assert "Starting a local Ray" not in log

@@ -75,7 +75,7 @@ def calibrate(
     cluster, folder = session.cluster, journal.folder / "stats"
     session.release()
     with TemporaryDirectory(prefix="ray-smooth-") as scratch, ExitStack() as stack:
-        shared = ray.put(spec)
+        shared = [ray.put(spec)]
 
         def start(replica: Replica) -> list[Any]:
             meeting = f"{scratch}/{uuid.uuid4().hex}"

@@ -1,6 +1,5 @@
 """The collector actor: one rank of one engine. It imports torch only once it knows its device."""
 
-import importlib
 import ipaddress
 import os
 import socket
@@ -70,13 +69,16 @@ class Collector:
 
     def take_rank(self, variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
-        with gc_paused():  # before `start`, whose arguments would import torch as they arrive
-            importlib.import_module("ray_smooth.engines.rank")
 
-    def start(self, spec: "EngineSpec", folder: Path, rendezvous: str) -> None:
-        """`rendezvous` is a file on the driver's machine, for a cluster that is only that."""
-        from ray_smooth.engines.rank import Rank
+    def start(self, held: list[Any], folder: Path, rendezvous: str) -> None:
+        """`held` has a reference to the engine's spec.
 
+        `rendezvous` is a file on the driver's machine, for a cluster that is only that.
+        """
+        with gc_paused():
+            from ray_smooth.engines.rank import Rank
+
+            spec = ray.get(held[0])
         address = ray.util.get_node_ip_address()
         if not folder.parent.is_dir():  # this node may have joined since the preflight
             raise SmoothError(f"Preflight failed: the node at {address} lacks {folder.parent}.")

@@ -4,7 +4,7 @@ from typing import Any
 
 import ray
 
-from ray_smooth.process import gc_paused, keep_freed_memory, use_huge_pages
+from ray_smooth.process import gc_paused, keep_freed_memory, return_freed_memory, use_huge_pages
 
 
 @ray.remote
@@ -26,6 +26,7 @@ class Worker:
         """`stage` holds a reference to the stage's object, which is fetched only once."""
         if self._held[0] != stage[0]:
             self._held = (None, None)  # frees the last one first
+            return_freed_memory()
             with gc_paused():
                 self._held = stage[0], ray.get(stage[0])
         return getattr(self._held[1], method)(*args, self._device)

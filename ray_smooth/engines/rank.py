@@ -47,7 +47,7 @@ def _start(spec: EngineSpec, device: torch.device, rendezvous: str | None) -> En
         with gc_paused():
             from ray_smooth.engines.transformers_engine import start
 
-        return start(spec, device)
+            return start(spec, device)
     try:
         with gc_paused():
             from ray_smooth.engines.vllm_engine import VllmEngine

@@ -229,7 +229,7 @@ def _later_columns(x_TC: Tensor, step: _Step) -> tuple[Tensor, Tensor]:
         from ray_smooth.stats.fused import later_columns
 
         return later_columns(x_TC, step.first_T)
-    # The root of a rounded square is the value again, which spares a pass for `abs`.
+    # Above 1e-19, the root of a rounded square is the value again. That spares a pass for `abs`.
     squares_TC = x_TC.float().square().index_fill_(0, step.first, 0)
     return squares_TC.amax(0).double().sqrt_().float(), squares_TC.sum(0)
 

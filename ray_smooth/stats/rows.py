@@ -1,6 +1,7 @@
 """Sampled rows on disk: one file for each sampled chunk and rank, read one tap at a time."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -63,7 +64,8 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
         save_file(tensors, path, metadata)  # which copies nothing
     except SafetensorError:
         path.write_bytes(save(tensors, metadata))  # for an OSError, which says if the disk is full
-    path.chmod(mode)  # safetensors makes its files private
+    with suppress(OSError):  # some mounts have no modes
+        path.chmod(mode)  # safetensors makes its files private
 
 
 class RowReader:
