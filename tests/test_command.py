@@ -30,29 +30,6 @@ def blocks(config, index):  # it forgets that gate_proj reads the norm too
 
 ARCHITECTURE = Architecture(model_types=["llama"], stacks=[Stack("layers", blocks)])
 """
-WITHOUT_A_DASHBOARD = """
-from pathlib import Path
-from urllib.request import Request, urlopen
-import ray
-from ray_smooth.actors.cluster import connect
-from ray_smooth.actors.metrics import Metrics
-from ray_smooth.config import compose
-from tests.command import wait_until
-
-def scraped():
-    token = (Path.home() / ".ray/auth_token").read_text().strip()
-    url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
-    try:
-        return urlopen(Request(url, headers={"Authorization": f"Bearer {token}"})).read()
-    except OSError:  # it does not listen yet
-        return b""
-
-with connect(compose({}).cluster), Metrics() as metrics:
-    metrics.set("retries", 3)
-    wait_until(lambda: b"ray_smooth_retries" in scraped())
-    logs = ray._private.worker._global_node.get_logs_dir_path()
-    print(Path(logs, "dashboard_agent.log").read_text())
-"""
 
 
 def marked(mark):
@@ -65,12 +42,10 @@ def marked(mark):
     ]
 
 
-def listening_on(processes):
-    found = set()
+def each(processes, method):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            found |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
-    return found
+            yield getattr(process, method)()
 
 
 def start(environment, *arguments):
@@ -115,13 +90,15 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
     with command.guarded(MARK=mark) as environment:
         process = start(environment, *arguments, *FAST)
         log = "".join(takewhile(lambda line: "Loading the model" not in line, process.stderr))
-        programs = {Path(word).name for p in marked(mark) for word in p.info["cmdline"] or ()}
+        ours = {*marked(mark), *psutil.Process(process.pid).children(recursive=True)}
+        programs = {Path(word).name for words in each(ours, "cmdline") for word in words}
         assert "raylet" in programs
-        extra = {"dashboard.py", "monitor.py", "log_monitor.py"}
+        extra = {"dashboard.py", "monitor.py", "log_monitor.py", "ray::DashboardAgent"}
         assert programs & extra == (extra if dashboard else set())
         pages = [urlopen(url).read() for url in re.findall(r"Dashboard: (\S+)", log)]
         assert [b"Ray Dashboard" in page for page in pages] == [True] * dashboard
-        listening = listening_on(marked(mark))
+        sockets = [c for found in each(ours, "net_connections") for c in found]
+        listening = {c.laddr.ip for c in sockets if c.status == "LISTEN"}
         os.killpg(process.pid, signal.SIGINT)
         rest = process.communicate(timeout=120)[1]
 
@@ -130,12 +107,6 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
     assert process.returncode == 130
     assert "Traceback" not in rest
     wait_until(lambda: not marked(mark), 30)
-
-
-def test_without_a_dashboard_the_embedded_ray_exports_metrics_and_its_agent_is_quiet():
-    agent_log = command.succeed(command=[sys.executable, "-c", WITHOUT_A_DASHBOARD]).stdout
-    assert "EventAgent" in agent_log
-    assert "Get dashboard http address failed" not in agent_log
 
 
 def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(

@@ -1,7 +1,7 @@
 """Starts a Ray of our own without the parts that only a dashboard or a cluster needs.
 
-`ray.init` has no switch for them, so this replaces private names while it runs. Where a later Ray
-lacks one, it only starts more slowly.
+`ray.init` has no switch for them, so this replaces private names while it runs. It leaves a release
+of Ray that it was not tested with alone, which then only starts more slowly.
 """
 
 import time
@@ -14,7 +14,14 @@ import ray
 from ray_smooth.wrapping import replaced, watched
 
 _RAY: Any = ray
-_UNUSED = ("start_monitor", "start_log_monitor")
+_TESTED = ("2.61.",)
+_UNUSED = ("start_api_server", "start_monitor", "start_log_monitor")
+_NO_AGENT = (
+    "--dashboard_agent_command=cat",  # it must have one, and this ends with the raylet's pipe
+    "--dashboard_agent_listen_port=-1",
+    "--metrics_agent_port=-1",
+    "--metrics_export_port=-1",
+)
 _POLL_SECONDS, _POLLS = 0.02, 250
 
 
@@ -22,25 +29,22 @@ _POLL_SECONDS, _POLLS = 0.02, 250
 def lean_start() -> Iterator[None]:
     private = _RAY._private
     with ExitStack() as stack:
-        with suppress(AttributeError):
+        if ray.__version__.startswith(_TESTED):
             for name in _UNUSED:
                 stack.enter_context(replaced(private.node.Node, name, lambda *_, **__: None))
-            stack.enter_context(replaced(private.node.Node, "start_api_server", _no_server))
-            # Ray would import the libraries of ray[default] to learn that they are installed.
+            stack.enter_context(watched(private.services, "start_ray_process", _drop_agent))
+            # This one imports the libraries of that agent.
             stack.enter_context(
-                replaced(private.utils, "get_dashboard_dependency_error", lambda: None)
+                replaced(private.utils, "get_dashboard_dependency_error", ImportError)
             )
             stack.enter_context(watched(private.services, "get_node", _await_node))
         yield
 
 
-def _no_server(node: Any, **_: object) -> None:
-    """Gives it a URL without a host, or the node's agent would log a traceback every second."""
-    with suppress(AttributeError, TypeError):
-        names = _RAY._private.ray_constants
-        node.get_gcs_client().internal_kv_put(
-            names.DASHBOARD_ADDRESS.encode(), b"http://", True, names.KV_NAMESPACE_DASHBOARD
-        )
+def _drop_agent(command: list[str], kind: str, **_: object) -> None:
+    """The raylet would wait for its dashboard agent's ports. A flag's last value holds."""
+    if kind == "raylet":
+        command += _NO_AGENT
 
 
 def _await_node(*address: str, **_: object) -> None:
