@@ -13,7 +13,7 @@ from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 from ray_smooth import SmoothError, load_stats
 from ray_smooth.plan.site import Address, Layer, Tap
-from ray_smooth.stats.merge import LATER_MAX, Totals
+from ray_smooth.stats.merge import LATER_MAX, LATER_SQUARES, Totals
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.stats.rows import RowReader, save_rows
 from ray_smooth.stats.store import save_stats
@@ -90,6 +90,18 @@ def test_absmax_is_exact_over_thirty_decades(dtype):
     np.testing.assert_array_equal(
         partial.vectors[width, 1][LATER_MAX, 0], x[1:].abs().amax(0).float()
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [2, 128, 129, 3000])
+def test_squares_are_summed_in_float32_and_a_massive_first_token_stays_apart(dtype, tokens):
+    x = (torch.randn(tokens, 8, generator=torch.Generator().manual_seed(0)) * 300).to(dtype)
+    x[0] = 60_000
+    given = x.clone()
+    vectors = record([[(torch.arange(tokens), given)]], Sampling())[0].vectors[8, 1]
+
+    np.testing.assert_allclose(vectors[LATER_SQUARES, 0], x[1:].double().square().sum(0), 1e-5)
+    assert torch.equal(given, x)
 
 
 def test_rows_are_as_readable_as_any_other_file(tmp_path):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Tap
-from ray_smooth.stats import merge
+from ray_smooth.stats import columns, merge
 from ray_smooth.stats.experts import BankRecorder, Routed
 from ray_smooth.stats.rows import Packed, Sample
 from ray_smooth.stats.sampler import Sampler, row_keys
@@ -229,9 +229,7 @@ def _later_columns(x_TC: Tensor, step: _Step) -> tuple[Tensor, Tensor]:
         from ray_smooth.stats.fused import later_columns
 
         return later_columns(x_TC, step.first_T)
-    # Above 1e-19, the root of a rounded square is the value again. That spares a pass for `abs`.
-    squares_TC = x_TC.float().square().index_fill_(0, step.first, 0)
-    return squares_TC.amax(0).double().sqrt_().float(), squares_TC.sum(0)
+    return columns.later_columns(x_TC, step.first)
 
 
 def _add(
