@@ -68,7 +68,12 @@ def test_an_installed_package_smooths_a_model(form, built, checkpoint, tmp_path)
         call(python, "-c", "import ray_smooth; print(ray_smooth.__path__[0])", cwd=tmp_path).strip()
     )
     assert home == packages / "ray_smooth"
-    for name in ("conf/experiment/hy3.yaml", "patches/install.sh", "patches/experts.py"):
+    for name in (
+        "conf/experiment/hy3.yaml",
+        "patches/install.sh",
+        "patches/experts.py",
+        "stats/native.c",
+    ):
         assert (home / name).read_bytes() == (command.ROOT / name).read_bytes()
     assert {"quantized", "report.html", "evaluation.json"} <= {
         p.name for p in (tmp_path / "out").iterdir()

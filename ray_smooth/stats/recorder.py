@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Tap
-from ray_smooth.stats import columns, merge
+from ray_smooth.stats import merge, native
 from ray_smooth.stats.experts import BankRecorder, Routed
 from ray_smooth.stats.rows import Packed, Sample
 from ray_smooth.stats.sampler import Sampler, row_keys
@@ -137,11 +137,12 @@ class Recorder:
             self._rows[tap.name] = self._samplers[tap.stream].update(self._rows.get(tap.name), x_TC)
         if step.strided is not None:
             self._keep_largest(tap, x_TC.index_select(0, step.strided).abs_())
-        if len(step.first):
-            size_RC = x_TC.index_select(0, step.first).abs_()
-            first = size_RC.amax(0), size_RC.float().square_().sum(0)
-            _add(*first, vectors[merge.FIRST_MAX], vectors[merge.FIRST_SQUARES])
-        _add(*_later_columns(x_TC, step), vectors[merge.LATER_MAX], vectors[merge.LATER_SQUARES])
+        later = vectors[merge.LATER_MAX], vectors[merge.LATER_SQUARES]
+        first = vectors[merge.FIRST_MAX], vectors[merge.FIRST_SQUARES]
+        if not native.accumulate(x_TC, step.first_T, (*later, *first)):
+            if len(step.first):
+                _add(*_columns(x_TC.index_select(0, step.first).abs_()), *first)
+            _add(*_later_columns(x_TC, step), *later)
         self._counts[tap.name][0] += step.tokens
         self._counts[tap.name][1] += len(step.first)
 
@@ -229,7 +230,12 @@ def _later_columns(x_TC: Tensor, step: _Step) -> tuple[Tensor, Tensor]:
         from ray_smooth.stats.fused import later_columns
 
         return later_columns(x_TC, step.first_T)
-    return columns.later_columns(x_TC, step.first)
+    return _columns(x_TC.abs().index_fill_(0, step.first, 0))
+
+
+def _columns(size_RC: Tensor) -> tuple[Tensor, Tensor]:
+    """This overwrites its argument."""
+    return size_RC.amax(0), size_RC.float().square_().sum(0)
 
 
 def _add(
