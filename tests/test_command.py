@@ -109,6 +109,18 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
     wait_until(lambda: not marked(mark), 30)
 
 
+def test_rays_own_switches_for_its_agent_do_not_stop_the_embedded_ray(checkpoint, tmp_path):
+    command.succeed(
+        f"model={checkpoint()}",
+        f"output_dir={tmp_path}",
+        *FAST,
+        command=["sh", "-c", '"$@" </dev/null', "sh", *command.COMMAND],
+        RAY_enable_metrics_collection="0",
+        RAY_enable_pipe_based_agent_to_parent_health_check="0",
+    )
+    assert (tmp_path / "model" / "config.json").exists()
+
+
 def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(
     checkpoint, tmp_path
 ):

@@ -11,17 +11,19 @@ from typing import Any
 
 import ray
 
+from ray_smooth.actors.embedded import environment
 from ray_smooth.wrapping import replaced, watched
 
 _RAY: Any = ray
 _TESTED = ("2.61.",)
 _UNUSED = ("start_api_server", "start_monitor", "start_log_monitor")
 _NO_AGENT = (
-    "--dashboard_agent_command=cat",  # it must have one, and this ends with the raylet's pipe
+    "--dashboard_agent_command=sh -c cat",  # it must have one. This ends with the raylet's pipe
     "--dashboard_agent_listen_port=-1",
     "--metrics_agent_port=-1",
     "--metrics_export_port=-1",
 )
+_PIPE = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 _POLL_SECONDS, _POLLS = 0.02, 250
 
 
@@ -32,6 +34,7 @@ def lean_start() -> Iterator[None]:
         if ray.__version__.startswith(_TESTED):
             for name in _UNUSED:
                 stack.enter_context(replaced(private.node.Node, name, lambda *_, **__: None))
+            stack.enter_context(environment(_PIPE))
             stack.enter_context(watched(private.services, "start_ray_process", _drop_agent))
             # This one imports the libraries of that agent.
             stack.enter_context(
