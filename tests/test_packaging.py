@@ -74,7 +74,7 @@ def test_an_installed_package_smooths_a_model(form, built, checkpoint, tmp_path)
         "patches/experts.py",
         "stats/native.c",
     ):
-        assert (home / name).read_bytes() == (command.ROOT / name).read_bytes()
+        assert (home / name).read_bytes() == (command.ROOT / "ray_smooth" / name).read_bytes()
     assert {"quantized", "report.html", "evaluation.json"} <= {
         p.name for p in (tmp_path / "out").iterdir()
     }

@@ -14,6 +14,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from itertools import filterfalse, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import yaml
@@ -78,7 +79,12 @@ def head():
         "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{ports['dashboard-port']}",
         "RAY_metrics_report_interval_ms": "500",  # a tiny job's stages are shorter than the default
     }
-    with private_environment() as private, command.guarded(**private, **own) as environment:
+    with (
+        # A job finds its cluster through a file in this folder, which other tests' Rays overwrite.
+        TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder,
+        private_environment() as private,
+        command.guarded(**private, **own, RAY_TMPDIR=folder) as environment,
+    ):
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
         line = ["ray", "start", "--head", "--block", *(f"--{k}={v}" for k, v in ports.items())]
         process = subprocess.Popen(line, env=environment, stdout=subprocess.DEVNULL)
@@ -86,6 +92,7 @@ def head():
         try:
             wait_until(lambda: started.run("ray", "job", "list").returncode == 0)
             wait_until(lambda: is_open(started.metrics_port))  # the node starts after the API
+            wait_until(Path(folder, "ray", "ray_current_cluster").exists)
             yield started
         finally:
             process.terminate()
