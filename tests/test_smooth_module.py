@@ -57,6 +57,18 @@ def test_padding_does_not_count(side):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("quant", ["int8_dynamic", "int8_static"])
+def test_torchs_default_dtype_does_not_reach_the_scales(dtype, family, quant, request):
+    first, second, batches = tiny.build(family), tiny.build(family), [tiny.token_ids()]
+    expected = smooth_module(first, batches, settings={"quant": quant})
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(dtype)
+    scales = smooth_module(second, batches, settings={"quant": quant})
+    torch.testing.assert_close(scales, expected, rtol=0, atol=0)
+
+
 def test_a_base_model_takes_patterns_with_the_prefix():
     scales = smooth_module(
         tiny.build("llama").model,

@@ -81,7 +81,7 @@ class Inputs:
 
     def counts(self, taps: Sequence[str], name: str) -> Tensor:
         counts = [float(getattr(self._evidence.stats[tap], name)) for tap in taps]
-        return torch.tensor(counts, device=self._evidence.device)
+        return torch.tensor(counts, dtype=torch.float32, device=self._evidence.device)
 
     def sample(self, tap: str, limit: int) -> Sample:
         sample = self._evidence.rows(self._evidence.taps[tap], limit)

@@ -28,7 +28,8 @@ class BankRecorder:
         self, experts: int, width: int, rows: tuple[int, int], device: torch.device
     ) -> None:
         self.tokens, self.width, self._experts = 0, width, experts
-        self._tops_KEC, self._squares_KEC = torch.zeros(2, 2, experts, width, device=device)
+        vectors = torch.zeros(2, 2, experts, width, dtype=torch.float32, device=device)
+        self._tops_KEC, self._squares_KEC = vectors
         self._counts_KE = torch.zeros(2, experts, dtype=torch.long, device=device)
         self._keys = [torch.full((experts, count), EMPTY, device=device) for count in rows]
         self._rows: list[Tensor | None] = [None, None]

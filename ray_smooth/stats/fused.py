@@ -47,7 +47,7 @@ def later_columns(x_TC: Tensor, first_T: Tensor) -> tuple[Tensor, Tensor]:
         x_TC = x_TC.contiguous()
     tokens, width = x_TC.shape
     parts = triton.cdiv(tokens, _ROWS)
-    tops, squares = torch.empty(2, parts, width, device=x_TC.device)
+    tops, squares = torch.empty(2, parts, width, dtype=torch.float32, device=x_TC.device)
     launch = _kernel[triton.cdiv(width, _TILE_COLUMNS), parts]
     with torch.cuda.device_of(x_TC):
         launch(

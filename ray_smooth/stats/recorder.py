@@ -61,7 +61,9 @@ class Recorder:
         self._sampling, self._device, self._lengths = sampling, device, lengths
         self._groups = merge.group_taps(taps, ranks)
         self._buffers = {
-            group: torch.zeros(len(merge.VECTORS), len(members), group[0], device=device)
+            group: torch.zeros(
+                len(merge.VECTORS), len(members), group[0], dtype=torch.float32, device=device
+            )
             for group, members in self._groups.items()
         }
         self._vectors: dict[str, Sequence[Tensor]] = {}
