@@ -34,7 +34,7 @@ class Observation:
 
     def rows(self, tap: Tap, limit: int) -> Sample:
         name = tap.layer.bank.name if tap.layer.bank and tap.expert is not None else tap.name
-        sample = self.samples.get(name) or Sample(*torch.empty(2, 0, tap.width, dtype=torch.float32))
+        sample = self.samples.get(name) or Sample(*torch.empty(2, 0, tap.width).float())
         if isinstance(sample, Packed):
             sample = sample.of(tap.expert or 0)
         return Sample(sample.first_RC, sample.later_RC[:limit])

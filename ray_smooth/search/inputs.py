@@ -217,4 +217,4 @@ def _averaged(samples: Sequence[Tensor]) -> Rows:
     values_BRC = pad_sequence(list(samples), batch_first=True)
     counts_B1 = torch.tensor([len(rows) for rows in samples], device=values_BRC.device)[:, None]
     real_BR = torch.arange(values_BRC.shape[1], device=values_BRC.device) < counts_B1
-    return Rows(values_BRC, real_BR / counts_B1.clamp(min=1))
+    return Rows(values_BRC, real_BR.float() / counts_B1.clamp(min=1))
