@@ -79,7 +79,7 @@ def test_a_wrong_site_table_fails_the_gate_and_publishes_nothing(dtype, checkpoi
 
 @pytest.mark.parametrize("dashboard", [False, True])
 def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
-    dashboard, checkpoint, tmp_path
+    dashboard, checkpoint, tmp_path, capfd
 ):
     mark = uuid.uuid4().hex
     arguments = [
@@ -106,6 +106,7 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert process.returncode == 130
     assert "Traceback" not in rest
+    assert "(raylet)" not in capfd.readouterr().out  # Ray reports there on a node that died
     wait_until(lambda: not marked(mark), 30)
 
 

@@ -18,7 +18,8 @@ _RAY: Any = ray
 _TESTED = ("2.61.",)
 _UNUSED = ("start_api_server", "start_monitor", "start_log_monitor")
 _NO_AGENT = (
-    "--dashboard_agent_command=sh -c cat",  # it must have one. This ends with the raylet's pipe
+    # A raylet needs an agent, and dies with it. This one outlives Ctrl-C and ends with its pipe.
+    "--dashboard_agent_command=sh -c 'trap \"\" INT; exec cat'",
     "--dashboard_agent_listen_port=-1",
     "--metrics_agent_port=-1",
     "--metrics_export_port=-1",
