@@ -1,5 +1,6 @@
 """KL divergence after round-to-nearest int8, written without any of ray-smooth's own maths."""
 
+import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -48,7 +49,8 @@ class Judge:
             assert not static, "no server takes static int8 experts"
             for weight in (experts.gate_up_proj, experts.down_proj):
                 weight.copy_(_int8(weight, weight.abs().amax(2, keepdim=True)))
-            experts.forward = partial(_rounded_experts, experts)
+            # A cycle would keep every judged model in memory.
+            experts.forward = partial(_rounded_experts, weakref.proxy(experts))
         found = {}
         for name, text in self._texts.items():
             pairs = zip(self._expected[name], (_predict(model, ids) for ids in text), strict=True)
