@@ -18,9 +18,9 @@ from benchmarks.divergence import Judge, windows
 from ray_smooth import smooth
 from ray_smooth.actors.cluster import connect
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.config import compose
-from ray_smooth.hf import load_tokenizer, quiet
-from ray_smooth.job import prepare
+from ray_smooth.modeling.loading import load_tokenizer, quiet
+from ray_smooth.run.job import prepare
+from ray_smooth.settings.schema import compose
 
 RIVAL = "llmcompressor==0.15.0"
 RIVAL_ALPHAS = (0.5, 0.6, 0.7, 0.8, 0.9)

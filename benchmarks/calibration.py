@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import SMOL, planned, side_by_side
-from ray_smooth.actors.calibration import sampling
-from ray_smooth.actors.collector import Seat, engine_environment, rank_environments
+from ray_smooth.actors.collector import RankInfo, engine_environment, rank_environments
 from ray_smooth.engines.rank import Rank
+from ray_smooth.stages.calibrate import sampling
 from ray_smooth.stats.recorder import Recorder, Sampling
-from ray_smooth.wrapping import replaced
+from ray_smooth.utils.patching import replaced
+from ray_smooth.utils.process import keep_freed_memory
 
 
 def main() -> None:
@@ -29,10 +30,12 @@ def main() -> None:
     assert job.corpus
     spec, corpus = job.engine(), job.corpus
     chunks = corpus.chunks[:2]  # of 16, so rows are sampled from every other one, as in the job
-    (own,) = rank_environments([Seat("", "0" * (device == "cuda"), "127.0.0.1", 1)])
+    (own,) = rank_environments([RankInfo("", "0" * (device == "cuda"), "127.0.0.1", 1)])
     os.environ.update(own | engine_environment(spec, "127.0.0.1", "benchmark"))
     with tempfile.TemporaryDirectory() as folder:
         rank = Rank(spec, 0, device, torch.get_num_threads(), Path(folder), f"{folder}/meeting")
+
+        keep_freed_memory()  # as a collector does
 
         def bare() -> None:
             with replaced(rank.engine, "_taps", ()), replaced(rank.engine, "_expert_taps", {}):

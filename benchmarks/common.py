@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.config import compose
-from ray_smooth.job import Job, prepare
+from ray_smooth.run.job import Job, prepare
+from ray_smooth.settings.schema import compose
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -14,12 +16,12 @@ from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.common import planned, timed
-from ray_smooth.actors import stages
-from ray_smooth.actors.session import Pool, Session
+from ray_smooth.actors.workers import RayWorkers
+from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import INDEX
-from ray_smooth.output import Output
-from ray_smooth.staging import Staging
-from ray_smooth.wrapping import replaced
+from ray_smooth.run.output import Output
+from ray_smooth.stages.convert import Converter, gate_shards, write_shards
+from ray_smooth.stages.tasks import Pool
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 IDS = '{"input_ids": [1, 2, 3]}'
@@ -43,7 +45,7 @@ def write_model(folder: Path, layers: int) -> None:
     (folder / INDEX).write_text(json.dumps({"weight_map": files}))
 
 
-def measure(session: Session, root: Path, layers: int) -> None:
+def measure(workers: RayWorkers, root: Path, layers: int) -> None:
     model, data = root / f"model-{layers}", root / "ids.jsonl"
     write_model(model, layers)
     data.write_text(IDS)
@@ -52,9 +54,9 @@ def measure(session: Session, root: Path, layers: int) -> None:
     output.root.mkdir()
     scales = {name: torch.rand(width) + 0.5 for name, width in widths.items()}
     save_file(scales, output.scales, {"format_version": "1"})
-    session.begin("benchmark", job.settings.cluster)
-    session.release()  # new workers, whose peak memory is this model's
-    pool, run, seconds = Pool(None, 2, 0), session.run, []
+    workers.begin("benchmark", job.settings.cluster)
+    workers.release()  # new workers, whose peak memory is this model's
+    pool, shards = Pool(None, 2, 0), job.weights.shards
 
     def copy() -> float:
         subprocess.run(["sync"], check=True)
@@ -66,12 +68,12 @@ def measure(session: Session, root: Path, layers: int) -> None:
 
     # In a job, the search has already started the workers. A first round stands in for it.
     for sites in (job.sites[:1], job.sites):
-        copying, staging = copy(), Staging(job, output, [output.model], root)
-        checked = list(dict.fromkeys(site.layer for site in sites))
-        with replaced(session, "run", lambda *args: seconds.append(timed(lambda: run(*args)))):
-            stages.convert(session, staging.conversion(), checked, staging.journal, pool)
-        staging.journal.discard()
-    convert, gate = seconds[-2:]
+        copying, target = copy(), replace(shards, folder=output.model.folder)
+        writer.create_shards(shards, target.folder)
+        converter = Converter(job.weights, sites, output.scales, target)
+        convert = timed(partial(write_shards, workers, converter, pool, None))
+        gate = timed(partial(gate_shards, workers, converter, pool))
+        shutil.rmtree(target.folder)
     peaks = [
         int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{actor['Pid']}/status").read_text())[1])
         for actor in ray._private.state.actors(actor_state_name="ALIVE").values()
@@ -89,9 +91,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="on the disk to measure, with 20 GB free")
     parser.add_argument("--layers", type=int, nargs="+", default=[2, 20])
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=args.folder) as root, Session() as session:
+    with tempfile.TemporaryDirectory(dir=args.folder) as root, RayWorkers() as workers:
         for layers in args.layers:
-            measure(session, Path(root), layers)
+            measure(workers, Path(root), layers)
 
 
 if __name__ == "__main__":

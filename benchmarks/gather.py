@@ -8,9 +8,9 @@ import ray
 from benchmarks.common import side_by_side
 from ray_smooth.actors.cluster import connect
 from ray_smooth.actors.reducer import Reducer
-from ray_smooth.config import compose
 from ray_smooth.plan.site import Address, Layer, Tap
-from ray_smooth.stats.merge import VECTORS, Partial, group_taps
+from ray_smooth.settings.schema import compose
+from ray_smooth.stats.merge import VECTORS, ChunkStats, group_taps
 
 LAYERS, EXPERTS, RANKS, CHUNKS = 80, 192, 16, 7
 DENSE = [(4096, 1), (4096, 1), (8192, 64), (1024, 8), (1024, 8), (8192, None), (1536, None)]
@@ -28,7 +28,7 @@ def hy3_taps() -> list[Tap]:
 def main() -> None:
     @ray.remote(num_cpus=0)
     class Sender:
-        def __init__(self, rank: int, partial: Partial) -> None:
+        def __init__(self, rank: int, partial: ChunkStats) -> None:
             self._rank, self._partial = rank, partial
 
         def send(self, receiver: Any, chunk: int) -> None:
@@ -36,12 +36,12 @@ def main() -> None:
 
     @ray.remote(num_cpus=0)
     class Receiver:
-        def add(self, chunk: int, rank: int, partial: Partial) -> None:
+        def add(self, chunk: int, rank: int, partial: ChunkStats) -> None:
             pass
 
     taps, random = hy3_taps(), np.random.default_rng(0)
     groups = group_taps(taps, RANKS)
-    partial = Partial(
+    partial = ChunkStats(
         {
             g: random.random((len(VECTORS), len(some), g[0]), np.float32)
             for g, some in groups.items()

@@ -13,8 +13,8 @@ import transformers
 
 from benchmarks.common import timed
 from ray_smooth import api, pipeline
-from ray_smooth.config import compose
-from ray_smooth.hf import quiet
+from ray_smooth.modeling.loading import quiet
+from ray_smooth.settings.schema import compose
 
 NARROW = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16, "head_dim": 16}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
@@ -55,7 +55,7 @@ def run_case(root: Path, shared: pipeline.Shared, layers: int, experts: int, cou
     settings = {"model": root / "source", "output_dir": root / "out", "engine": "transformers"}
     settings |= {"data.path": root / "ids.jsonl", "data.samples": count, "evaluate.samples": 0}
     peak, results = Peak(), []
-    shared.session.release()
+    shared.workers.release()
     peak.start()
     total = timed(lambda: results.append(api.run(compose(settings), shared)))
     peak.over.set()

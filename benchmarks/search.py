@@ -12,8 +12,8 @@ from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.engines.transformers_engine import start
 from ray_smooth.plan.site import Site
 from ray_smooth.scales.channels import expand, pool
-from ray_smooth.search.choose import search_steps
-from ray_smooth.search.inputs import Evidence
+from ray_smooth.search.choose import search_sites
+from ray_smooth.search.inputs import SearchData
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import FIRST_ROWS, Recorder, Sampling
 from ray_smooth.stats.rows import Sample
@@ -53,8 +53,8 @@ def main() -> None:
 
     (totals, seen), (_, other) = record(sequences[:8]), record(sequences[8:])
     stats = totals.result()
-    tensors = {name: job.checkpoint.read(name).to(device) for name in job.shapes}
-    evidence = Evidence(
+    tensors = {name: job.weights.read(name).to(device) for name in job.shapes}
+    data = SearchData(
         {tap.name: tap for tap in taps},
         stats,
         lambda tap, limit: Sample(seen[tap.name].first_RC, seen[tap.name].later_RC[:limit]),
@@ -70,8 +70,8 @@ def main() -> None:
 
     def solver() -> None:
         options = job.settings.search, job.selection.scheme
-        for outcome in search_steps(job.plan.steps, evidence, job.shapes, *options):
-            scales["solver"][outcome.site] = torch.from_numpy(outcome.scale).to(device)
+        for result in search_sites(job.plan.applied, data, job.shapes, *options):
+            scales["solver"][result.site] = torch.from_numpy(result.scale).to(device)
 
     def grid() -> None:
         for site in job.sites:

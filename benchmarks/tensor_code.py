@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaModel
 
-from ray_smooth.checkpoint.reader import Checkpoint
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.config import compose
+from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.transformers_engine import TransformersEngine
-from ray_smooth.hf import quiet
+from ray_smooth.modeling.loading import quiet
 from ray_smooth.plan.families import find_architecture
 from ray_smooth.plan.layout import lay_out
 from ray_smooth.plan.policy import make_plan
-from ray_smooth.search.choose import scheme_of, search_steps
-from ray_smooth.search.inputs import Evidence
+from ray_smooth.search.choose import scheme_of, search_sites
+from ray_smooth.search.inputs import SearchData
+from ray_smooth.settings.schema import compose
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import FIRST_ROWS, Recorder, Sampling
 from ray_smooth.stats.rows import Sample
@@ -47,8 +47,8 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def measure(folder: Path, config: LlamaConfig, chunk: Chunk, device: torch.device) -> None:
-    settings, checkpoint = compose({}), Checkpoint.open(find_source(str(folder)))
-    layout = lay_out(find_architecture(config, None), config, checkpoint.shapes)
+    settings, weights = compose({}), Weights.open(find_source(str(folder)))
+    layout = lay_out(find_architecture(config, None), config, weights.shapes)
     plan = make_plan(layout, settings.smooth, groups=settings.calibrate.groups, kv_cache=False)
     spec = EngineSpec(
         "transformers", folder, plan.taps, "model", "bfloat16", 1, 0, 0, {}, layout.layers
@@ -68,9 +68,9 @@ def measure(folder: Path, config: LlamaConfig, chunk: Chunk, device: torch.devic
 
     totals = Totals(plan.taps, 1, 0.9)
     totals.add(0, 0, partial)
-    tensors = {name: checkpoint.read(name).to(device) for name in checkpoint.entries}
+    tensors = {name: weights.read(name).to(device) for name in weights.shapes}
     rows = {name: (s.first_RC.to(device), s.later_RC.to(device)) for name, s in samples.items()}
-    evidence = Evidence(
+    data = SearchData(
         {tap.name: tap for tap in plan.taps},
         totals.result(),
         lambda tap, limit: Sample(rows[tap.name][0], rows[tap.name][1][:limit]),
@@ -80,8 +80,8 @@ def measure(folder: Path, config: LlamaConfig, chunk: Chunk, device: torch.devic
 
     def search(**overrides: object) -> float:
         chosen = compose(overrides)
-        arguments = plan.steps, evidence, checkpoint.shapes, chosen.search, scheme_of(chosen.quant)
-        return seconds(lambda: search_steps(*arguments), device)
+        arguments = plan.applied, data, weights.shapes, chosen.search, scheme_of(chosen.quant)
+        return seconds(lambda: search_sites(*arguments), device)
 
     solver, grid = search(), search(**{"search": "grid", "search.steps": 8})
     print(f"search: grid of 8 {grid:.3f} s, solver {solver:.3f} s ({grid / solver:.1f}x faster)")

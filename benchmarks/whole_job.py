@@ -21,12 +21,12 @@ with private_environment() as variables, environment(variables):
     ray.shutdown()
 """
 FIRST_CHUNK = """
-from ray_smooth import cli
+from ray_smooth.cli import main as cli
 from ray_smooth.actors import dispatch
 def take(board):  # the engine has started, and its first chunk would go out now
     print("ready", flush=True)
     raise dispatch.SmoothError("stopped")
-dispatch._Board._take = take
+dispatch._Scheduler._take = take
 cli.main()
 """
 

@@ -1,9 +1,11 @@
 # For a cluster that has only Ray. Where the image has these packages, leave this file out.
 pip:
+  - backports.zstd>=1;python_version<"3.14"
   - compressed-tensors>=0.17
   - filelock>=3.12
   - huggingface-hub>=1.0
   - hydra-core>=1.3.2,<1.4
+  - isal>=1.6.1
   - jinja2>=3.1
   - matplotlib>=3.8
   - numpy>=1.26
@@ -16,6 +18,7 @@ pip:
   - torch>=2.11
   - tqdm>=4.66
   - transformers>=5.17,<6
+  - xopen>=2.1
   - vllm>=0.32,<0.36
 config:
   setup_timeout_seconds: 1800

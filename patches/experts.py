@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ray_smooth.engines.experts import activations
 from ray_smooth.errors import SmoothError
-from ray_smooth.stats.experts import Routed
-from ray_smooth.wrapping import replaced, watched
+from ray_smooth.modeling.experts import activations
+from ray_smooth.stats.experts import RoutedRows
+from ray_smooth.utils.patching import replaced, watched
 
-Feed = Callable[[Routed], None]
+Feed = Callable[[RoutedRows], None]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -56,7 +56,7 @@ def kernel_tap(layer: Any, feed: Feed) -> Iterator[None]:
         activate(kind, output, *args, **kwargs)
         experts_TK = chosen.pop()
         tokens_S = torch.arange(experts_TK.numel(), device=output.device) // experts_TK.shape[1]
-        feed(Routed(output[:, :width], experts_TK.flatten(), tokens_S))
+        feed(RoutedRows(output[:, :width], experts_TK.flatten(), tokens_S))
 
     with (
         _on_routing(layer, lambda _, experts_TK: chosen.append(experts_TK)),
@@ -86,4 +86,4 @@ def _on_routing(layer: Any, look: Callable[[Tensor, Tensor], None]) -> AbstractC
     def arguments(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> None:
         look(x, topk_ids)
 
-    return watched(layer, "forward_modular", arguments)
+    return replaced(layer, "forward_modular", watched(layer.forward_modular, arguments))

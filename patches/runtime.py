@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.wrapping import watched
+from ray_smooth.utils.patching import replaced, watched
 
 
 def prepare(rendezvous: str | None) -> None:
-    """Call before an engine starts. Ranks on one machine may meet in the file `rendezvous`."""
+    """Patch vLLM before an engine starts. Ranks on one machine may meet in a `rendezvous` file."""
     from vllm.platforms import current_platform
     from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
@@ -39,7 +39,7 @@ def before_forward(
         # Multimodal RoPE has three rows of positions, which are equal for text.
         announce(input_ids, positions if positions.dim() == 1 else positions[0])
 
-    return watched(model, "forward", look)
+    return replaced(model, "forward", watched(model.forward, look))
 
 
 def attention_input(
@@ -47,7 +47,9 @@ def attention_input(
 ) -> AbstractContextManager[None]:
     """Report q, k or v. A hook will not do: the Transformers back end calls `forward` itself."""
     position = "qkv".index(which)
-    return watched(attention, "forward", lambda *args, **_: feed(args[position]))
+    return replaced(
+        attention, "forward", watched(attention.forward, lambda *args, **_: feed(args[position]))
+    )
 
 
 def refuse_fused_attention(model: nn.Module) -> None:

@@ -1,3 +1,3 @@
-from ray_smooth.cli import main
+from ray_smooth.cli.main import main
 
 main()

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.config import Settings, compose
 from ray_smooth.errors import SmoothError
-from ray_smooth.process import gc_paused
-from ray_smooth.rules import SmoothQuantConfig
+from ray_smooth.settings.rules import SmoothQuantConfig
+from ray_smooth.settings.schema import Settings, compose
 
 if TYPE_CHECKING:
     from ray_smooth.pipeline import Shared
@@ -49,8 +48,7 @@ def run(settings: Settings, shared: "Shared | None" = None) -> "Result":
         source = find_source(settings.model, settings.trust_remote_code)
         source.check_config()
 
-        with gc_paused():
-            from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
+        from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
 
         return pipeline.run(settings, source, shared)
 

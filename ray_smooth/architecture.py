@@ -4,13 +4,11 @@ from ray_smooth.plan.blocks import (
     MLP,
     Architecture,
     Attention,
-    Fold,
-    Linear,
     MoE,
     NoNorm,
-    Norm,
     Stack,
 )
+from ray_smooth.plan.parts import Fold, Linear, Norm
 from ray_smooth.plan.site import Rope, Span
 
 __all__ = [

@@ -1,63 +1,58 @@
-"""The whole job: plan, calibrate, search, convert, evaluate. A saved stage is not repeated."""
+"""The whole job. Each stage is one file in stages/, and a saved stage is not repeated."""
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ray_smooth.actors import preflight, stages
-from ray_smooth.actors.calibration import calibrate
-from ray_smooth.actors.session import Pool, Session
-from ray_smooth.checkpoint import writer
+from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.source import Source
-from ray_smooth.config import Settings
-from ray_smooth.errors import GateError, SmoothError
-from ray_smooth.job import Job, prepare
-from ray_smooth.output import Output
-from ray_smooth.plan import sizes
-from ray_smooth.quality.evaluate import SMOOTHED, VARIANTS, Evaluation
-from ray_smooth.report.needs import disk, needs
-from ray_smooth.report.plan import plan_record, plan_table
+from ray_smooth.report.finished import FinishedRun
+from ray_smooth.report.needs import check_disk, disk, needs
+from ray_smooth.report.plan import plan_table
 from ray_smooth.report.summary import Result, conclude
-from ray_smooth.search.results import save_outcomes
-from ray_smooth.search.saved import SavedSearch
-from ray_smooth.staging import Staging
-from ray_smooth.stats.recorder import NonFiniteActivation
-from ray_smooth.stats.store import read_manifest, save_stats
-from ray_smooth.storage import digest, read_record, remove_unfinished, write_record
-from ray_smooth.todo import Todo
+from ray_smooth.run.job import Job, prepare
+from ray_smooth.run.output import Output
+from ray_smooth.run.resume import refuse_conflicts, stages_left
+from ray_smooth.settings.schema import Settings
+from ray_smooth.stages.calibrate import Calibrate, fingerprint
+from ray_smooth.stages.convert import Convert
+from ray_smooth.stages.evaluate import Evaluate
+from ray_smooth.stages.publish import Publish
+from ray_smooth.stages.search import Search
+from ray_smooth.stages.tasks import Stage, Workers
+from ray_smooth.utils.records import digest
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Shared:
-    """What several runs have in common: one Ray, and in a sweep its statistics and baselines."""
+    """What several runs have in common: the workers, and in a sweep statistics and baselines."""
 
-    session: Session
+    workers: Workers
     calibration: Path | None = None
     baselines: dict[str, Any] = field(default_factory=dict)
 
 
 @contextmanager
 def sharing(calibration: Path | None = None) -> Iterator[Shared]:
-    with Session() as session:
-        yield Shared(session, calibration)
+    with RayWorkers() as workers:
+        yield Shared(workers, calibration)
 
 
 def run(settings: Settings, source: Source, shared: Shared | None = None) -> Result:
+    """Check the job, lock its folders and run its stages."""
     output = Output(settings.output_dir, source.folder) if settings.output_dir else None
     with ExitStack() as stack:
         if source.legacy_shards():
             stack.enter_context(output.locked() if output else nullcontext())
-            source = stack.enter_context(
-                as_safetensors(source, output.converted if output else None)
-            )
+            converted = output.converted if output else None
+            source = stack.enter_context(as_safetensors(source, converted))
         job = prepare(settings, source)
         for note in job.notes:
             log.warning(note)
@@ -66,13 +61,64 @@ def run(settings: Settings, source: Source, shared: Shared | None = None) -> Res
         if job.corpus and not source.has_weights():
             job.engine()  # refuse a bad choice before the download
         stack.enter_context(output.locked())
+        output.refuse_foreign_folders()
         shared, store = shared or stack.enter_context(sharing()), output
         if shared.calibration and job.corpus:
-            store = Output(
-                shared.calibration / digest([job.stats_inputs, job.tap_widths]), source.folder
-            )
+            folder = shared.calibration / digest([fingerprint(job), job.tap_widths])
+            store = Output(folder, source.folder)
             stack.enter_context(store.locked())
-        return _Run(job, output, store, shared).execute()
+        return _flow(job, output, store, shared)
+
+
+def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
+    """The stages in their order. `store` holds the statistics, and differs only in a sweep."""
+    stats = Calibrate(job, store)  # weights + text -> stats/
+    scales = Search(job, output, stats)  # stats -> scales.safetensors
+    evaluation = Evaluate(job, output, scales, shared.baselines)  # scales + text -> figures
+    shards = Convert(job, output, scales)  # weights + scales -> gated shards
+    publication = Publish(job, output, shards)  # gated shards -> model/, quantized/
+
+    stages = [stats, scales, evaluation, shards, publication]
+    left = stages_left(stages)
+    if stats in left and job.corpus:
+        job.engine()  # refuses an engine that cannot run
+    if not job.settings.overwrite:
+        refuse_conflicts(stages, left)
+    if left:
+        folders = [result.folder.name for result in shards.missing()] if shards in left else []
+        folders += ["stats"] if stats in left else []
+        staged = sum(place.staged_size() for place in {output, store})
+        check_disk(output.root, sum(disk(job, folders).values()) - staged)
+        _begin(shared.workers, job, output, stats.folder)
+    times = _run_stages(stages, shared.workers)
+    if store is not output:
+        output.link_stats(stats.folder)
+    retries = shared.workers.retries if left else 0
+    return conclude(FinishedRun(job, output, stats, scales, evaluation, shards), times, retries)
+
+
+def _begin(workers: Workers, job: Job, output: Output, stats: Path) -> None:
+    """Start the workers, and check that every node sees what they will read and write."""
+    workers.begin(output.root.name, job.settings.cluster)
+    files = [job.source.folder / name for name in ("config.json", *job.weights.shards.files)]
+    files += [path for path in stats.glob("*.*") if path.is_file()]
+    workers.check_storage({path: path.stat().st_size for path in files}, output.root)
+
+
+def _run_stages(stages: Sequence[Stage], workers: Workers) -> dict[str, dict[str, Any]]:
+    """Run the stages that are left. Returns the time of each wanted one, by name."""
+    times: dict[str, dict[str, Any]] = {}
+    for stage in stages:
+        if not stage.is_wanted():
+            continue
+        entry = times.setdefault(stage.name, {"seconds": 0.0, "reused": True})
+        if stage in stages_left(stages):
+            start = time.monotonic()
+            stage.run(workers)
+            entry["seconds"] = round(entry["seconds"] + time.monotonic() - start, 2)
+            entry["reused"] = False
+        stage.enforce()
+    return times
 
 
 def _dry_run(job: Job, output: Output | None) -> Result:
@@ -80,142 +126,5 @@ def _dry_run(job: Job, output: Output | None) -> Result:
     # plan.json must go on describing the scales and the model that are already there.
     if output and not output.winners.exists() and not output.model.folder.exists():
         with output.locked():
-            write_record(output.plan, plan_record(job.plan))
-    return Result(None, None, {"plan": plan_record(job.plan)}, text)
-
-
-class _Run:
-    """`store` is the output that holds the statistics. It is another one in a sweep."""
-
-    def __init__(self, job: Job, output: Output, store: Output, shared: Shared) -> None:
-        self.job, self.output, self.store, self.settings = job, output, store, job.settings
-        self.session, self.baselines = shared.session, shared.baselines
-        self.todo = Todo(job, output, store)
-        self.stats = self.todo.stats
-        self.notes = list(job.notes)
-        self.counters: dict[str, int] = {}
-
-    def execute(self) -> Result:
-        times = {stage: {"seconds": 0.0, "reused": True} for stage in self.todo.wanted}
-        if self.todo.left:
-            self._preflight()
-        for stage in self.todo.wanted:
-            if stage in self.todo.left:
-                start = time.monotonic()
-                getattr(self, f"_{stage}")()
-                times[stage] = {"seconds": round(time.monotonic() - start, 2), "reused": False}
-            if stage == "evaluate":
-                self._enforce_limit()
-        if self.store is not self.output:
-            self.output.link_stats(self.stats)
-        retries = int(self.session.metrics.get("retries")) if self.todo.left else 0
-        return conclude(self.todo, times, self.notes, self.counters | {"retries": retries})
-
-    def _preflight(self) -> None:
-        job, output = self.job, self.output
-        staged = sum(place.staged_size() for place in {output, self.store})
-        folders = [result.folder.name for result in self.todo.checkpoints]
-        folders += ["stats"] * ("calibrate" in self.todo.left)
-        preflight.check_disk(output.root, sum(disk(job, folders).values()) - staged)
-        self.session.begin(output.root.name, self.settings.cluster)
-        files = [job.source.folder / name for name in ("config.json", *job.checkpoint.files)]
-        files += [path for path in self.stats.glob("*.*") if path.is_file()]
-        lengths = {path: path.stat().st_size for path in files}
-        preflight.check_nodes(lengths, output.root, self.settings.cluster.timeout_seconds)
-
-    def _pool(self, wanted: int | None, gpu: bool) -> Pool:
-        return Pool(wanted, max(len(self.job.layout.layers), 1), self._worker_memory, gpu)
-
-    @cached_property
-    def _worker_memory(self) -> int:
-        """The same for each stage, so that one pool serves them all."""
-        plan, shapes = self.job.plan, self.job.shapes
-        tensors = max(sizes.searcher_memory(plan, shapes), sizes.converter_memory(plan, shapes))
-        return sizes.LIBRARIES + tensors
-
-    def _calibrate(self) -> None:
-        job = self.job
-        manifest: dict[str, Any] = {
-            "inputs": job.stats_inputs,
-            "weights": job.checkpoint.sample_digest(),
-            "taps": job.tap_widths,
-        }
-        if job.given and job.given.imported:
-            imported = job.given.imported
-            manifest |= {"engine": "AngelSlim", "ranks": 1, "tokens": 0, "chunks": 0}
-            manifest |= {"row_chunks": [], "expert_rows": False}
-            manifest["taps"] = {name: len(tap.absmax) for name, tap in imported.items()}
-            journal = self.store.journal("calibrate", manifest, "stats")
-            save_stats(journal.folder / "stats", imported, manifest)
-        else:
-            engine, corpus = job.engine(), job.corpus
-            assert corpus
-            manifest |= {"engine": engine.name, "ranks": engine.ranks, "tokens": corpus.tokens}
-            manifest |= {"chunks": len(corpus.chunks), "row_chunks": corpus.row_chunks}
-            manifest["expert_rows"] = engine.expert_rows
-            journal = self.store.journal("calibrate", manifest, "stats")
-            log.info("Loading the model in %s.", engine.name)
-            try:
-                messages = calibrate(self.session, engine, corpus, self.settings, journal, manifest)
-            except NonFiniteActivation:
-                writer.check_weights(job.checkpoint)
-                raise
-            self.counters["messages"] = messages
-        remove_unfinished(journal.folder / "stats")
-        self.store.stats.publish(journal.folder / "stats")
-        journal.discard()
-
-    def _search(self) -> None:
-        job, journal = self.job, self.output.journal("search", self.job.search_inputs)
-        found = dict(job.given.scales) if job.given else {}
-        survey: list[Any] = []
-        if steps := [step for step in job.plan.steps if step.site.name not in found]:
-            if read_manifest(self.stats)["weights"] != job.checkpoint.sample_digest():
-                note = f"{self.stats} was collected on other weights, so the scales may fit badly."
-                log.warning(note)
-                self.notes.append(note)
-            taps, scheme = {tap.name: tap for tap in job.plan.taps}, job.selection.scheme
-            stage = SavedSearch(job.checkpoint, self.stats, self.settings.search, scheme, taps)
-            pool = self._pool(self.settings.cluster.searchers, gpu=True)
-            outcomes, survey = stages.search(self.session, stage, steps, journal, pool)
-            found |= {outcome.site: outcome for outcome in outcomes}
-        ordered = [found[site.name] for site in job.sites]
-        save_outcomes(self.output.root, ordered, job.search_inputs, survey)
-        write_record(self.output.plan, plan_record(job.plan))
-        journal.discard()
-
-    def _convert(self) -> None:
-        staging = Staging(self.job, self.output, self.todo.checkpoints, self.stats)
-        pool = self._pool(self.settings.cluster.converters, gpu=False)
-        layers, journal = list(self.job.plan.by_layer()), staging.journal
-        try:
-            errors = stages.convert(self.session, staging.conversion(), layers, journal, pool)
-        except GateError:
-            journal.discard()
-            raise
-        staging.publish(errors)
-
-    def _evaluate(self) -> None:
-        job, layout = self.job, self.job.layout
-        assert job.held_out
-        stage = Evaluation.of(job, self.output.scales, self.stats)
-        pool = self._pool(self.settings.cluster.searchers, gpu=True)
-        # A pool of its own only where the workers' share would not do.
-        if (memory := sizes.evaluator_memory(layout.layers, job.shapes)) > max(pool.memory, 2**31):
-            pool = replace(pool, most=len(VARIANTS), memory=sizes.LIBRARIES + memory)
-        models = stages.evaluate(self.session, stage, self.baselines, pool)
-        record = {"tokens": job.held_out.tokens, "text": job.held_out.origin, **models}
-        record["digest"] = job.held_out.digest()
-        write_record(self.output.evaluation, {"inputs": job.evaluation_inputs, **record})
-
-    def _enforce_limit(self) -> None:
-        limit, kl = (
-            self.settings.evaluate.max_kl,
-            read_record(self.output.evaluation)[SMOOTHED]["kl"],
-        )
-        if limit and kl > limit:
-            raise SmoothError(
-                f"The quantized smoothed model's KL divergence is {kl:.4g}, above "
-                f"evaluate.max_kl={limit:g}, so this run published no checkpoint. "
-                f"{self.output.evaluation} has the figures."
-            )
+            output.write_plan(job.plan)
+    return Result(None, None, {"plan": job.plan.record()}, text)

@@ -16,9 +16,9 @@ if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
   "$venv/bin/pip" uninstall --quiet --yes torchvision torchaudio torchcodec
   echo "$wanted" >"$venv/installed"
 fi
-if ! hash chromium gcc 2>/dev/null; then # for the report's tests, and the CPU hooks' kernel
+if ! hash chromium 2>/dev/null; then # for the report's tests
   root=$([ "$(id -u)" = 0 ] || echo sudo)
-  $root apt-get update -qq && $root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium gcc libc6-dev >/dev/null
+  $root apt-get update -qq && $root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null
 fi
 if [[ " $* " == *" -m matrix "* ]]; then
   # vLLM's multimodal models import torchvision. Text needs none of its compiled operators, and

@@ -7,9 +7,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from ray_smooth import cli
-from ray_smooth.config import compose
-from tests import tiny
+from ray_smooth import pipeline
+from ray_smooth.cli import main as cli
+from ray_smooth.settings.schema import compose
+from tests import stages, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -37,8 +38,17 @@ def cluster():
 
 
 @pytest.fixture
+def in_process(monkeypatch):
+    """Runs every job of a test without Ray. Returns the workers, which list their tasks."""
+    workers = stages.InProcess()
+    monkeypatch.setattr(pipeline, "RayWorkers", lambda: workers)
+    return workers
+
+
+@pytest.fixture
 def main(monkeypatch, capsys, tmp_path):
     """Runs the command in this process, and returns its error message or its output."""
+    monkeypatch.setattr(cli, "collect_garbage_rarely", lambda: None)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(logging.getLogger("ray_smooth"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("ray_smooth"), "propagate", True)

@@ -11,15 +11,15 @@ from ray_smooth.actors import dispatch
 
 def sabotage(monkeypatch, plan):
     """Calls `plan[name]` once, as the task of that name goes out. Returns the tasks' names."""
-    take, taken, left = dispatch._Board._take, [], dict(plan)
+    take, taken, left = dispatch._Scheduler._take, [], dict(plan)
 
-    def watched(board):
-        index = take(board)
-        taken.append(board._tasks[index].name)
+    def watched(scheduler):
+        index = take(scheduler)
+        taken.append(scheduler._tasks[index].name)
         left.pop(taken[-1], lambda: None)()
         return index
 
-    monkeypatch.setattr(dispatch._Board, "_take", watched)
+    monkeypatch.setattr(dispatch._Scheduler, "_take", watched)
     return taken
 
 

@@ -1,29 +1,79 @@
-"""The functions that the actors wrap, called in this process, for tests that need no cluster."""
+"""Runs the real stages in this process, for tests that need no cluster."""
 
+import pickle
 from dataclasses import replace
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from ray_smooth import api, load_stats
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.config import compose
-from ray_smooth.conversion import Conversion
-from ray_smooth.engines.transformers_engine import start
-from ray_smooth.job import prepare
-from ray_smooth.output import Output
-from ray_smooth.quality.evaluate import VARIANTS, Evaluation
-from ray_smooth.search.choose import scheme_of, search_steps
-from ray_smooth.search.inputs import Evidence
-from ray_smooth.staging import Staging
-from ray_smooth.stats.merge import Totals
-from ray_smooth.stats.recorder import Recorder, Sampling
-from ray_smooth.stats.rows import RowReader, save_rows
-from ray_smooth.stats.store import save_stats
+from ray_smooth.engines.rank import Rank
+from ray_smooth.pipeline import Shared
+from ray_smooth.run.job import prepare
+from ray_smooth.run.output import Output
+from ray_smooth.settings.schema import compose
+from ray_smooth.stages import convert
+from ray_smooth.stages.calibrate import Calibrate
+from ray_smooth.stages.evaluate import Evaluate
+from ray_smooth.stages.search import Search
+from ray_smooth.stats.reduction import Reduction
+from ray_smooth.utils.records import read_record
 from tests.device import DEVICE
 
 SMALL = {"engine": "transformers", "data.samples": 12, "data.length": 128, "calibrate.rows": 256}
 SMALL["evaluate.samples"] = 0
+
+
+def sent(value):
+    """A copy, as another process would get it."""
+    return pickle.loads(pickle.dumps(value))
+
+
+class InProcess:
+    """`Workers` without Ray. `ran` has the names of the tasks that it was given."""
+
+    retries = 0
+
+    def __init__(self):
+        self.ran = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def begin(self, run, cluster):
+        pass
+
+    def check_storage(self, files, output):
+        pass
+
+    def set_metric(self, name, value, stage="all"):
+        pass
+
+    def run(self, worker, tasks, pool, done):
+        worker = sent(worker)
+        for task in tasks:
+            self.ran.append(task.name)
+            function, args = sent((task.function, task.args))
+            done(task, sent(function(worker, *args, DEVICE)))
+
+    def collect(self, calibration):
+        folder, threads = calibration.folder, torch.get_num_threads()
+        rank = Rank(sent(calibration.engine), 0, DEVICE.type, threads, folder, None)
+        reduction = Reduction(*calibration.reduction_arguments)
+
+        def execute(tasks, done):
+            for task in tasks:
+                self.ran.append(task.name)
+                reduction.add(task.args[0].number, 0, task.function(rank, *task.args))
+                done(task, None)
+
+        calibration.run_chunks(self, reduction.resume(), execute)
+        return reduction.save(folder, calibration.manifest)
 
 
 def plan(model, config=None, **settings):
@@ -31,26 +81,39 @@ def plan(model, config=None, **settings):
     return prepare(options, find_source(str(model), options.trust_remote_code))
 
 
+def run(model, folder, config=None, workers=None, **settings):
+    """The whole job, as `ray_smooth.smooth` runs it."""
+    options = compose({"model": model, "output_dir": folder, **SMALL, **settings}, config)
+    return api.run(options, Shared(workers or InProcess()))
+
+
+def smooth(model, folder, config=None, **settings):
+    """Writes `folder`/model and any export, and returns the job, its statistics and its scales."""
+    run(model, folder, config, stage="convert", **settings)
+    scales = load_file(folder / "scales.safetensors")
+    return plan(model, config, **settings), load_stats(folder), scales
+
+
+def _stages(job, folder):
+    output = Output(folder, job.source.folder)
+    scales = Search(job, output, Calibrate(job, output))
+    return scales.stats, scales, Evaluate(job, output, scales, {})
+
+
 def calibrate(job, folder):
-    engine, taps = start(job.engine(), DEVICE), job.plan.taps
-    totals = Totals(taps, 1, 0.9)
-    for chunk in job.corpus.chunks:
-        recorder = Recorder(taps, 1, DEVICE, Sampling(8, 128, expert_rows=64), chunk.lengths)
-        engine.run(chunk, recorder)
-        partial, samples = recorder.finish()
-        totals.add(chunk.number, 0, partial)
-        save_rows(folder, chunk.number, 0, samples)
-    save_stats(folder, totals.result(), {})
-    return totals.result()
+    """Writes `folder`/stats."""
+    _stages(job, folder)[0].run(InProcess())
+    return load_stats(folder)
 
 
-def search(job, stats, folder):
-    rows = RowReader(folder, range(len(job.corpus.chunks)), 1)
-    taps = {tap.name: tap for tap in job.plan.taps}
-    evidence = Evidence(taps, stats, rows.read, job.checkpoint.read, DEVICE)
-    scheme = scheme_of(job.settings.quant)
-    outcomes = search_steps(job.plan.steps, evidence, job.shapes, job.settings.search, scheme)
-    return {outcome.site: torch.from_numpy(outcome.scale) for outcome in outcomes}
+def search(job, folder):
+    _stages(job, folder)[1].run(InProcess())
+    return load_file(folder / "scales.safetensors")
+
+
+def evaluate(job, folder):
+    _stages(job, folder)[2].run(InProcess())
+    return read_record(folder / "evaluation.json")
 
 
 def save_scales(scales, folder):
@@ -59,39 +122,14 @@ def save_scales(scales, folder):
     return folder / "scales.safetensors"
 
 
-def write_pieces(conversion):
-    for names in writer.pieces(conversion.source):
-        conversion.write(names, DEVICE)
-    return conversion
+def write(job, scales, folder, sites):
+    """The shards alone, with these sites in place of the plan's. Returns their converter."""
+    writer.create_shards(job.weights.shards, folder)
+    target = replace(job.weights.shards, folder=folder)
+    converter = convert.Converter(job.weights, sites, save_scales(scales, folder.parent), target)
+    convert.write_shards(InProcess(), converter, None, None)
+    return converter
 
 
-def write(job, scales, folder, sites=None):
-    """The shards alone, with these sites in place of the plan's."""
-    writer.create_shards(job.checkpoint, folder)
-    target = replace(job.checkpoint, folder=folder)
-    path = save_scales(scales, folder.parent)
-    return write_pieces(Conversion(job.checkpoint, sites or job.sites, path, target))
-
-
-def verify(conversion):
-    for names in writer.pieces(conversion.source):
-        conversion.verify_piece(names, DEVICE)
-    layers = dict.fromkeys(site.layer for site in conversion.sites)
-    return {layer.name: conversion.verify_layer(layer, DEVICE) for layer in layers}
-
-
-def smooth(model, folder, config=None, **settings):
-    """Writes `folder`/model and any export, and returns the job, its statistics and its scales."""
-    job, output = plan(model, config, **settings), Output(folder, model)
-    stats = calibrate(job, folder / "stats")
-    scales = search(job, stats, folder / "stats")
-    save_scales(scales, folder)
-    wanted = [output.model, *[output.quantized] * job.settings.export]
-    staging = Staging(job, output, wanted, folder / "stats")
-    staging.publish(verify(write_pieces(staging.conversion())))
-    return job, stats, scales
-
-
-def evaluate(job, folder):
-    stage = Evaluation.of(job, folder / "scales.safetensors", folder / "stats")
-    return stage.compare({variant: stage.run(variant, DEVICE) for variant in VARIANTS}, DEVICE)
+def verify(converter):
+    return convert.gate_shards(InProcess(), converter, None)

@@ -33,9 +33,8 @@ def stats(checkpoint, tmp_path_factory):
     return their_stats(checkpoint("hy_v3"), tmp_path_factory.mktemp("stats"))
 
 
-@pytest.mark.slow
 def test_its_statistics_give_the_formula_on_the_sites_that_they_cover(
-    stats, checkpoint, cluster, tmp_path
+    stats, checkpoint, in_process, tmp_path
 ):
     model, path = checkpoint("hy_v3"), saved(tmp_path / "smooth_stats.json", stats)
     config = SmoothQuantConfig(alpha={"down": 0.6}, only_appliers=["qk", "vo", "ln_to_mlp", "down"])
@@ -54,8 +53,7 @@ def test_its_statistics_give_the_formula_on_the_sites_that_they_cover(
     tiny.assert_same_logits(tiny.load(result.model), tiny.logits(tiny.load(model)))
 
 
-@pytest.mark.slow
-def test_its_search_supplies_the_scales(checkpoint, cluster, tmp_path):
+def test_its_search_supplies_the_scales(checkpoint, in_process, tmp_path):
     model, scale = checkpoint("hy_v3"), torch.rand(64) + 0.5
     results = {UNREACHED: {"alpha": 0.7, "smooth_weight": scale.tolist(), "loss": 0.1}}
     path = saved(tmp_path / "smooth_alpha_search.json", {"config": {}, "results": results})

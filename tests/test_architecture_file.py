@@ -36,7 +36,7 @@ def test_the_example_adds_a_family_and_an_applier(tmp_path):
     job, _, _ = stages.smooth(source, tmp_path, config)
 
     order = ["ln_to_qkv", "vo", "ln_to_mlp", "fc_to_proj", "fc_to_proj", "qk"]
-    assert [step.site.applier for step in job.plan.steps] == order
+    assert [planned.site.applier for planned in job.plan.applied] == order
     assert "model.layers.1.mlp.c_proj.weight" in tiny.changed(
         tiny.tensors(source), tiny.tensors(tmp_path / "model")
     )

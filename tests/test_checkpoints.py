@@ -11,9 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from ray_smooth import SmoothError, SmoothQuantConfig
-from ray_smooth.checkpoint import writer
-from ray_smooth.checkpoint.legacy import as_safetensors
-from ray_smooth.checkpoint.source import INDEX, find_source
+from ray_smooth.checkpoint import shards, writer
+from ray_smooth.checkpoint.source import INDEX
 from tests import stages, tiny
 from tests.command import contents
 
@@ -35,10 +34,10 @@ def test_shards_give_the_same_tensors_as_one_file_and_keep_their_names(
 ):
     sharded = tiny.save(tiny.build("llama"), tmp_path / "sharded", max_shard_size="200KB")
     stages.smooth(sharded, tmp_path / "many")
-    monkeypatch.setattr(writer, "_MIN_PIECE_BYTES", 1)
+    monkeypatch.setattr(shards, "_MIN_PIECE_BYTES", 1)
     job, _, _ = stages.smooth(checkpoint(), tmp_path / "one")
 
-    assert len(writer.pieces(job.checkpoint)) > 4
+    assert len(job.weights.shards.pieces()) > 4
     assert len(list(sharded.glob("*.safetensors"))) > 4
     assert files(tmp_path / "many/model") == files(sharded)
     assert not tiny.changed(
@@ -83,7 +82,7 @@ def test_a_tied_head_stays_absent_and_extra_layers_are_copied(checkpoint, tmp_pa
 def test_a_checkpoint_without_the_base_prefix_is_smoothed(checkpoint, tmp_path):
     source = tiny.save(tiny.build("gpt2").transformer, tmp_path / "source")
     job, _, _ = stages.smooth(source, tmp_path, SmoothQuantConfig(include=["transformer.h.1"]))
-    assert {step.site.layer.name for step in job.plan.steps} == {"h.1"}
+    assert {planned.site.layer.name for planned in job.plan.applied} == {"h.1"}
     tiny.assert_same_logits(tiny.load(tmp_path / "model"), tiny.logits(tiny.load(source)))
 
 
@@ -144,8 +143,8 @@ def test_per_tensor_weights_keep_the_step_of_a_fused_source(
     job, _, _ = stages.smooth(checkpoint(name), tmp_path, config, **settings)
 
     before, after = tiny.tensors(checkpoint(name)), tiny.tensors(tmp_path / "model")
-    for step in job.plan.steps:
-        fused = step.site.sources[0].tensor
+    for planned in job.plan.applied:
+        fused = planned.site.sources[0].tensor
         assert not torch.equal(before[fused], after[fused])
         assert 0.5 < after[fused].abs().max() / before[fused].abs().max() < 1 + 1e-6
 
@@ -162,47 +161,45 @@ def test_a_write_that_fails_in_the_background_fails_the_piece(
 
     monkeypatch.setattr(os, "fdatasync", sync)
     monkeypatch.setattr(writer, "_SYNC_BYTES", every)
-    source = stages.plan(checkpoint()).checkpoint
+    source = stages.plan(checkpoint()).weights.shards
     writer.create_shards(source, tmp_path)
     target, name = replace(source, folder=tmp_path), "lm_head.weight"
 
     def write():
         with writer.writing(target, source.files[0]) as shard:
             for offset in range(0, 100_000, 1000):
-                shard.put(name, source.read_bytes(name, offset, 1000), offset)
+                shard.put_bytes(name, source.read_bytes(name, offset, 1000), offset)
 
     with pytest.raises(OSError, match="lost"):
         write()
 
 
-def as_bin(source, folder, shards):
+def as_bin(source, folder, count):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     state = tiny.load(source).half().state_dict()  # a tied head is there twice
-    names = {name: f"pytorch_model-{n % shards}.bin" for n, name in enumerate(state)}
+    names = {name: f"pytorch_model-{n % count}.bin" for n, name in enumerate(state)}
     for file in set(names.values()):
         own = {name: state[name] for name in names if names[name] == file}
-        torch.save(own, folder / (file if shards > 1 else "pytorch_model.bin"))
-    if shards > 1:
+        torch.save(own, folder / (file if count > 1 else "pytorch_model.bin"))
+    if count > 1:
         (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": names}))
     return folder
 
 
-@pytest.mark.parametrize("shards", [1, 3])
-def test_bin_weights_are_smoothed_into_safetensors(shards, checkpoint, tmp_path):
-    old = find_source(
-        str(as_bin(checkpoint("llama-tied-biased", "float16"), tmp_path / "old", shards))
-    )
+@pytest.mark.parametrize("count", [1, 3])
+def test_bin_weights_are_smoothed_into_safetensors(count, checkpoint, tmp_path):
+    old = as_bin(checkpoint("llama-tied-biased", "float16"), tmp_path / "old", count)
     stamps = set()
     for _ in range(2):
-        with as_safetensors(old, tmp_path / "converted") as source:
-            stamps.add(stages.smooth(source.folder, tmp_path)[0].checkpoint.stamp())
+        stages.run(old, tmp_path, stage="convert")
+        stamps.add(json.loads((tmp_path / "gate.json").read_text())["inputs"]["model"])
     stages.smooth(checkpoint("llama-tied-biased", "float16"), tmp_path / "expected")
 
     found, expected = (tiny.tensors(f / "model") for f in (tmp_path, tmp_path / "expected"))
     assert not tiny.changed(expected, {name: found[name] for name in expected})
     assert not [name for name in files(tmp_path / "model") if ".bin" in name]
     assert len(stamps) == 1
-    assert not (tmp_path / "converted").exists()
+    assert not (tmp_path / ".converted").exists()
 
 
 def test_code_in_a_bin_file_is_not_run(main, checkpoint, tmp_path):

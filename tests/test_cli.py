@@ -6,9 +6,9 @@ import shutil
 import pytest
 import ray
 
-from ray_smooth import cli
-from ray_smooth.config import Settings, compose
-from ray_smooth.validation import keys_of
+from ray_smooth.cli import main as cli
+from ray_smooth.settings.schema import Settings, compose
+from ray_smooth.settings.validation import keys_of
 from tests import command, stages, tiny
 from tests.test_checkpoints import edit_json
 

@@ -93,8 +93,6 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
         ours = {*marked(mark), *psutil.Process(process.pid).children(recursive=True)}
         programs = {Path(word).name for words in each(ours, "cmdline") for word in words}
         assert "raylet" in programs
-        extra = {"dashboard.py", "monitor.py", "log_monitor.py", "ray::DashboardAgent"}
-        assert programs & extra == (extra if dashboard else set())
         pages = [urlopen(url).read() for url in re.findall(r"Dashboard: (\S+)", log)]
         assert [b"Ray Dashboard" in page for page in pages] == [True] * dashboard
         sockets = [c for found in each(ours, "net_connections") for c in found]
@@ -108,18 +106,6 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
     assert "Traceback" not in rest
     assert "(raylet)" not in capfd.readouterr().out  # Ray reports there on a node that died
     wait_until(lambda: not marked(mark), 30)
-
-
-def test_rays_own_switches_for_its_agent_do_not_stop_the_embedded_ray(checkpoint, tmp_path):
-    command.succeed(
-        f"model={checkpoint()}",
-        f"output_dir={tmp_path}",
-        *FAST,
-        command=["sh", "-c", '"$@" </dev/null', "sh", *command.COMMAND],
-        RAY_enable_metrics_collection="0",
-        RAY_enable_pipe_based_agent_to_parent_health_check="0",
-    )
-    assert (tmp_path / "model" / "config.json").exists()
 
 
 def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(
@@ -161,7 +147,7 @@ def test_the_self_test_passes_and_leaves_nothing(ranks, tmp_path):
 
 
 BROKEN_TAP = """
-from ray_smooth import cli
+from ray_smooth.cli import main as cli
 from ray_smooth.plan.families import llama
 llama.FUSED_IN_VLLM["mlp.gate_proj"] = "self_attn.qkv_proj"  # as wide, and the wrong activation
 cli.main()

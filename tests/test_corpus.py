@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from ray_smooth import SmoothError
-from ray_smooth.config import compose
 from ray_smooth.corpus import json_values, tables
 from ray_smooth.corpus.load import Texts
+from ray_smooth.settings.schema import compose
 from tests import tiny
 
 TOKENIZER, PLAIN = tiny.tokenizer(), tiny.tokenizer()
@@ -366,3 +366,17 @@ def test_a_record_past_the_limit_is_refused_without_reading_on(name, start, tmp_
 def test_a_tokenizer_of_another_model_is_refused():
     with pytest.raises(SmoothError, match="the model has 100 ids"):
         load(None, vocab_size=100)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zstd"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", *(f"utf-{n}-{e}" for n in (16, 32) for e in ("le", "be"))]
+)
+def test_the_content_decides_the_encoding_and_the_compression(name, encoding, tmp_path):
+    mark = "\ufeff" if encoding.endswith("e") else ""
+    data = (mark + lines(SHAPES["text"])).encode(encoding)
+    for compress in COMPRESSIONS.values():
+        (tmp_path / name).write_bytes(
+            compress(data[:40]) + compress(data[40:])
+        )  # as cat joins them
+        assert decoded(load(tmp_path / name)) == EXPECTED

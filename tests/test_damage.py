@@ -10,12 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ray_smooth import SmoothError, SmoothQuantConfig, load_stats
-from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.legacy import as_safetensors
-from ray_smooth.checkpoint.reader import Checkpoint
+from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.search.saved import SavedSearch
-from ray_smooth.stats.store import save_stats
+from ray_smooth.stages.search import Searcher
 from tests import stages, test_corpus, tiny
 from tests.test_angelslim import their_stats
 from tests.test_rules import RULES
@@ -117,21 +115,19 @@ def model(folder):
 @pytest.fixture(scope="module")
 def stats(model, folder):
     job = stages.plan(model, **{"data.samples": 2})
-    manifest = {"inputs": {}, "weights": "", "engine": "", "tokens": 1, "taps": job.tap_widths}
-    manifest |= {"ranks": 1, "row_chunks": [0], "expert_rows": True}
-    save_stats(folder / "stats", stages.calibrate(job, folder / "stats"), manifest)
-    return job, folder / "stats"
+    stages.calibrate(job, folder / "out")
+    return job, folder / "out/stats"
 
 
 @settings(max_examples=150)
 @given(CHANCE)
 def test_damaged_statistics(stats, folder, chance):
     job, path = stats
-    taps, steps = {tap.name: tap for tap in job.plan.taps}, job.plan.steps[-2:]
-    stage = SavedSearch(job.checkpoint, path, job.settings.search, job.selection.scheme, taps)
+    taps, applied = {tap.name: tap for tap in job.plan.taps}, job.plan.applied[-2:]
+    stage = Searcher(job.weights, path, job.settings.search, job.selection.scheme)
     with damaged(chance.choice(sorted(path.rglob("*.*"))), chance):
         assert "Worst outliers" in str(load_stats(path))
-        stage.search(steps, stage.taps_of(steps), folder / "search", torch.device("cpu"))
+        stage.search(applied, taps, folder / "search", torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +156,7 @@ def test_damaged_checkpoints(model, chance):
     with damaged(chance.choice([*sorted(model.iterdir()), *[model / "config.json"] * 4]), chance):
         find_source(str(model)).check_config()
         job = stages.plan(model, **{"data.samples": 1})
-        writer.check_weights(job.checkpoint)
+        job.weights.require_all_finite()
         assert job.sites
 
 
@@ -177,4 +173,4 @@ def test_damaged_bin_weights(model, folder, chance, zipped):
         damaged(old / "pytorch_model.bin", chance),
         as_safetensors(find_source(str(old)), None) as source,
     ):
-        assert Checkpoint.open(source).entries
+        assert Shards.open(source).entries

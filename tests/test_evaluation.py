@@ -6,8 +6,10 @@ import torch
 
 from benchmarks import divergence
 from ray_smooth import SmoothError
-from ray_smooth.engines.streamed import Streamed
+from ray_smooth.engines.transformers_engine import start
+from ray_smooth.modeling.streamed import StreamedModel
 from ray_smooth.report.account import verdict
+from ray_smooth.stages.evaluate import VARIANTS, Evaluator
 from ray_smooth.stats.rows import RowReader
 from tests import stages, tiny
 from tests.device import DEVICE
@@ -24,9 +26,12 @@ def held_out(job, stream="source"):
 @torch.no_grad()
 def test_the_streamed_original_has_the_whole_models_perplexity(name, checkpoint, tmp_path):
     job = stages.plan(checkpoint(name), **HELD_OUT)
-    stage = stages.Evaluation.of(job, tmp_path, tmp_path)
+    base = job.layout.base.removesuffix(".")
+    stage = Evaluator(
+        job.weights, job.layout.layers, base, job.held_out, job.selection, (), None, None
+    )
     states = stage.run("original", DEVICE)
-    found = stage.compare(dict.fromkeys(stages.VARIANTS, states), DEVICE)["original"]
+    found = stage.compare(dict.fromkeys(VARIANTS, states), DEVICE)["original"]
 
     model, inputs = tiny.load(checkpoint(name)), {"input_ids": held_out(job)}
     if model.config.is_encoder_decoder:
@@ -87,13 +92,13 @@ def test_a_quantized_kv_cache_counts_in_the_evaluation(name, checkpoint, tmp_pat
 def test_the_streaming_engine_holds_one_layer_and_gives_the_same_statistics(
     name, checkpoint, tmp_path, monkeypatch
 ):
-    advance, held = Streamed.advance, set()
+    advance, held = StreamedModel.advance, set()
 
     def watched(self, *args):
         held.add(sum(not next(m.parameters()).is_meta for m in self._layers.values()))
         advance(self, *args)
 
-    monkeypatch.setattr(Streamed, "advance", watched)
+    monkeypatch.setattr(StreamedModel, "advance", watched)
     jobs = {
         way: stages.plan(
             checkpoint(name), **{"engine.stream": way == "streamed", "data.length": 600}
@@ -105,15 +110,15 @@ def test_the_streaming_engine_holds_one_layer_and_gives_the_same_statistics(
     assert held == {1}
     for tap in jobs["whole"].plan.taps:
         np.testing.assert_equal(vars(streamed[tap.name]), vars(whole[tap.name]))
-        rows = [vars(RowReader(tmp_path / way, [0, 1], 1).read(tap, 99)) for way in jobs]
+        rows = [vars(RowReader(tmp_path / way / "stats", [0, 1], 1).read(tap, 99)) for way in jobs]
         torch.testing.assert_close(*rows, rtol=0, atol=0)
 
 
 def test_a_model_that_does_not_fit_the_memory_is_streamed(checkpoint, monkeypatch):
     spec = stages.plan(checkpoint()).engine()
-    assert type(stages.start(spec, torch.device("cpu"))).__name__ == "TransformersEngine"
+    assert type(start(spec, torch.device("cpu"))).__name__ == "TransformersEngine"
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 10**6}))
-    assert type(stages.start(spec, torch.device("cpu"))).__name__ == "StreamingEngine"
+    assert type(start(spec, torch.device("cpu"))).__name__ == "StreamingEngine"
 
 
 def test_calibration_stops_after_the_last_observed_layer(checkpoint, tmp_path, monkeypatch):

@@ -12,13 +12,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
-from ray_smooth.plan import sizes
-from ray_smooth.plan.site import Address, Bank, Layer, Tap
+from ray_smooth.plan.site import Address, Experts, Layer, Tap
 from ray_smooth.stats import experts
-from ray_smooth.stats.experts import Routed
+from ray_smooth.stats.experts import RoutedRows
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.stats.rows import RowReader
+from ray_smooth.stats.store import read_manifest, save_stats
 from tests import stages, tiny
 from tests.device import DEVICE
 from tests.test_checkpoints import edit_json, edited
@@ -56,7 +56,7 @@ def test_a_smoothed_model_chooses_the_same_experts(name, checkpoint, tmp_path):
 
 @torch.no_grad()
 def test_each_experts_statistics_and_rows_are_those_of_its_own_tokens(checkpoint, tmp_path):
-    job = stages.plan(checkpoint("hy_v3"), **{"data.samples": 1})
+    job = stages.plan(checkpoint("hy_v3"), **{"data.samples": 1, "calibrate.expert_rows": 64})
     stats, model = stages.calibrate(job, tmp_path), tiny.load(checkpoint("hy_v3"))
     ids = torch.tensor(job.corpus.chunks[0].streams["source"][0])[None]
     x, chosen, _ = routed_through(model, ids)["model.layers.2.mlp.experts"]
@@ -70,14 +70,18 @@ def test_each_experts_statistics_and_rows_are_those_of_its_own_tokens(checkpoint
         if found.tokens:
             np.testing.assert_allclose(found.absmax, hidden.abs().amax(0), rtol=1e-4)
             np.testing.assert_allclose(found.mean_square, hidden.square().mean(0), rtol=1e-4)
-            rows = RowReader(tmp_path, [0], 1).read(taps[f"{name}.down_proj.input"], 1000).later_RC
+            rows = (
+                RowReader(tmp_path / "stats", [0], 1)
+                .read(taps[f"{name}.down_proj.input"], 1000)
+                .later_RC
+            )
             assert len(rows) == min(64, found.tokens - found.sequences)
             assert ((rows[:, None] - hidden).abs().amax(-1).amin(1) < 1e-4).all()
     assert stats["model.layers.2.mlp.shared_mlp.down_proj.input"].tokens == 128
 
 
-def bank_taps(count):
-    layer = Layer("l.0", "l", 0, (), Bank("l.0.experts", count, "", "", ""))
+def expert_taps(count):
+    layer = Layer("l.0", "l", 0, (), Experts("l.0.experts", count, "", "", ""))
     tap = Tap("", "experts", layer, 4, (), None, "source", Address("", "experts"), None)
     return [replace(tap, name=f"e{number}", expert=number) for number in range(count)]
 
@@ -88,9 +92,13 @@ def record(taps, steps, sampling):
     for step in steps:
         ids, chosen, hidden = (torch.cat(part).to(DEVICE) for part in zip(*step, strict=True))
         sizes = [len(sequence[0]) for sequence in step]
-        recorder.step("source", ids, torch.cat([torch.arange(n) for n in sizes]).to(DEVICE), sizes)
+        recorder.begin_batch(
+            "source", ids, torch.cat([torch.arange(n) for n in sizes]).to(DEVICE), sizes
+        )
         tokens = torch.arange(len(ids), device=DEVICE).repeat_interleave(2)
-        recorder.feed_experts(taps[0].layer, Routed(hidden.flatten(0, 1), chosen.flatten(), tokens))
+        recorder.feed_experts(
+            taps[0].layer, RoutedRows(hidden.flatten(0, 1), chosen.flatten(), tokens)
+        )
     return recorder.finish()
 
 
@@ -103,7 +111,7 @@ def sequence(seed, length, choices=(-1, 0, 1, 3)):
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.randoms(use_true_random=False))
 def test_batching_changes_nothing_and_padding_counts_nowhere(lengths, chance):
-    chunk, taps = [sequence(*pair) for pair in enumerate(lengths)], bank_taps(4)
+    chunk, taps = [sequence(*pair) for pair in enumerate(lengths)], expert_taps(4)
     sampling = Sampling(2, 1, expert_rows=5)
     (one, rows), (other, other_rows) = (
         record(taps, steps, sampling)
@@ -118,7 +126,7 @@ def test_batching_changes_nothing_and_padding_counts_nowhere(lengths, chance):
 
 
 def test_an_experts_average_skips_the_chunks_that_miss_it_and_is_never_clipped():
-    taps, choices = bank_taps(3), [(0, 1), (0, 2), (0, 1), (0, 2)]
+    taps, choices = expert_taps(3), [(0, 1), (0, 2), (0, 1), (0, 2)]
     chunks, totals = [sequence(n, 20, some) for n, some in enumerate(choices)], Totals(taps, 1, 0.9)
     for number, chunk in enumerate(chunks):
         totals.add(number, 0, record(taps, [[chunk]], Sampling(fraction=0.5))[0])
@@ -145,26 +153,28 @@ def test_a_layer_takes_as_many_operations_for_192_experts_as_for_4_and_never_wai
             return func(*args, **(kwargs or {}))
 
     counts = []
-    for taps in (bank_taps(4), bank_taps(192)):
+    for taps in (expert_taps(4), expert_taps(192)):
         with FakeTensorMode():  # a fake tensor has no values, so reading one fails
             recorder = Recorder(taps, 1, torch.device("cpu"), Sampling(4, 4, expert_rows=8), {})
             whole = torch.empty(40, dtype=torch.long)
-            recorder.step("source", whole[:20], whole[:20], [20])
+            recorder.begin_batch("source", whole[:20], whole[:20], [20])
             with Count() as count:
                 for _ in range(2):
-                    recorder.feed_experts(taps[0].layer, Routed(torch.empty(40, 4), whole, whole))
+                    recorder.feed_experts(
+                        taps[0].layer, RoutedRows(torch.empty(40, 4), whole, whole)
+                    )
         counts.append(count.operations)
     assert counts[0] == counts[1] > 0
 
 
 @pytest.mark.parametrize("fed", [False, True])
 def test_experts_that_never_run_are_an_error(fed):
-    taps = bank_taps(2)
+    taps = expert_taps(2)
     recorder = Recorder(taps, 1, torch.device("cpu"), Sampling(), {"source": [3]})
-    recorder.step("source", torch.arange(3), torch.arange(3), [3])
+    recorder.begin_batch("source", torch.arange(3), torch.arange(3), [3])
     if fed:  # with nothing but padding
         recorder.feed_experts(
-            taps[0].layer, Routed(torch.ones(3, 4), -torch.ones(3), torch.arange(3))
+            taps[0].layer, RoutedRows(torch.ones(3, 4), -torch.ones(3), torch.arange(3))
         )
     with pytest.raises(SmoothError, match=r"l\.0\.experts never fired"):
         recorder.finish()
@@ -237,7 +247,7 @@ def wide(tmp_path_factory):
 
 @pytest.mark.parametrize("group", [1 << 27, 1 << 16])
 def test_one_wrong_expert_among_192_fails_the_gate(group, wide, tmp_path, monkeypatch):
-    monkeypatch.setattr(sizes, "GATE_EXPERT_ELEMENTS", group)
+    monkeypatch.setattr("ray_smooth.plan.experts.GROUP_ELEMENTS", group)
     sites = {site.name.removeprefix("model.layers.1.mlp"): site for site in wide.sites}
     norm, down = sites[":ln_to_mlp"], sites[".experts.157:down"]
     one_channel = torch.ones(16).index_fill_(0, torch.tensor(5), 1.05)
@@ -260,7 +270,7 @@ def test_one_wrong_expert_among_192_fails_the_gate(group, wide, tmp_path, monkey
 def test_the_gate_takes_stacked_and_grouped_experts_a_few_at_a_time(
     name, checkpoint, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sizes, "GATE_EXPERT_ELEMENTS", 1)
+    monkeypatch.setattr("ray_smooth.plan.experts.GROUP_ELEMENTS", 1)
     job = stages.plan(checkpoint(name))
     site = job.sites[-2]
     convert(job, site, random_scale(site), tmp_path / "right")
@@ -350,9 +360,10 @@ def test_a_config_that_disagrees_with_its_tensors_is_refused(
 def test_first_tokens_count_more_where_experts_give_them_a_spike(checkpoint, tmp_path):
     job = stages.plan(checkpoint("qwen3_moe"))
     stats = stages.calibrate(job, tmp_path)
-    calm = stages.search(job, stats, tmp_path)
+    calm = stages.search(job, tmp_path)
     stats["model.layers.1.mlp.experts.0.down_proj.input"].absmax[3] = 1e5
-    spiking = stages.search(job, stats, tmp_path)
+    save_stats(tmp_path / "stats", stats, read_manifest(tmp_path / "stats"))
+    spiking = stages.search(job, tmp_path)
     moved = [
         name for name in calm if "ln_to" in name and not calm[name].allclose(spiking[name], 0.01)
     ]

@@ -10,9 +10,7 @@ from compressed_tensors.quantization import QuantizationConfig, preset_name_to_s
 from compressed_tensors.utils import match_name
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig
-from ray_smooth.config import options
-from ray_smooth.output import Output
-from ray_smooth.staging import Staging
+from ray_smooth.settings.schema import options
 from tests import stages, tiny
 from tests.test_checkpoints import edited, files
 from tests.test_evaluation import held_out
@@ -209,17 +207,18 @@ def test_ignored_experts_keep_their_stacked_tensors(checkpoint, tmp_path):
 
 
 def test_an_export_damaged_on_disk_fails_the_gate(checkpoint, tmp_path):
-    job, _, _ = stages.smooth(checkpoint(), tmp_path, export=True)
-    output = Output(tmp_path, checkpoint())
-    conversion = stages.write_pieces(
-        Staging(job, output, [output.quantized], tmp_path).conversion()
-    )
-    target = conversion.export.target
-    with (target.folder / "model.safetensors").open("r+b") as file:
-        file.seek(target.entries["model.layers.1.mlp.up_proj.weight_scale"].start)
-        file.write(b"\1\2")
+    class Damaging(stages.InProcess):
+        def run(self, worker, tasks, pool, done):
+            if tasks[0].name.startswith("gate"):
+                target = worker.export.target
+                with (target.folder / "model.safetensors").open("r+b") as file:
+                    file.seek(target.entries["model.layers.1.mlp.up_proj.weight_scale"].start)
+                    file.write(b"\1\2")
+            super().run(worker, tasks, pool, done)
+
     with pytest.raises(GateError, match=r"exported .*up_proj\.weight_scale"):
-        stages.verify(conversion)
+        stages.run(checkpoint(), tmp_path, workers=Damaging(), export=True)
+    assert not list(tmp_path.rglob("config.json"))
 
 
 @pytest.mark.parametrize(

@@ -22,12 +22,12 @@ def spread(tap):
 def test_a_checkpoint_keeps_its_logits_while_its_outliers_shrink(name, checkpoint, tmp_path):
     job, before, _ = stages.smooth(checkpoint(name), tmp_path, EVERYTHING)
 
-    assert {step.site.applier for step in job.plan.steps} == tiny.FAMILIES[name].appliers
+    assert {planned.site.applier for planned in job.plan.applied} == tiny.FAMILIES[name].appliers
     tiny.assert_same_logits(tiny.load(tmp_path / "model"), tiny.logits(tiny.load(checkpoint(name))))
     after = stages.calibrate(stages.plan(tmp_path / "model", EVERYTHING), tmp_path / "again")
-    for step in job.plan.steps:
-        tap = step.site.taps[-1]
-        assert spread(after[tap]) < 0.9 * spread(before[tap]), step.site.name
+    for planned in job.plan.applied:
+        tap = planned.site.taps[-1]
+        assert spread(after[tap]) < 0.9 * spread(before[tap]), planned.site.name
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)

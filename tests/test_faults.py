@@ -10,7 +10,7 @@ import ray
 
 from ray_smooth import SmoothError, smooth
 from ray_smooth.actors import waiting
-from ray_smooth.output import Output
+from ray_smooth.run.output import Output
 from tests import stages, tiny
 from tests.command import assert_same_results, contents
 from tests.faults import kill, repeated, sabotage

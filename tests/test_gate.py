@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from ray_smooth import GateError, SmoothQuantConfig
+from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.plan.site import APPLIERS, Rope, Slice, Span
 from tests import stages, tiny
 
@@ -12,7 +13,7 @@ DTYPES = ["float32", "bfloat16"]
 
 
 def site_of(job, applier):
-    return next(step.site for step in job.plan.steps if step.site.applier == applier)
+    return next(planned.site for planned in job.plan.applied if planned.site.applier == applier)
 
 
 def planned(model):
@@ -65,7 +66,7 @@ def test_one_channel_damaged_on_disk_fails(tensor, factor, message, dtype, check
     scales = {site.name: random_scale(site)}
     conversion = stages.write(job, scales, tmp_path / "model", [site])
     target = conversion.model
-    damaged = target.read(tensor)
+    damaged = Weights(target).read(tensor)
     damaged[:, 5] *= factor
     with (target.folder / "model.safetensors").open("r+b") as file:
         file.seek(target.entries[tensor].start)

@@ -1,4 +1,4 @@
-"""The whole job on real Ray, with the transformers engine."""
+"""The whole job with the transformers engine: in this process, and on real Ray."""
 
 import json
 import shutil
@@ -11,19 +11,21 @@ from filelock import FileLock
 from safetensors.torch import load, save_file
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, load_stats, smooth
-from ray_smooth.actors.collector import Seat, rank_environments
+from ray_smooth.actors.collector import RankInfo, rank_environments
 from ray_smooth.plan.site import APPLIERS
 from tests import stages, tiny
 from tests.command import contents
 from tests.test_checkpoints import edited
-
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 ALL = SmoothQuantConfig(only_appliers=APPLIERS)
 SETTINGS = stages.SMALL | {"data.samples": 28}
 
 
 def run(model, folder, config=ALL, **settings):
+    return stages.run(model, folder, config, **SETTINGS | settings)
+
+
+def run_on_ray(model, folder, config=ALL, **settings):
     return smooth(model, folder, config=config, settings=SETTINGS | settings)
 
 
@@ -38,8 +40,13 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def finished(source, cluster, tmp_path_factory):
+def finished(source, tmp_path_factory):
     return run(source, tmp_path_factory.mktemp("finished"))
+
+
+@pytest.fixture(scope="module")
+def on_ray(source, cluster, tmp_path_factory):
+    return run_on_ray(source, tmp_path_factory.mktemp("on-ray"))
 
 
 @pytest.fixture
@@ -48,10 +55,11 @@ def folder(finished, tmp_path):
     return shutil.copytree(finished.model.parent, tmp_path / "out")
 
 
-def test_the_job_publishes_a_model_with_the_same_logits(source, finished):
-    tiny.assert_same_logits(tiny.load(finished.model), tiny.logits(tiny.load(source)))
-    assert len(tiny.changed(tiny.tensors(source), tiny.tensors(finished.model))) >= 6 * 9
-    assert str(finished).endswith(str(finished.model))
+@pytest.mark.slow
+def test_the_job_publishes_a_model_with_the_same_logits(source, on_ray):
+    tiny.assert_same_logits(tiny.load(on_ray.model), tiny.logits(tiny.load(source)))
+    assert len(tiny.changed(tiny.tensors(source), tiny.tensors(on_ray.model))) >= 6 * 9
+    assert str(on_ray).endswith(str(on_ray.model))
     assert ray.is_initialized()  # the caller's connection is left open
 
 
@@ -81,19 +89,21 @@ def test_the_job_records_what_it_did(finished):
         assert winner["loss"] == chosen["loss"] == min(row["loss"] for row in own)
 
 
-def test_stage_by_stage_and_with_other_pools_gives_the_same_bytes(source, finished, tmp_path):
-    first = run(source, tmp_path, stage="calibrate", **{"engine.replicas": 2})
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
+def test_stage_by_stage_and_with_other_pools_gives_the_same_bytes(source, on_ray, tmp_path):
+    first = run_on_ray(source, tmp_path, stage="calibrate", **{"engine.replicas": 2})
     assert (first.model, reused(first)) == (None, {"calibrate": False})
-    second = run(source, tmp_path, stage="search")
+    second = run_on_ray(source, tmp_path, stage="search")
     assert (second.model, reused(second)) == (None, {"calibrate": True, "search": False})
     (tmp_path / ".unverified/convert/model").mkdir(parents=True)  # as a kill would leave it
-    third = run(source, tmp_path, **{"cluster.converters": 1})
+    third = run_on_ray(source, tmp_path, **{"cluster.converters": 1})
 
     assert reused(third) == {"calibrate": True, "search": True, "convert": False}
     for part in ("stats/rows", "model"):
-        assert contents(tmp_path / part) == contents(finished.model.parent / part)
+        assert contents(tmp_path / part) == contents(on_ray.model.parent / part)
     assert pq.read_table(tmp_path / "stats/channels.parquet") == pq.read_table(
-        finished.model.parent / "stats/channels.parquet"
+        on_ray.model.parent / "stats/channels.parquet"
     )
 
 
@@ -131,12 +141,14 @@ def test_overwrite_replaces_the_model_and_keeps_the_statistics(source, finished,
     assert tiny.changed(tiny.tensors(finished.model), tiny.tensors(result.model))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 @pytest.mark.parametrize("changes", [{"data.samples": 5}, {"smooth.alpha": 0.5}])
 def test_an_overwrite_that_fails_loses_nothing(changes, source, folder):
     before = contents(folder)
     impossible = {"cluster.device": "cuda", "cluster.wait_seconds": 0.2}
     with pytest.raises(SmoothError, match="no room"):
-        run(source, folder, overwrite=True, **changes, **impossible)
+        run_on_ray(source, folder, overwrite=True, **changes, **impossible)
     assert before.items() <= contents(folder).items()
 
 
@@ -148,11 +160,13 @@ def test_overwrite_calibrates_again_and_does_not_pass_the_old_model_off_as_new(s
     assert "earlier settings" in result.summary["notes"][-1]
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 def test_a_pool_shrinks_when_another_job_holds_a_core(source, folder):
     group = ray.util.placement_group([{"CPU": 1}])
     assert group.wait(30)
     try:
-        result = run(
+        result = run_on_ray(
             source,
             folder,
             overwrite=True,
@@ -192,10 +206,14 @@ def test_two_runs_cannot_write_one_folder(source, folder):
         run(source, folder)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 def test_the_reducer_gets_as_many_messages_for_20_layers_as_for_2(checkpoint, tmp_path):
     counts = []
     for depth in (2, 20):
-        result = run(checkpoint(num_hidden_layers=depth), tmp_path / str(depth), stage="calibrate")
+        result = run_on_ray(
+            checkpoint(num_hidden_layers=depth), tmp_path / str(depth), stage="calibrate"
+        )
         assert len(load_stats(tmp_path / str(depth))) == 7 * depth
         counts.append(result.summary["calibration"]["messages"])
     assert counts == [result.summary["calibration"]["chunks"]] * 2
@@ -226,16 +244,22 @@ def test_one_wrong_channel_or_a_nan_in_the_scales_publishes_nothing(dtype, check
         assert not list(tmp_path.rglob("model*"))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 def test_a_request_that_cannot_be_placed_says_what_is_missing(source, tmp_path):
     with pytest.raises(SmoothError, match=r"no room within 0\.5 s for replica 0\. Missing: 1 GPU"):
-        run(source, tmp_path, **{"cluster.device": "cuda", "cluster.wait_seconds": 0.5})
+        run_on_ray(source, tmp_path, **{"cluster.device": "cuda", "cluster.wait_seconds": 0.5})
 
 
 def test_ranks_follow_the_nodes_and_name_their_own_devices():
-    seats = [Seat("b", "3", "host-b", 2), Seat("a", "10", "host-a", 7), Seat("a", "2", "host-a", 9)]
+    infos = [
+        RankInfo("b", "3", "host-b", 2),
+        RankInfo("a", "10", "host-a", 7),
+        RankInfo("a", "2", "host-a", 9),
+    ]
     found = [
         (e["RANK"], e["LOCAL_RANK"], e["CUDA_VISIBLE_DEVICES"], e["MASTER_PORT"])
-        for e in rank_environments(seats)
+        for e in rank_environments(infos)
     ]
     assert found == [("2", "0", "3", "9"), ("1", "1", "2,10", "9"), ("0", "0", "2,10", "9")]
 

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from ray_smooth import cli
+from ray_smooth.cli import main as cli
 from tests import command
 from tests.test_angelslim import their_stats
 from tests.test_corpus import SHAPES, lines
@@ -29,18 +29,17 @@ COMMANDS = [words for page in PAGES for words in commands(page)]
 def test_each_command_has_valid_settings(words, main, monkeypatch):
     monkeypatch.setattr("sys.argv", ["ray-smooth", *words])
     points, _ = cli._composed()
-    settings = [cli.config.validate(tree) for _, tree in points]
+    settings = [cli.schema.validate(tree) for _, tree in points]
     assert settings
     assert all(one.model or one.self_test for one in settings)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [w for w in COMMANDS if "model=/models/m" in w and not any("tensor_parallel" in x for x in w)],
     ids=" ".join,
 )
-def test_each_command_for_one_machine_runs(words, main, checkpoint, cluster, tmp_path):
+def test_each_command_for_one_machine_runs(words, main, checkpoint, in_process, tmp_path):
     model = checkpoint(num_hidden_layers=21 if "per_module" in str(words) else 1)
     (tmp_path / "chats.jsonl").write_text(lines(SHAPES["prompt"]))
     if "smooth_" in str(words):

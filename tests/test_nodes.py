@@ -13,7 +13,7 @@ from ray_smooth.actors.calibration import replicas
 from ray_smooth.actors.cluster import _loopback
 from ray_smooth.actors.embedded import environment, private_environment
 from ray_smooth.actors.placement import NoRoom
-from ray_smooth.config import compose
+from ray_smooth.settings.schema import compose
 from tests import stages
 from tests.command import assert_same_results, wait_until
 from tests.faults import sabotage
@@ -43,33 +43,33 @@ def nodes():
 
 @pytest.mark.parametrize(("ranks", "fit", "spans"), [(2, 8, 1), (4, 4, 1), (16, 1, 2)])
 def test_each_rank_gets_a_node_and_a_device_of_its_own(ranks, fit, spans, nodes, caplog):
-    crews = replicas(None, 100, ranks, SETTINGS.model_copy(update={"wait_seconds": 60}))
-    assert len(crews) == fit
+    groups = replicas(None, 100, ranks, SETTINGS.model_copy(update={"wait_seconds": 60}))
+    assert len(groups) == fit
     try:
         with caplog.at_level(logging.INFO, "ray_smooth"):
-            for crew in crews[:2]:
-                crew.start(lambda: None)
-        seats = [seat for crew in crews for seat in crew.seats]
-        assert len({(seat.node, seat.gpu) for seat in seats}) == len(seats) == min(2 * ranks, 16)
-        for crew in crews[:2]:
-            homes = [seat.node for seat in crew.seats]
+            for group in groups[:2]:
+                group.start(lambda: None)
+        infos = [info for group in groups for info in group.infos]
+        assert len({(info.node, info.gpu) for info in infos}) == len(infos) == min(2 * ranks, 16)
+        for group in groups[:2]:
+            homes = [info.node for info in group.infos]
             assert (len(set(homes)), homes) == (spans, sorted(homes))
             read = lambda _: dict(os.environ)  # noqa: E731
-            for found in ray.get([actor.__ray_call__.remote(read) for actor in crew.actors]):
-                seat, visible = crew.seats[int(found["RANK"])], found["CUDA_VISIBLE_DEVICES"]
-                assert visible.split(",")[int(found["LOCAL_RANK"])] == seat.gpu
-                line = f"rank {found['RANK']}: node {seat.node[:8]} (127.0.0.1), GPU {seat.gpu}"
-                assert f"{crew.label}, {line}" in caplog.messages
+            for found in ray.get([actor.__ray_call__.remote(read) for actor in group.actors]):
+                info, visible = group.infos[int(found["RANK"])], found["CUDA_VISIBLE_DEVICES"]
+                assert visible.split(",")[int(found["LOCAL_RANK"])] == info.gpu
+                line = f"rank {found['RANK']}: node {info.node[:8]} (127.0.0.1), GPU {info.gpu}"
+                assert f"{group.label}, {line}" in caplog.messages
     finally:
-        for crew in crews:
-            crew.close()
+        for group in groups:
+            group.close()
 
 
 def test_a_replica_that_cannot_fit_says_what_is_missing(nodes):
     wait_until(lambda: ray.available_resources().get("GPU") == 16)
-    (crew,) = replicas(None, 100, 32, SETTINGS)
+    (group,) = replicas(None, 100, 32, SETTINGS)
     with pytest.raises(NoRoom, match=r"Missing: 16 GPU \(it needs 32, and 16 of 16 are free\)"):
-        crew.start(lambda: None)
+        group.start(lambda: None)
 
 
 def test_preflight_names_the_nodes_that_lack_the_model_or_the_output(nodes, tmp_path):

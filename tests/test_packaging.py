@@ -72,7 +72,6 @@ def test_an_installed_package_smooths_a_model(form, built, checkpoint, tmp_path)
         "conf/experiment/hy3.yaml",
         "patches/install.sh",
         "patches/experts.py",
-        "stats/native.c",
     ):
         assert (home / name).read_bytes() == (command.ROOT / "ray_smooth" / name).read_bytes()
     assert {"quantized", "report.html", "evaluation.json"} <= {

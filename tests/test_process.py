@@ -1,35 +1,30 @@
+"""The garbage collector and the allocator are tuned only in our own processes."""
+
 import gc
-from contextlib import suppress
 
 import pytest
 
-from ray_smooth.process import gc_paused
-
-
-@pytest.fixture(autouse=True)
-def collector():
-    gc.unfreeze()  # vLLM may have frozen this process's objects
-    yield
-    gc.unfreeze()
-    gc.enable()
+from ray_smooth import smooth_module
+from ray_smooth.utils import process
+from tests import stages, tiny
 
 
 def test_garbage_made_during_a_pause_is_still_collected():
     gc.collect()
-    with suppress(KeyError), gc_paused():
+    with process.gc_paused():
         paused, cycle = not gc.isenabled(), []
         cycle.append(cycle)
         del cycle
-        raise KeyError
     assert paused
     assert gc.isenabled()
     assert gc.collect() >= 1
 
 
-@pytest.mark.parametrize("choose", [gc.disable, gc.freeze])
-def test_a_programs_own_choice_outlasts_a_pause(choose):
-    choose()
-    before = gc.isenabled(), gc.get_freeze_count() > 10_000
-    with gc_paused():
-        pass
-    assert (gc.isenabled(), gc.get_freeze_count() > 10_000) == before
+def test_a_users_program_keeps_its_own_settings(checkpoint, tmp_path, monkeypatch):
+    model = checkpoint()
+    for name in ("disable", "freeze", "set_threshold"):
+        monkeypatch.setattr(gc, name, lambda *_: pytest.fail("The collector was tuned"))
+    monkeypatch.setattr(process, "ctypes", None)  # through which the allocator is tuned
+
+    assert stages.run(model, tmp_path, **{"evaluate.samples": 1}).model
+    assert smooth_module(tiny.build("llama"), [tiny.token_ids()])

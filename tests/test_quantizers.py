@@ -6,9 +6,9 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization import fake_quantize as their_fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from ray_smooth.config import compose, options
 from ray_smooth.scales.quantizers import Quantizer, fake_quantize
 from ray_smooth.search.choose import scheme_of
+from ray_smooth.settings.schema import compose, options
 
 TYPES = ["int8", "fp8"]
 GRANULARITIES = ["tensor", "token", "channel", "group", "block"]

@@ -10,7 +10,7 @@ from tests import stages
 from tests.test_checkpoints import edited
 from tests.test_experts import shun
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_process")]
 
 HOSTILE = "<script>document.title='ran'<!-- $x^$ <img src=x onerror=alert(1)>"
 

@@ -6,10 +6,10 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from ray_smooth import SmoothError, SmoothQuantConfig, smooth_module
-from ray_smooth.config import compose
-from ray_smooth.engines.hooks import attach
+from ray_smooth.modeling.hooks import attach
 from ray_smooth.plan.site import APPLIERS
-from ray_smooth.report.plan import plan_record, plan_table
+from ray_smooth.report.plan import plan_table
+from ray_smooth.settings.schema import compose
 from tests import fairseq_like, stages, tiny
 
 BOTH = ["ln_to_qkv", "relu_bridge"]
@@ -223,7 +223,7 @@ def test_under_any_rules_excluded_tensors_and_the_function_stay_the_same(name, c
 
 
 def decisions(model, **fields):
-    record = plan_record(stages.plan(model, SmoothQuantConfig(**fields)).plan)
+    record = stages.plan(model, SmoothQuantConfig(**fields)).plan.record()
     entries = record["applied"] + record["skipped"]
     return {entry["site"].removeprefix("model.layers."): entry for entry in entries}
 
@@ -261,7 +261,7 @@ def test_include_selects_by_sink_and_exclude_by_any_tensor(checkpoint):
 
 def test_qk_runs_when_the_scheme_quantizes_the_kv_cache(checkpoint):
     plan = stages.plan(checkpoint(), **{"quant.kv_cache": "fp8"}).plan
-    assert {step.site.applier for step in plan.steps} == tiny.GATED
+    assert {planned.site.applier for planned in plan.applied} == tiny.GATED
 
 
 def test_a_post_norm_model_skips_its_norms_and_says_why(checkpoint):
@@ -326,7 +326,7 @@ def test_unobserving_the_projections_drops_q_k_and_v_too(checkpoint):
 def test_a_shared_config_may_turn_unmatched_patterns_into_warnings(checkpoint):
     job = stages.plan(checkpoint(), SmoothQuantConfig(exclude=["*.experts"], unmatched="warn"))
     assert "'*.experts' matches no module" in job.notes[0]
-    assert len(job.plan.steps) == 8
+    assert len(job.plan.applied) == 8
 
 
 RULES = """\

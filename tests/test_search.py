@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
-from ray_smooth.config import compose, options
-from ray_smooth.plan.policy import Step
+from ray_smooth.plan.policy import PlannedSite
 from ray_smooth.plan.site import Address, Layer, Rope, Site, Slice, Span, Tap, Ties
 from ray_smooth.scales.quantizers import KV_CACHE, fake_quantize
-from ray_smooth.search.choose import scheme_of, search_steps
-from ray_smooth.search.inputs import Evidence
+from ray_smooth.search.choose import scheme_of, search_sites
+from ray_smooth.search.inputs import SearchData
+from ray_smooth.settings.schema import compose, options
 from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
 from tests.device import DEVICE
@@ -67,7 +67,7 @@ def statistics(x):
 
 
 def search(cases, alpha=None, dtype=torch.float32, **given):
-    steps, taps, seen, tensors = [], {}, {}, {}
+    applied, taps, seen, tensors = [], {}, {}, {}
     for index, case in enumerate(cases):
         layer = Layer(f"layers.{index}", "layers", index, ())
         own = {f"q{index}": case.q, f"x{index}": case.x}
@@ -81,15 +81,15 @@ def search(cases, alpha=None, dtype=torch.float32, **given):
         source = Slice("up", f"up{index}", -2, Span(0, len(case.source)))
         sink = Slice("down", f"down{index}", -1, Span(0, C))
         site = Site(str(index), "down", layer, (source,), (sink,), tuple(own), case.ties)
-        steps.append(Step(site, alpha, "", ""))
+        applied.append(PlannedSite(site, alpha, "", ""))
 
     def rows(tap, limit):
         return Sample(seen[tap.name][:0], seen[tap.name][: min(limit, SAMPLED)])
 
     stats = {name: statistics(x) for name, x in seen.items()}
-    evidence = Evidence(taps, stats, rows, tensors.__getitem__, DEVICE)
+    data = SearchData(taps, stats, rows, tensors.__getitem__, DEVICE)
     shapes, chosen = {name: tuple(t.shape) for name, t in tensors.items()}, compose(given)
-    return search_steps(steps, evidence, shapes, chosen.search, scheme_of(chosen.quant))
+    return search_sites(applied, data, shapes, chosen.search, scheme_of(chosen.quant))
 
 
 def scale_of(case, **given):
@@ -172,11 +172,11 @@ def test_the_solver_beats_the_best_alpha_on_every_integer_scheme(scheme):
     cases = [make_case(seed, 1.0) for seed in range(6)]
     errors = {}
     for mode in ("solve", "grid"):
-        outcomes = search(cases, search=mode, **scheme)
+        results = search(cases, search=mode, **scheme)
         ratios = [
-            unseen_error(case, torch.from_numpy(outcome.scale), **scheme)
+            unseen_error(case, torch.from_numpy(result.scale), **scheme)
             / unseen_error(case, torch.ones(C), **scheme)
-            for case, outcome in zip(cases, outcomes, strict=True)
+            for case, result in zip(cases, results, strict=True)
         ]
         errors[mode] = torch.stack(ratios).mean()
     assert errors["solve"] < errors["grid"] < 1
@@ -192,9 +192,9 @@ def test_a_fixed_alpha_is_the_formula_pooled_over_ties(ema):
 
 def test_the_grid_tries_its_range_and_keeps_the_lowest_loss():
     case = make_case(1)
-    (outcome,) = search([case], search="grid", **{"search.min": 0.3, "search.steps": 8})
+    (result,) = search([case], search="grid", **{"search.min": 0.3, "search.steps": 8})
 
-    assert [c.parameter for c in outcome.candidates] == [
+    assert [c.parameter for c in result.candidates] == [
         None,
         0.3,
         0.4,
@@ -205,13 +205,11 @@ def test_the_grid_tries_its_range_and_keeps_the_lowest_loss():
         0.9,
         1.0,
     ]
-    best = outcome.candidates[outcome.chosen]
-    assert best.loss == min(c.loss for c in outcome.candidates)
-    torch.testing.assert_close(
-        torch.from_numpy(outcome.scale), scale_of(case, alpha=best.parameter)
-    )
+    best = result.candidates[result.chosen]
+    assert best.loss == min(c.loss for c in result.candidates)
+    torch.testing.assert_close(torch.from_numpy(result.scale), scale_of(case, alpha=best.parameter))
     signal = (case.x[SAMPLED:] @ case.sink.T).square().sum()
-    assert outcome.candidates[0].loss == pytest.approx(
+    assert result.candidates[0].loss == pytest.approx(
         float(unseen_error(case, torch.ones(C)) / signal), rel=0.1
     )
 
@@ -219,18 +217,18 @@ def test_the_grid_tries_its_range_and_keeps_the_lowest_loss():
 def test_act_first_flattens_the_activations_down_to_its_clamp():
     case = make_case(2, 1.5)
     given = {"search": "act_first", "quant": "int8_static", "search.clamp_min": 0.1}
-    (outcome,) = search([case], **given)
-    a, m = case.x.abs().amax(0), outcome.candidates[outcome.chosen].parameter
+    (result,) = search([case], **given)
+    a, m = case.x.abs().amax(0), result.candidates[result.chosen].parameter
 
-    assert [c.parameter for c in outcome.candidates[1:]] == pytest.approx(np.arange(1, 11) / 10)
+    assert [c.parameter for c in result.candidates[1:]] == pytest.approx(np.arange(1, 11) / 10)
     torch.testing.assert_close(
-        torch.from_numpy(outcome.scale), normalized((a / (m * a.max())).clamp(0.1, 10))
+        torch.from_numpy(result.scale), normalized((a / (m * a.max())).clamp(0.1, 10))
     )
 
 
 def test_solve_uses_the_grid_for_fp8():
-    (outcome,) = search([make_case(0)], quant="fp8_static")
-    assert [c.name for c in outcome.candidates] == ["none"] + ["alpha"] * 11
+    (result,) = search([make_case(0)], quant="fp8_static")
+    assert [c.name for c in result.candidates] == ["none"] + ["alpha"] * 11
 
 
 @pytest.mark.parametrize("mode", ["solve", "grid", "act_first"])
@@ -240,22 +238,22 @@ def test_a_site_that_smoothing_would_harm_is_left_as_it_is(mode):
     case.x, case.sink = ((20 * x).round().clamp(-127, 127) for x in (case.x, case.sink))
     case.x[:, 0], case.sink[:, 1] = -127.5, -127.5
     case.x[:, 1], case.sink[:, 0] = 0, 0
-    (outcome,) = search([case], search=mode)
-    assert outcome.chosen == 0
-    assert (outcome.scale == 1).all()
+    (result,) = search([case], search=mode)
+    assert result.chosen == 0
+    assert (result.scale == 1).all()
 
 
 def test_qk_is_scored_on_attention_logits():
     case = make_case(4, 4.0, ties=Ties(2, 16, Rope(16)))
     case = replace(case, q=make_case(5).x, x=case.x[:, :32])
-    (outcome,) = search([case], **{"quant.kv_cache": "fp8"})
+    (result,) = search([case], **{"quant.kv_cache": "fp8"})
 
     q, k = case.q[:512].view(512, 2, 2, 16), case.x[:512]
     logits = lambda keys: torch.einsum("tgrd,sgd->grts", q, keys.view(512, 2, 16))  # noqa: E731
     top = case.x.abs().amax(0).view(2, 2, 8).amax(1, keepdim=True).expand(2, 2, 8).flatten()
     top = top.clamp(min=0.01 * top.median())
-    assert len(outcome.candidates) == 12
-    for candidate in outcome.candidates[1:4]:
+    assert len(result.candidates) == 12
+    for candidate in result.candidates[1:4]:
         scale = normalized(top**candidate.parameter)
         rounded = fake_quantize(k / scale, KV_CACHE, (case.x / scale).abs().max()) * scale
         expected = (logits(rounded) - logits(k)).square().sum() / logits(k).square().sum()
@@ -278,9 +276,9 @@ def test_float16_weights_neither_overflow_nor_flush():
 @pytest.mark.parametrize("mode", ["solve", "grid"])
 def test_a_batch_gives_each_site_the_scales_that_it_gets_alone(mode):
     cases = [make_case(seed) for seed in range(3)]
-    for case, outcome in zip(cases, search(cases, search=mode), strict=True):
+    for case, result in zip(cases, search(cases, search=mode), strict=True):
         torch.testing.assert_close(
-            torch.from_numpy(outcome.scale), scale_of(case, search=mode), rtol=1e-4, atol=0
+            torch.from_numpy(result.scale), scale_of(case, search=mode), rtol=1e-4, atol=0
         )
 
 
@@ -303,8 +301,8 @@ def test_more_candidates_wait_for_the_device_no_more_often():
             return func(*args, **(kwargs or {}))
 
     counts = []
-    for steps in (2, 40):
+    for applied in (2, 40):
         with Waits() as waits:
-            search([make_case(0), make_case(1)], search="grid", **{"search.steps": steps})
+            search([make_case(0), make_case(1)], search="grid", **{"search.steps": applied})
         counts.append(waits.count)
     assert counts[0] == counts[1] > 0

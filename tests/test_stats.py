@@ -14,7 +14,7 @@ from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 from ray_smooth import SmoothError, load_stats
 from ray_smooth.plan.site import Address, Layer, Tap
 from ray_smooth.stats.merge import LATER_MAX, LATER_SQUARES, Totals
-from ray_smooth.stats.recorder import Recorder, Sampling
+from ray_smooth.stats.recorder import NonFiniteActivation, Recorder, Sampling
 from ray_smooth.stats.rows import RowReader, save_rows
 from ray_smooth.stats.store import save_stats
 from tests import stages, tiny
@@ -40,7 +40,9 @@ def record(steps, sampling, taps=(TAP,), ranks=1, columns=lambda tap: slice(None
     for step in steps:
         ids, x = (torch.cat(parts).to(DEVICE) for parts in zip(*step, strict=True))
         sizes = [len(part) for part, _ in step]
-        recorder.step("source", ids, torch.cat([torch.arange(n) for n in sizes]).to(DEVICE), sizes)
+        recorder.begin_batch(
+            "source", ids, torch.cat([torch.arange(n) for n in sizes]).to(DEVICE), sizes
+        )
         for tap in taps:
             recorder.feed(tap, x[:, columns(tap)])
     return recorder.finish()
@@ -188,7 +190,7 @@ def test_hooks_never_wait_for_the_device():
         sampling = Sampling(4, 16, fraction=0.9, stride=2)
         recorder = Recorder([TAP], 1, torch.device("cpu"), sampling, {"source": [20] * 4})
         for _ in range(2):
-            recorder.step(
+            recorder.begin_batch(
                 "source",
                 torch.empty(40, dtype=torch.long),
                 torch.empty(40, dtype=torch.long),
@@ -205,7 +207,7 @@ def test_hooks_never_wait_for_the_device():
 def test_a_tap_that_misses_tokens_is_an_error(steps, message):
     recorder = Recorder([TAP], 1, torch.device("cpu"), Sampling(), {"source": [5, 5]})
     for _ in range(steps):
-        recorder.step("source", torch.arange(5), torch.arange(5), [5])
+        recorder.begin_batch("source", torch.arange(5), torch.arange(5), [5])
         recorder.feed(TAP, torch.ones(5, 8))
     with pytest.raises(SmoothError, match=message):
         recorder.finish()
@@ -276,3 +278,13 @@ def test_statistics_that_cannot_be_read_are_refused(file, content, message, save
     (tmp_path / "stats" / file).write_text(content)
     with pytest.raises(SmoothError, match=message):
         load_stats(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("row", [0, 200])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_value_that_is_not_finite_is_never_lost(dtype, row, value):
+    ((ids, x),) = sequences(0, [300])
+    x[row, 3] = value
+    with pytest.raises(NonFiniteActivation):
+        record([[(ids, x.to(dtype))]], Sampling())

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from ray_smooth import api, load_stats, smooth
-from ray_smooth.config import compose
-from ray_smooth.storage import FORMAT_VERSION
+from ray_smooth.settings.schema import compose
+from ray_smooth.utils.records import FORMAT_VERSION
 from tests import command
 from tests.command import contents
 
@@ -58,8 +58,7 @@ def test_the_statistics_open_whole(settings):
     assert (normed.abs() - torch.from_numpy(first.absmax)).abs().amin(0).max() < 1e-5
 
 
-@pytest.mark.slow
-def test_the_scales_give_the_same_checkpoints_and_the_rows_a_new_search(settings, cluster):
+def test_the_scales_give_the_same_checkpoints_and_the_rows_a_new_search(settings, in_process):
     shutil.copytree("out", "stored")
     for folder in ("model", "quantized"):
         shutil.rmtree(f"out/{folder}")

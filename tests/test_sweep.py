@@ -1,4 +1,4 @@
-"""Sweeps through the command line, on one real Ray."""
+"""Sweeps through the command line."""
 
 import json
 import os
@@ -9,8 +9,6 @@ import pytest
 from tests import command, tiny
 from tests.faults import sabotage
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
-
 FAST = ["engine=transformers", *command.SMALL[:-1], "evaluate.samples=2", "evaluate.length=128"]
 
 
@@ -18,6 +16,8 @@ def runs(folder):
     return json.loads((folder / "sweep.json").read_text())["runs"]
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 def test_a_sweep_calibrates_once_ranks_its_runs_and_outlives_a_failed_one(
     main, checkpoint, tmp_path, monkeypatch, capsys
 ):
@@ -41,6 +41,7 @@ def test_a_sweep_calibrates_once_ranks_its_runs_and_outlives_a_failed_one(
     tiny.assert_same_logits(tiny.load(best / "model"), tiny.logits(tiny.load(checkpoint())))
 
 
+@pytest.mark.usefixtures("in_process")
 def test_other_data_or_one_other_weight_calibrates_again(main, checkpoint, tmp_path):
     model = shutil.copytree(checkpoint(), tmp_path / "m")
 

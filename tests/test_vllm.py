@@ -29,7 +29,11 @@ SETTINGS = {
 
 
 def calibrate(model, folder, engine, **settings):
-    smooth(model, folder, settings=SETTINGS | {"engine": engine, "stage": "calibrate", **settings})
+    settings = SETTINGS | {"engine": engine, "stage": "calibrate", **settings}
+    if engine == "transformers":
+        stages.run(model, folder, **settings)
+    else:
+        smooth(model, folder, settings=settings)
     return folder
 
 
@@ -89,11 +93,8 @@ def test_two_replicas_give_the_same_statistics_as_one(calibrated):
 def test_the_scales_do_not_depend_on_the_tensor_parallel_size(calibrated, checkpoint, tmp_path):
     scales = []
     for ranks in (2, 4):
-        smooth(
-            checkpoint(),
-            tmp_path / str(ranks),
-            settings={"stats": calibrated("vllm", ranks), "stage": "search"},
-        )
+        stats = calibrated("vllm", ranks)
+        stages.run(checkpoint(), tmp_path / str(ranks), stats=stats, stage="search")
         scales.append(load_file(tmp_path / str(ranks) / "scales.safetensors"))
     torch.testing.assert_close(*scales, rtol=1e-4, atol=0)
 

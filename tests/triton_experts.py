@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ray_smooth.actors.collector import Seat, engine_environment, rank_environments
+from ray_smooth.actors.collector import RankInfo, engine_environment, rank_environments
 from ray_smooth.engines.rank import Rank
 from ray_smooth.patches import experts, variables
 from ray_smooth.stats.recorder import Recorder, Sampling
@@ -65,7 +65,7 @@ def switch_to_triton(engine, model):
 def main(model, scratch):
     job = stages.plan(model, engine="vllm", **{"data.samples": 2, "data.length": 24})
     spec, (chunk,) = job.engine(), job.corpus.chunks
-    (own,) = rank_environments([Seat("", "", "127.0.0.1", 1)])
+    (own,) = rank_environments([RankInfo("", "", "127.0.0.1", 1)])
     os.environ.update(own | engine_environment(spec, "127.0.0.1", "test"))
     engine = Rank(spec, 0, "cpu", 1, scratch, f"{scratch}/meeting").engine
 

@@ -4,24 +4,26 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import ray
 import torch
 from ray._private import ray_constants
 
 from ray_smooth.actors.embedded import environment, private_environment
-from ray_smooth.actors.lean import lean_start
-from ray_smooth.config import Cluster
 from ray_smooth.errors import SmoothError
-from ray_smooth.wrapping import replaced
+from ray_smooth.settings.schema import Cluster
+from ray_smooth.utils.patching import replaced
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def connect(cluster: Cluster) -> Iterator[Callable[[Cluster], Cluster]]:
-    """Yields a function that adapts settings to that Ray. The caller's connection is left open."""
+    """Connect to Ray, and yield a function that adapts the settings to it.
+
+    A connection that the caller had made is left open.
+    """
     if ray.is_initialized():
         yield lambda settings: settings
         return
@@ -31,8 +33,7 @@ def connect(cluster: Cluster) -> Iterator[Callable[[Cluster], Cluster]]:
             log.info("Starting a local Ray.")
             variables = stack.enter_context(private_environment())
             stack.callback(ray.shutdown)
-            lean = nullcontext() if cluster.dashboard else lean_start()
-            with environment(variables), _loopback(), lean:
+            with environment(variables), _loopback():
                 url = _init(address, include_dashboard=cluster.dashboard)
             if cluster.dashboard:
                 log.info("Dashboard: http://%s (its token is in ~/.ray/auth_token)", url)
@@ -43,7 +44,7 @@ def connect(cluster: Cluster) -> Iterator[Callable[[Cluster], Cluster]]:
 
 
 def _alone(cluster: Cluster) -> Cluster:
-    """No node will join a Ray of our own, and its actors have this process's build of torch."""
+    """Adapt the settings to a Ray of our own. No node will join it, and it has our torch."""
     changes: dict[str, object] = {"wait_seconds": min(cluster.wait_seconds, 15.0)}
     if cluster.device == "auto" and not torch.backends.cuda.is_built():
         changes["device"] = "cpu"
@@ -51,7 +52,7 @@ def _alone(cluster: Cluster) -> Cluster:
 
 
 def _init(address: str, include_dashboard: bool | None = None) -> str | None:
-    """Returns the dashboard's address."""
+    """Start or join Ray, and return the dashboard's address."""
     if "://" in address:
         raise SmoothError(
             f"The Ray address {address} is remote, and the driver must run on the cluster. "
@@ -70,5 +71,5 @@ def _init(address: str, include_dashboard: bool | None = None) -> str | None:
 
 
 def _loopback() -> AbstractContextManager[None]:
-    """Ray reads its variable on import, which is too early for this process."""
+    """Keep Ray on 127.0.0.1. It reads the variable for that on import, which is too early."""
     return replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)

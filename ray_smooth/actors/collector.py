@@ -3,26 +3,25 @@
 import ipaddress
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 
-from ray_smooth.actors.waiting import Lost, ReducerLost, results
+from ray_smooth.actors.waiting import ActorLost, ReducerLost, results
 from ray_smooth.errors import SmoothError
 from ray_smooth.patches.variables import environment
-from ray_smooth.process import gc_paused
+from ray_smooth.utils.process import gc_paused, keep_freed_memory
 
 if TYPE_CHECKING:
     from ray_smooth.corpus.chunks import Chunk
     from ray_smooth.engines.base import EngineSpec
-    from ray_smooth.stats.recorder import Sampling
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """Where a collector runs."""
 
     node: str
@@ -31,21 +30,24 @@ class Seat:
     free_port: int
 
 
-def rank_environments(seats: Sequence[Seat]) -> list[dict[str, str]]:
-    """Each seat's variables. Ranks follow the nodes, so that neighbours share the fast links."""
-    order = sorted(range(len(seats)), key=lambda i: (seats[i].node, seats[i].gpu.zfill(4)))
-    master = seats[order[0]]
+def rank_environments(infos: Sequence[RankInfo]) -> list[dict[str, str]]:
+    """The variables that give each collector its rank and its device.
+
+    Ranks follow the nodes, so that neighbours share the fast links.
+    """
+    order = sorted(range(len(infos)), key=lambda i: (infos[i].node, infos[i].gpu.zfill(4)))
+    master = infos[order[0]]
     environments = []
-    for index, seat in enumerate(seats):
-        local = [other for other in order if seats[other].node == seat.node]
+    for index, info in enumerate(infos):
+        local = [other for other in order if infos[other].node == info.node]
         variables = {
             "RANK": str(order.index(index)),
             "LOCAL_RANK": str(local.index(index)),
-            "WORLD_SIZE": str(len(seats)),
+            "WORLD_SIZE": str(len(infos)),
             "MASTER_ADDR": master.address,
             "MASTER_PORT": str(master.free_port),
         }
-        gpus = filter(None, (seats[other].gpu for other in local))
+        gpus = filter(None, (infos[other].gpu for other in local))
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         environments.append(variables)
     return environments
@@ -59,40 +61,46 @@ class Collector:
     def __repr__(self) -> str:
         return f"collector of {self._label}"
 
-    def seat(self) -> Seat:
+    def info(self) -> RankInfo:
         address = ray.util.get_node_ip_address()
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
             probe.bind((address, 0))
             port = probe.getsockname()[1]
         gpu = "".join(map(str, ray.get_gpu_ids()))
-        return Seat(ray.get_runtime_context().get_node_id(), gpu, address, port)
+        return RankInfo(ray.get_runtime_context().get_node_id(), gpu, address, port)
 
     def take_rank(self, variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
 
     def start(self, held: list[Any], folder: Path, rendezvous: str) -> None:
-        """`held` has a reference to the engine's spec.
+        """Start this rank of the engine. `held` has a reference to the engine's spec.
 
-        `rendezvous` is a file on the driver's machine, for a cluster that is only that.
+        `rendezvous` is a file on the driver's machine, for a cluster that is only that machine.
         """
         with gc_paused():
-            from ray_smooth.engines.rank import Rank
+            from ray_smooth.engines.rank import Rank, import_engine
 
             spec = ray.get(held[0])
         address = ray.util.get_node_ip_address()
         if not folder.parent.is_dir():  # this node may have joined since the preflight
             raise SmoothError(f"Preflight failed: the node at {address} lacks {folder.parent}.")
         os.environ.update(engine_environment(spec, address, self._label.replace(" ", "-")))
+        with gc_paused():
+            import_engine(spec.name)
         self._number = int(os.environ["RANK"])
         meeting = rendezvous if ipaddress.ip_address(address).is_loopback else None
         self._rank = Rank(spec, self._number, self._device, self._threads, folder, meeting)
+        keep_freed_memory()
 
-    def collect(self, chunk: "Chunk", sampling: "Sampling", reducer: Any, timeout: float) -> None:
-        partial = self._rank.collect(chunk, sampling)
+    def collect(
+        self, reducer: Any, timeout: float, function: Callable[..., Any], chunk: "Chunk", *args: Any
+    ) -> None:
+        """Run one task on this rank, and send its result to the reducer."""
+        message = function(self._rank, chunk, *args)
         add = reducer.add.options(name=f"merge chunk {chunk.number}")
         try:
-            results([add.remote(chunk.number, self._number, partial)], timeout)
-        except Lost as cause:
+            results([add.remote(chunk.number, self._number, message)], timeout)
+        except ActorLost as cause:
             raise ReducerLost(str(cause)) from None
 
 
@@ -108,5 +116,5 @@ def engine_environment(spec: "EngineSpec", address: str, engine: str) -> dict[st
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",  # hooks in a second stream would race
         "TORCHDYNAMO_DISABLE": "1",  # compiling costs more than one pass gains
-        **environment(bool(spec.experts), spec.expert_rows),
+        **environment(bool(spec.gate_up_rows), spec.expert_rows),
     }

@@ -1,4 +1,4 @@
-"""Hands tasks to whichever crew is free, and gives a lost crew's task to the next."""
+"""Hands tasks to whichever group of actors is free, and gives a lost group's task to the next."""
 
 import heapq
 import logging
@@ -6,53 +6,50 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from ray_smooth.actors.crew import Crew
+from ray_smooth.actors.group import ActorGroup
 from ray_smooth.actors.placement import NoRoom
-from ray_smooth.actors.waiting import Hung, Lost, results
+from ray_smooth.actors.waiting import ActorHung, ActorLost, results
 from ray_smooth.errors import SmoothError
+from ray_smooth.stages.tasks import Done, Task
 
 log = logging.getLogger(__name__)
 
 _SLOWER, _LEAST_TIMEOUT_SECONDS = 10, 600.0
 
-
-@dataclass(frozen=True)
-class Task:
-    """A call of `method` on each actor of a crew."""
-
-    name: str  # for the dashboard and the log
-    method: str
-    args: tuple[Any, ...]
-    done: Callable[[Any], None]  # gets the first actor's result, in the dispatching thread
+Submit = Callable[[Any, Task], Any]  # starts a task on one actor, and returns the call
 
 
 def dispatch(
-    crews: Sequence[Crew],
+    groups: Sequence[ActorGroup],
     tasks: Sequence[Task],
+    submit: Submit,
+    done: Done,
     retried: Callable[[], None],
     ahead: int | None = None,
 ) -> None:
-    """No task starts more than `ahead` places after the oldest unfinished one.
+    """Run each task on all the actors of one group, and give the first one's result to `done`.
 
-    Such tasks are alike, and all wait for a hung one, so it is judged by the time the others took.
-    Each crew has a thread, so that one which loads a model again holds nobody up.
+    With `ahead`, no task starts more than that many places after the oldest unfinished one. All
+    then wait for a hung task, so it is judged by the time that the others took.
+    Each group has a thread, so that one which loads a model again holds nobody up.
     """
-    board = _Board(tasks, len(crews), ahead, retried)
-    threads = [threading.Thread(target=board.serve, args=(crew,), daemon=True) for crew in crews]
+    scheduler = _Scheduler(tasks, submit, len(groups), ahead, retried)
+    threads = [
+        threading.Thread(target=scheduler.serve, args=(group,), daemon=True) for group in groups
+    ]
     try:
         for thread in threads:
             thread.start()
         for _ in tasks:
-            outcome = board.outcomes.get()
+            outcome = scheduler.outcomes.get()
             if isinstance(outcome, Exception):
                 raise outcome
-            tasks[outcome[0]].done(outcome[1])
+            done(tasks[outcome[0]], outcome[1])
     finally:
-        board.close()
+        scheduler.close()
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
 
@@ -68,17 +65,18 @@ class _Closed(Exception):
     pass
 
 
-class _Board:
+class _Scheduler:
     def __init__(
-        self, tasks: Sequence[Task], crews: int, ahead: int | None, retried: Callable[[], None]
+        self,
+        tasks: Sequence[Task],
+        submit: Submit,
+        groups: int,
+        ahead: int | None,
+        retried: Callable[[], None],
     ) -> None:
         self.outcomes: SimpleQueue[tuple[int, Any] | Exception] = SimpleQueue()
-        self._tasks, self._crews, self._ahead, self._retried = (
-            tasks,
-            crews,
-            ahead or len(tasks),
-            retried,
-        )
+        self._tasks, self._submit, self._groups = tasks, submit, groups
+        self._ahead, self._retried = ahead or len(tasks), retried
         self._waiting = list(range(len(tasks)))  # a heap
         self._running: set[int] = set()
         self._failures: dict[str, list[float]] = {}
@@ -90,42 +88,40 @@ class _Board:
             self._closed = True
             self._changed.notify_all()
 
-    def serve(self, crew: Crew) -> None:
+    def serve(self, group: ActorGroup) -> None:
         try:
             with suppress(_Closed):
                 while True:
-                    self._one_task(crew)
+                    self._one_task(group)
         except NoRoom as error:
             with self._changed:
-                self._crews -= 1
-                if not self._crews:
+                self._groups -= 1
+                if not self._groups:
                     self.outcomes.put(error)
                     return
-            log.warning("Going on without %s, which found no room.", crew.label)
+            log.warning("Going on without %s, which found no room.", group.label)
         except Exception as error:
             self.outcomes.put(error)
 
-    def _one_task(self, crew: Crew) -> None:
+    def _one_task(self, group: ActorGroup) -> None:
         index = None
         try:
-            if not crew.actors:
-                crew.start(self._check)
+            if not group.actors:
+                group.start(self._check)
             index = self._take()
-            task = self._tasks[index]
-            methods = [getattr(actor, task.method).options(name=task.name) for actor in crew.actors]
-            calls = [method.remote(*task.args) for method in methods]
+            calls = [self._submit(actor, self._tasks[index]) for actor in group.actors]
             start = time.monotonic()
-            found = results(calls, self._timeout(crew), self._check)
-        except Lost as cause:
-            what = f"starting {crew.label}" if index is None else self._tasks[index].name
+            found = results(calls, self._timeout(group), self._check)
+        except ActorLost as cause:
+            what = f"starting {group.label}" if index is None else self._tasks[index].name
             failures = self._failures.setdefault(what, [])
-            # A lost node takes idle crews with it, and the task meets them one after the other.
-            if not failures or isinstance(cause, Hung) or crew.started > failures[-1]:
+            # A lost node takes idle groups with it, and the task meets them one after the other.
+            if not failures or isinstance(cause, ActorHung) or group.started > failures[-1]:
                 failures.append(time.monotonic())
-            crew.close()
-            if len(failures) > crew.cluster.retries:
+            group.close()
+            if len(failures) > group.cluster.retries:
                 raise give_up(what, len(failures), cause) from cause
-            log.warning("Lost %s in %s (%s). Replacing it.", crew.label, what, cause)
+            log.warning("Lost %s in %s (%s). Replacing it.", group.label, what, cause)
             self._retried()
             if index is not None:
                 self._give_back(index, again=True)
@@ -134,8 +130,8 @@ class _Board:
             self.outcomes.put((index, found[0]))
             self._give_back(index, again=False)
 
-    def _timeout(self, crew: Crew) -> float:
-        limit = crew.cluster.timeout_seconds
+    def _timeout(self, group: ActorGroup) -> float:
+        limit = group.cluster.timeout_seconds
         if self._alike and self._slowest:
             return min(limit, max(_SLOWER * self._slowest, _LEAST_TIMEOUT_SECONDS))
         return limit

@@ -41,7 +41,10 @@ def private_environment() -> Iterator[dict[str, str]]:
 
 
 def _share_token(real: Path, private: Path) -> None:
-    """Ray remembers its token for the life of a process, so it must outlast the private home."""
+    """Copy the user's Ray token into the private home, making one if there is none.
+
+    Ray remembers its token for the life of a process, so it must outlast the private home.
+    """
     if not real.exists():
         real.parent.mkdir(mode=0o700, exist_ok=True)
         real.touch(mode=0o600)

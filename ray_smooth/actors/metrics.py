@@ -31,9 +31,6 @@ class Metrics:
         self._values[name, self.run, stage] = value
         self._gauges[name].set(value, {"run": self.run, "stage": stage})
 
-    def get(self, name: str) -> float:
-        return self._values.get((name, self.run, "all"), 0.0)
-
     def _repeat(self) -> None:
         while not self._closed.wait(_REPEAT_SECONDS):
             for (name, run, stage), value in self._values.copy().items():

@@ -9,8 +9,8 @@ from typing import Any
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from ray_smooth.config import Cluster
 from ray_smooth.errors import SmoothError
+from ray_smooth.settings.schema import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +18,11 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 5.0, 0.5
 
 
 class NoRoom(SmoothError):
-    """The stage goes on if other actors have found room."""
+    """A group of actors could not be placed. The stage goes on if another group was."""
 
 
 @dataclass(frozen=True)
-class Share:
+class Resources:
     """What one actor gets. With `cpus` at 0, actors outnumber the cores and take turns."""
 
     cpus: int
@@ -49,33 +49,36 @@ def uses_gpus(cluster: Cluster) -> bool:
 
 
 def pool_size(wanted: int | None, tasks: int, gpu: bool, memory: int) -> int:
-    """By default, as many actors as there is work and room for."""
-    fit = sum(_room(Share(int(not gpu), int(gpu), memory)))
+    """The number of workers: by default, as many as there is work and room for."""
+    fit = sum(_room(Resources(int(not gpu), int(gpu), memory)))
     return max(min(wanted or fit, tasks), 1)
 
 
 def replicas_that_fit(ranks: int, gpu: bool) -> int:
-    """Within a node if one can hold a replica. On CPUs, a replica takes all of a node's cores."""
+    """How many replicas the cluster can hold, each within one node if a node can hold one.
+
+    On CPUs, a replica takes all of a node's cores.
+    """
     if not gpu:
         return max(sum(bool(node.get("CPU")) for node in _nodes()), 1)
-    room = _room(Share(0, 1, 0))
+    room = _room(Resources(0, 1, 0))
     return max(sum(gpus // ranks for gpus in room) or sum(room) // ranks, 1)
 
 
-def share(actors: int, gpu: bool, memory: int = 0) -> Share:
+def share(actors: int, gpu: bool, memory: int = 0) -> Resources:
     """An equal part of the cores for each of `actors`, such that all of them fit their nodes."""
     nodes = [node for node in _nodes() if node.get("GPU" if gpu else "CPU")]
     memory = min(memory, max((int(node.get("memory", 0)) for node in nodes), default=memory))
     cpus = 1 if gpu else max((int(node["CPU"]) for node in nodes), default=1)
-    while nodes and cpus and sum(_room(Share(cpus, int(gpu), memory))) < actors:
+    while nodes and cpus and sum(_room(Resources(cpus, int(gpu), memory))) < actors:
         cpus -= 1
-    return Share(cpus, int(gpu), memory)
+    return Resources(cpus, int(gpu), memory)
 
 
 def reserve(
-    label: str, count: int, each: Share, seconds: float, check: Callable[[], None]
-) -> tuple[Any, Share]:
-    """A ready placement group. Where other jobs hold cores, it settles for fewer of them."""
+    label: str, count: int, each: Resources, seconds: float, check: Callable[[], None]
+) -> tuple[Any, Resources]:
+    """Reserve a placement group. If other jobs hold cores, settle for fewer of them."""
     patience = min(seconds, _PATIENCE_SECONDS)
     while not (group := _group(count, each, patience, check)) and each.cpus > 1:
         each = replace(each, cpus=each.cpus // 2)
@@ -91,7 +94,7 @@ def reserve(
     return group, each
 
 
-def _shortfall(count: int, each: Share) -> str:
+def _shortfall(count: int, each: Resources) -> str:
     free, total, parts = ray.available_resources(), ray.cluster_resources(), []
     for name, size in each.bundle.items():
         if (missing := count * size - free.get(name, 0)) > 0:
@@ -103,7 +106,7 @@ def _shortfall(count: int, each: Share) -> str:
     return f"Missing: {', '.join(parts) or f'a node that has {each.bundle} free at once'}."
 
 
-def _group(count: int, each: Share, seconds: float, check: Callable[[], None]) -> Any:
+def _group(count: int, each: Resources, seconds: float, check: Callable[[], None]) -> Any:
     strategy = "STRICT_PACK" if each.gpus and max(_room(each), default=0) >= count else "PACK"
     group, ready = placement_group([each.bundle] * count, strategy), False
     deadline = time.monotonic() + seconds
@@ -116,7 +119,7 @@ def _group(count: int, each: Share, seconds: float, check: Callable[[], None]) -
     return group if ready else None
 
 
-def _room(each: Share) -> list[int]:
+def _room(each: Resources) -> list[int]:
     """How many such actors each node can hold."""
     return [
         min(int(node.get(name, 0) // size) for name, size in each.bundle.items())

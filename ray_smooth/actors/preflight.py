@@ -1,6 +1,5 @@
 """Checks, before any engine starts, that every node sees the same model and the same output."""
 
-import shutil
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,13 +7,12 @@ from pathlib import Path
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ray_smooth.actors.waiting import Lost, results
+from ray_smooth.actors.waiting import ActorLost, results
 from ray_smooth.errors import SmoothError
-from ray_smooth.report.progress import size
 
 
 def check_nodes(files: Mapping[Path, int], output: Path, timeout: float) -> None:
-    """`files` must have these sizes on every node that can hold an actor."""
+    """Raise unless every node that can hold an actor sees `files` at these sizes, and `output`."""
     _refuse_rays_own_folder(output)
     nodes = [node for node in ray.nodes() if node["Alive"]]
     if len(nodes) == 1:
@@ -43,7 +41,7 @@ def check_nodes(files: Mapping[Path, int], output: Path, timeout: float) -> None
 def _answer(call: object, timeout: float) -> str | None:
     try:
         return results([call], timeout)[0]
-    except Lost as cause:
+    except ActorLost as cause:
         return f"it did not answer ({cause})"
 
 
@@ -71,11 +69,3 @@ def _refuse_rays_own_folder(output: Path) -> None:
     node = ray._private.worker.global_worker.node
     if node and output.is_relative_to(Path(node.get_session_dir_path()).resolve()):
         raise SmoothError(f"{output} lies in Ray's session folder, which will not outlive it.")
-
-
-def check_disk(output: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(output).free):
-        raise SmoothError(
-            f"This run will write about {size(needed)} to {output}, which has {size(free)} free. "
-            "Make room, or choose another output_dir."
-        )

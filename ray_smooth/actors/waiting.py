@@ -12,28 +12,31 @@ from ray_smooth.errors import SmoothError
 _POLL_SECONDS = 0.25
 
 
-class Lost(Exception):
+class ActorLost(Exception):
     """An actor died or hung. New actors may do the same work."""
 
 
-class Hung(Lost):
-    """Its time ran out."""
+class ActorHung(ActorLost):
+    """An actor gave no answer in time."""
 
 
 class ReducerLost(Exception):
-    """The collectors are well, and need a new reducer."""
+    """The reducer died. The collectors are well, and need a new one."""
 
 
 def results(
     calls: Sequence[Any], timeout: float, check: Callable[[], None] = lambda: None
 ) -> list[Any]:
-    """The first call to fail ends the wait, since its peers may wait for it for ever."""
+    """Wait for the calls, and return their results.
+
+    The first call to fail ends the wait, since its peers may wait for it for ever.
+    """
     deadline, pending = time.monotonic() + timeout, list(calls)
     found: dict[Any, Any] = {}
     while pending:
         check()
         if time.monotonic() > deadline:
-            raise Hung(f"no answer within {timeout:.0f} s")
+            raise ActorHung(f"no answer within {timeout:.0f} s")
         ready, pending = ray.wait(pending, timeout=_POLL_SECONDS)
         found |= {call: _result(call, has_peers=len(calls) > 1) for call in ready}
     return [found[call] for call in calls]
@@ -52,10 +55,10 @@ def _result(call: Any, has_peers: bool) -> Any:
                 "or spread the model with engine=vllm and engine.tensor_parallel_size."
             ) from None
         if has_peers and isinstance(cause, RuntimeError):  # how a rank learns of a dead peer
-            raise Lost(_first_line(cause)) from error
+            raise ActorLost(_first_line(cause)) from error
         raise
     except RayError as error:
-        raise Lost(_first_line(error)) from error
+        raise ActorLost(_first_line(error)) from error
 
 
 def _first_line(error: BaseException) -> str:

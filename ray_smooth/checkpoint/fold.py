@@ -1,18 +1,14 @@
 """Applies sites' scales to tensors."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ray_smooth.checkpoint.reader import FLOATS, Checkpoint
-from ray_smooth.errors import SmoothError
+from ray_smooth.checkpoint.weights import Weights, require_finite
 from ray_smooth.plan.site import Site, Slice
 from ray_smooth.scales.channels import expand, view_span
-
-_BLOCK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -74,7 +70,7 @@ class Folds:
             self.edits.setdefault(tensor, []).extend(edits)
         for tap in site.divides:
             self._powers.setdefault(tap, []).append((site, 1))
-        if site.on_logits:
+        if site.kind == "logits":
             self._powers.setdefault(site.taps[0], []).append((site, -1))
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
@@ -83,28 +79,24 @@ class Folds:
             return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
         return fold(tensor, self.edits[name], self.scales)
 
-    def apply_in_blocks(self, name: str, source: Checkpoint) -> Iterator[Tensor]:
-        """A matrix with the values of `apply`, rounded, in runs of rows that stay in the cache."""
-        entry, edits = source.entries[name], self.edits[name]
-        (rows, columns), dtype = entry.shape, FLOATS[entry.dtype]
+    def apply_in_blocks(self, name: str, weights: Weights) -> Iterator[tuple[int, Tensor]]:
+        """A folded matrix in its own dtype, in runs of rows, each with the number of its first.
+
+        The values are those of `apply`, rounded. A run stays in the cache, so this is faster.
+        """
+        shape, dtype, edits = weights.shapes[name], weights.dtypes[name], self.edits[name]
+        wide = torch.promote_types(dtype, torch.float32)
         factors = []
         for edit in edits:
             whole = replace(edit, part=replace(edit.part, axis=-1), divide=False)
-            ones = torch.ones(
-                entry.shape[edit.part.axis or 0], dtype=torch.promote_types(dtype, torch.float32)
-            )
-            factor = fold(ones, [whole], self.scales)
-            factors.append(
-                (factor if edit.part.axis == -1 else factor[:, None]).expand(rows, columns)
-            )
-        step, row_bytes = max(_BLOCK_VALUES // columns, 1), entry.size // rows
-        for start in range(0, rows, step):
-            stored = source.read_bytes(name, start * row_bytes, step * row_bytes).view(dtype)
+            factor = fold(torch.ones(shape[edit.part.axis or 0], dtype=wide), [whole], self.scales)
+            factors.append((factor if edit.part.axis == -1 else factor[:, None]).expand(shape))
+        for first, stored in weights.row_blocks(name):
             require_finite(name, stored)
-            block = stored.view(-1, columns).to(factors[0].dtype)
+            block = stored.to(wide)
             for edit, factor in zip(edits, factors, strict=True):
-                (block.div_ if edit.divide else block.mul_)(factor[start : start + step])
-            yield block.to(dtype).view(-1).view(torch.uint8)
+                (block.div_ if edit.divide else block.mul_)(factor[first : first + len(block)])
+            yield first, block.to(dtype)
 
     def shrink(self, tap: str, values: Tensor, power: int = 1) -> Tensor:
         """What becomes of an activation's channels, or of their squares."""
@@ -112,13 +104,3 @@ class Folds:
             scale = self.scales[site.name].to(values.device)
             values = values / expand(scale, site.ties, values.shape[-1]).pow(sign * power)
         return values
-
-
-def require_finite(name: str, tensor: Tensor) -> None:
-    if not all_finite(tensor):
-        raise SmoothError(f"The tensor {name} holds a NaN or an infinity, so the model is damaged.")
-
-
-def all_finite(tensor: Tensor) -> bool:
-    # One pass and no temporary: a NaN or an infinity always reaches one of the extremes.
-    return not tensor.numel() or all(map(math.isfinite, tensor.aminmax()))

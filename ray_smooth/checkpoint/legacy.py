@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from ray_smooth.checkpoint.reader import refuse_absent
+from ray_smooth.checkpoint.shards import refuse_absent
 from ray_smooth.checkpoint.source import INDEX, LEGACY_INDEX, SINGLE, Source
 from ray_smooth.errors import SmoothError
 

@@ -13,7 +13,7 @@ from huggingface_hub.errors import HFValidationError, NotASafetensorsRepoError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.text import read_json
+from ray_smooth.utils.text import read_json
 
 log = logging.getLogger(__name__)
 

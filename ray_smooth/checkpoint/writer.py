@@ -1,59 +1,111 @@
-"""Writes the smoothed shards. They keep the input's headers, so writers can share a file."""
+"""Writes safetensors shards. Each is made at its full length first, so writers can share a file."""
 
 import fcntl
+import json
+import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from ray_smooth.checkpoint.fold import require_finite
-from ray_smooth.checkpoint.reader import FLOATS, Checkpoint
+from ray_smooth.checkpoint.shards import FLOATS, Shards, read_header
+from ray_smooth.checkpoint.source import INDEX, SINGLE
+from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.plan.stacked import restack, whole_name
 
-_BLOCK_BYTES = 1 << 22  # an untouched tensor is copied in blocks, whatever its size
 _SYNC_BYTES = 1 << 24
-_PIECES = 64  # between these sizes:
-_MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 1 << 25, 1 << 31
+_STORED_NAMES = {dtype: name for name, dtype in FLOATS.items()} | {
+    torch.int8: "I8",
+    torch.float8_e4m3fn: "F8_E4M3",
+}
 
 
-def pieces(checkpoint: Checkpoint) -> list[list[str]]:
-    """Runs of neighbouring tensors, each within one file. The model alone decides them."""
-    limit = min(max(checkpoint.size() // _PIECES, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
-    runs: list[list[str]] = []
-    file, size = None, 0
-    for name, entry in checkpoint.entries.items():
-        if entry.file != file or size >= limit:
-            runs.append([])
-            file, size = entry.file, 0
-        runs[-1].append(name)
-        size += entry.size
-    return runs
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
-def create_shards(checkpoint: Checkpoint, folder: Path) -> None:
-    """Empty shards with the input's headers and lengths."""
+@dataclass(frozen=True)
+class Changes:
+    """How a new checkpoint's tensors differ from its source's."""
+
+    dropped: Container[str]
+    added: Callable[[str], Mapping[str, TensorSpec]]  # beside a source tensor, or in its place
+
+
+@dataclass(frozen=True)
+class _Slot:
+    dtype: str
+    shape: tuple[int, ...]
+    value_bytes: int
+
+
+def create_shards(source: Shards, folder: Path, changes: Changes | None = None) -> None:
+    """Make an empty shard for each of the source's. Without changes, it keeps the same header."""
     folder.mkdir(parents=True, exist_ok=True)
-    for file in checkpoint.files:
-        with (checkpoint.folder / file).open("rb") as source, (folder / file).open("wb") as target:
-            length = source.read(8)
-            target.write(length + source.read(int.from_bytes(length, "little")))
-            target.truncate(os.fstat(source.fileno()).st_size)
+    headers = _new_headers(source, changes) if changes else _same_headers(source)
+    for file, header, length in headers:
+        with (folder / file).open("wb") as shard:
+            shard.write(len(header).to_bytes(8, "little") + header)
+            shard.truncate(8 + len(header) + length)
 
 
-class Shard:
-    """A thread keeps the disk writing while the next blocks are folded."""
+def open_shards(source: Shards, folder: Path, stacked: Container[str]) -> Shards:
+    """The shards that `create_shards` made."""
+    entries = {name: e for file in source.files for name, e in read_header(folder / file).items()}
+    return Shards(folder, entries).unstack([name for name in entries if name in stacked])
 
-    def __init__(self, target: Checkpoint, file: BinaryIO, thread: Executor) -> None:
+
+def _same_headers(source: Shards) -> Iterator[tuple[str, bytes, int]]:
+    for file in source.files:
+        with (source.folder / file).open("rb") as shard:
+            header = shard.read(int.from_bytes(shard.read(8), "little"))
+            yield file, header, os.fstat(shard.fileno()).st_size - shard.tell()
+
+
+def _new_headers(source: Shards, changes: Changes) -> Iterator[tuple[str, bytes, int]]:
+    slots: dict[str, dict[str, _Slot]] = {file: {} for file in source.files}
+    widths = {name: dtype.itemsize for dtype, name in _STORED_NAMES.items()}
+    for name, entry in source.entries.items():
+        if name not in changes.dropped:
+            width = widths.setdefault(entry.dtype, entry.size // max(math.prod(entry.shape), 1))
+            slots[entry.file][name] = _Slot(entry.dtype, entry.shape, width)
+        for added, spec in changes.added(name).items():
+            slot = _Slot(_STORED_NAMES[spec.dtype], spec.shape, spec.dtype.itemsize)
+            slots[entry.file][added] = slot
+    for file, parts in slots.items():
+        whole = restack(parts, lambda some: replace(some[0], shape=(len(some), *some[0].shape)))
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        # The widest types go first, so that every tensor is aligned.
+        for name, slot in sorted(whole.items(), key=lambda item: -item[1].value_bytes):
+            start, end = end, end + math.prod(slot.shape) * slot.value_bytes
+            header[name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": [start, end]}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        yield file, text + b" " * (-len(text) % 8), end
+
+
+class ShardWriter:
+    """Puts tensors into one shard. A thread keeps the disk writing while the next are computed."""
+
+    def __init__(self, target: Shards, file: BinaryIO, thread: Executor) -> None:
         self._target, self._file, self._thread = target, file, thread
         self._syncing: Future[None] | None = None
         self._unsynced = 0
 
-    def put(self, name: str, values: Tensor, offset: int = 0) -> None:
+    def put(self, name: str, values: Tensor, first_row: int = 0) -> None:
+        """Write a whole tensor, or a run of its rows."""
+        self.put_bytes(name, values, first_row * values.nbytes // len(values) if first_row else 0)
+
+    def put_bytes(self, name: str, values: Tensor, offset: int) -> None:
         self._file.seek(self._target.entries[name].start + offset)
         self._unsynced += self._file.write(
             values.contiguous().view(-1).view(torch.uint8).numpy().data
@@ -63,46 +115,41 @@ class Shard:
             self._syncing, self._unsynced = self._thread.submit(os.fdatasync, self._file), 0
 
     def wait(self) -> None:
-        """Raises the thread's error, since Linux reports a failed write only once."""
+        """Wait for the thread, and raise its error. Linux reports a failed write only once."""
         if self._syncing:
             self._syncing.result()
 
 
 @contextmanager
-def writing(target: Checkpoint, file: str) -> Iterator[Shard]:
-    """What is put in the shard is on the disk once the block ends."""
+def writing(target: Shards, file: str) -> Iterator[ShardWriter]:
+    """Open a shard for writing. What is put in it is on the disk once the block ends."""
     with (target.folder / file).open("r+b") as opened, ThreadPoolExecutor(1) as thread:
         # An NFS client widens a write to whole pages, over a neighbour's bytes from another node,
         # unless a part of the file is locked.
         with suppress(OSError):
             fcntl.lockf(opened, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
-        shard = Shard(target, opened, thread)
-        yield shard
-        shard.wait()
+        writer = ShardWriter(target, opened, thread)
+        yield writer
+        writer.wait()
         opened.flush()
         os.fsync(opened.fileno())
 
 
-def blocks(checkpoint: Checkpoint, name: str) -> Iterator[Tensor]:
-    for offset in range(0, checkpoint.entries[name].size, _BLOCK_BYTES):
-        yield checkpoint.read_bytes(name, offset, _BLOCK_BYTES)
+def copy_tensor(source: Weights, name: str, writers: Sequence[ShardWriter]) -> None:
+    """Copy a tensor in blocks, whatever its size, and read it only once."""
+    offset = 0
+    for block in source.checked_bytes(name):
+        for writer in writers:
+            writer.put_bytes(name, block, offset)
+        offset += len(block)
 
 
-def checked_blocks(checkpoint: Checkpoint, name: str) -> Iterator[Tensor]:
-    """A tensor's bytes, refusing values that are not finite."""
-    dtype = FLOATS.get(checkpoint.entries[name].dtype)
-    for block in blocks(checkpoint, name):
-        # Older checkpoints store the attention mask's fill value, which may be minus infinity.
-        if dtype and not name.endswith(".masked_bias"):
-            require_finite(name, block.view(dtype))
-        yield block
-
-
-def check_weights(checkpoint: Checkpoint) -> None:
-    """Read every tensor, to name one that is not finite."""
-    for name in checkpoint.entries:
-        for _ in checked_blocks(checkpoint, name):
-            pass
+def write_index(shards: Shards) -> None:
+    """Write the file that says which shard holds each tensor, if loaders need one."""
+    if shards.files != [SINGLE]:
+        files = {whole_name(name)[0]: entry.file for name, entry in shards.entries.items()}
+        index = {"metadata": {"total_size": shards.size()}, "weight_map": files}
+        (shards.folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:

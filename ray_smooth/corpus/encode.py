@@ -13,7 +13,7 @@ _CHARACTERS_PER_TOKEN = 64  # no more of a long text is tokenized
 
 
 class Encoder:
-    """The tokenizer is loaded at the first text, since token ids need none."""
+    """Turns records into token ids. It loads the tokenizer at the first text: ids need none."""
 
     def __init__(
         self, tokenizer: Callable[[], Any], config: Any, length: int, notes: list[str]
@@ -49,7 +49,7 @@ class Encoder:
         return self.each([text])[0]
 
     def each(self, texts: list[str]) -> list[list[int]]:
-        """Without special tokens. The tokenizer spreads the texts over the cores."""
+        """Tokenize the texts without special tokens, on all the cores."""
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self._tokenizer()(texts, **options).input_ids
 

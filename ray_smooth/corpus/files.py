@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.text import COMPRESSED, open_text
+from ray_smooth.utils.text import COMPRESSED, open_text
 
 Format = Literal["json", "csv", "parquet", "text"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.text import open_text
+from ray_smooth.utils.text import open_text
 
 RECORD_CHARACTERS = 1 << 26
 NESTING = 64
@@ -100,7 +100,7 @@ class _Stream:
                 return where, value
 
     def _more(self) -> bool:
-        """It doubles what is held, so that a long record is parsed only a few times."""
+        """Read more text. What is held doubles, so a long record is parsed only a few times."""
         rest = self._text[self._at :]
         block = self._file.read(max(_BLOCK, min(len(rest), RECORD_CHARACTERS + 32 - len(rest))))
         if block:

@@ -6,18 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ray_smooth.config import Data, Settings
 from ray_smooth.corpus.chunks import Corpus, make_chunks
 from ray_smooth.corpus.encode import Encoder, Example
 from ray_smooth.corpus.sample import sample
 from ray_smooth.errors import SmoothError
+from ray_smooth.settings.schema import Data, Settings
 
 SHIPPED = Path(__file__).with_name("sample.jsonl")
 SHIPPED_HELD_OUT = Path(__file__).with_name("held_out.jsonl")
 
 
 class Texts:
-    """`config` is the language model's. Sequences are cut to length and never padded."""
+    """Reads a run's calibration and held-out text. Sequences are cut to length, never padded.
+
+    `config` is the language model's.
+    """
 
     def __init__(
         self,

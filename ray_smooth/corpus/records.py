@@ -30,7 +30,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Record:
-    """It has `text`, `messages` or `ids`. A prompt and its answer have `parts` as well."""
+    """One example, as `text`, `messages` or `ids`. A prompt and its answer have `parts` too."""
 
     where: str
     text: str | None = None

@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ray_smooth.config import Data
 from ray_smooth.corpus import tables
 from ray_smooth.corpus.encode import Encoder, Example
 from ray_smooth.corpus.files import Format, dataset_name, find_files
 from ray_smooth.corpus.json_values import json_values
 from ray_smooth.corpus.records import Record, has_shape, is_known, recognize
 from ray_smooth.corpus.windows import windows
+from ray_smooth.settings.schema import Data
 
 
 def sample(
     key: str, data: Data, spare: int, seed: int, encoder: Encoder, notes: list[str]
 ) -> tuple[list[Example], list[Example]]:
-    """`data.samples` examples at most, and `spare` others. The first do not depend on `spare`."""
+    """Draw at most `data.samples` examples, and `spare` others, which do not change the first."""
     assert data.path
     if name := dataset_name(data.path):
         rows = tables.dataset_rows(name, data.subset, data.split, seed, notes)
@@ -54,7 +54,7 @@ def _rows(files: Mapping[Path, Format], column: str | None) -> tables.Rows:
 
 
 def _unwrapped(where: str, value: Any, column: str | None) -> Iterator[tuple[str, Any]]:
-    """An object may only be there to hold the list of records, as {"data": [...]} is."""
+    """Take the records out of an object that only wraps their list, such as {"data": [...]}."""
     if isinstance(value, dict) and not has_shape(value, column):
         lists = [items for items in value.values() if isinstance(items, list) and items]
         first = lists[0][0] if len(lists) == 1 else None

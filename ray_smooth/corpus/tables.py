@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from ray_smooth.corpus.json_values import RECORD_CHARACTERS, too_long
 from ray_smooth.corpus.records import is_chat
 from ray_smooth.errors import SmoothError
-from ray_smooth.text import COMPRESSED, DAMAGE, open_bytes, open_text
+from ray_smooth.utils.text import COMPRESSED, DAMAGE, open_bytes, open_text
 
 DATASET_RECORDS = 200_000  # of a streamed dataset, which may be terabytes long
 
@@ -27,7 +27,10 @@ _SEPARATORS, _NO_SEPARATOR = ",;\t|", "\x1f"
 
 
 def csv_rows(path: Path, known: Callable[[str], bool]) -> Rows:
-    """The header is the first line. Its separator is the one that sets a `known` column apart."""
+    """The rows of a CSV file whose first line is the header.
+
+    The separator is the one that sets a `known` column apart.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
     with open_text(path) as file:
         lines = enumerate(_lines(path, file), 1)
@@ -84,7 +87,7 @@ def _row(where: str, header: list[str], cells: list[str]) -> dict[str, Any]:
 
 
 def _cell(text: str) -> Any:
-    """A chat is decoded here, since its column may as well hold plain text."""
+    """A cell's value: a chat if it holds one as JSON, and else its text."""
     with suppress(ValueError, RecursionError):
         if text.startswith("[") and is_chat(value := json.loads(text)):
             return value

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from ray_smooth.corpus.chunks import spread
-from ray_smooth.text import open_text
+from ray_smooth.utils.text import open_text
 
 _BLOCK, _BLOCKS_AT_ONCE = 1 << 17, 4  # a tokenizer takes over 100 bytes for each character
 _CHARACTERS_PER_TOKEN = 12  # more than any usual tokenizer averages

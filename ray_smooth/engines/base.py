@@ -14,7 +14,7 @@ from ray_smooth.plan.site import Layer, Slice, Tap
 from ray_smooth.stats.recorder import Recorder
 
 if TYPE_CHECKING:  # a collector has no other need of pydantic
-    from ray_smooth.config import Engine as EngineSettings
+    from ray_smooth.settings.schema import Engine as EngineSettings
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,14 @@ class EngineSpec:
     vllm_args: dict[str, Any]
     layers: tuple[Layer, ...]
     # Each observed expert's gate and up rows, for a back end that hides the activation.
-    experts: Mapping[Layer, Sequence[tuple[Slice, Slice]]] = field(default_factory=dict)
+    gate_up_rows: Mapping[Layer, Sequence[tuple[Slice, Slice]]] = field(default_factory=dict)
     expert_rows: bool = True
     widen: bool = False  # run in float32 on a CPU that would only emulate `dtype`
     stream: bool | None = None  # hold one layer at a time; None: if the model does not fit
     trusted: bool = False  # its remote code
 
     def on(self, device: torch.device) -> Self:
+        """This spec, in the dtype that it runs in on that device."""
         native = torch.cpu._is_avx512_bf16_supported() and self.dtype == "bfloat16"
         slow = device.type == "cpu" and not native
         return replace(self, dtype="float32") if self.widen and slow else self
@@ -51,7 +52,7 @@ class Engine(Protocol):
 
 
 def choose_engine(settings: "EngineSettings", served: bool) -> str:
-    """`served` says whether vLLM can generate with the model."""
+    """The name of the engine to use. `served` says whether vLLM can generate with the model."""
     installed = importlib.util.find_spec("vllm") is not None
     needs_vllm = settings.tensor_parallel_size > 1 or bool(settings.vllm_args)
     if settings.name == "transformers" and needs_vllm:
@@ -71,27 +72,3 @@ def choose_engine(settings: "EngineSettings", served: bool) -> str:
             )
         return "vllm"
     return "vllm" if settings.name == "auto" and installed and served else "transformers"
-
-
-def check_ranks(taps: Sequence[Tap], ranks: int) -> None:
-    """Refuse a tensor-parallel size that cannot cut the heads and the MLP evenly."""
-    for tap in sorted(taps, key=lambda tap: tap.shards is None):
-        if not _divides(tap, ranks):
-            kind = "attention" if tap.name.endswith(".q") else "KV"
-            what = (
-                f"{tap.shards} {kind} heads"
-                if tap.shards
-                else f"{tap.width} channels of {tap.name}"
-            )
-            sizes = [n for n in range(1, 65) if all(_divides(other, n) for other in taps)]
-            raise SmoothError(
-                f"engine.tensor_parallel_size={ranks} does not divide the model's {what}. "
-                f"Use one of: {', '.join(map(str, sizes))}."
-            )
-
-
-def _divides(tap: Tap, ranks: int) -> bool:
-    if tap.shards is None:
-        return tap.width % ranks == 0
-    may_repeat = not tap.name.endswith(".q")
-    return tap.shards % ranks == 0 or (may_repeat and ranks % tap.shards == 0)

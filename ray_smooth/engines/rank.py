@@ -1,6 +1,8 @@
 """One rank of an engine, with its recorder: all that a collector does apart from Ray."""
 
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -8,10 +10,11 @@ import torch
 from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.engines.base import Engine, EngineSpec
 from ray_smooth.errors import SmoothError
-from ray_smooth.process import gc_paused, keep_freed_memory
-from ray_smooth.stats.merge import Partial
+from ray_smooth.stats.merge import ChunkStats
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.stats.rows import save_rows
+
+StartEngine = Callable[[EngineSpec, torch.device, str | None], Engine]
 
 
 class Rank:
@@ -26,10 +29,10 @@ class Rank:
     ) -> None:
         torch.set_num_threads(threads)
         self._spec, self._number, self._folder = spec, number, folder
-        self.engine = _start(spec.on(torch.device(device)), torch.device(device), rendezvous)
-        keep_freed_memory()
+        start = import_engine(spec.name)
+        self.engine = start(spec.on(torch.device(device)), torch.device(device), rendezvous)
 
-    def collect(self, chunk: Chunk, sampling: Sampling) -> Partial:
+    def collect(self, chunk: Chunk, sampling: Sampling) -> ChunkStats:
         """Run a chunk, save its sampled rows, and return its vectors."""
         spec = self._spec
         recorder = Recorder(spec.taps, spec.ranks, self.engine.device, sampling, chunk.lengths)
@@ -42,17 +45,26 @@ class Rank:
         return partial
 
 
-def _start(spec: EngineSpec, device: torch.device, rendezvous: str | None) -> Engine:
-    if spec.name == "transformers":
-        with gc_paused():
-            from ray_smooth.engines.transformers_engine import start
+def import_engine(name: str) -> StartEngine:
+    """Import an engine's libraries, which takes seconds, and return what starts it."""
+    if name == "transformers":
+        from ray_smooth.engines.transformers_engine import start
 
-            return start(spec, device)
+        return lambda spec, device, _: start(spec, device)
+    with _vllm_errors("this node"):
+        from ray_smooth.engines.vllm_engine import VllmEngine
+
+    def start_vllm(spec: EngineSpec, device: torch.device, rendezvous: str | None) -> Engine:
+        with _vllm_errors(device.type):
+            return VllmEngine(spec, device, rendezvous)
+
+    return start_vllm
+
+
+@contextmanager
+def _vllm_errors(where: str) -> Iterator[None]:
     try:
-        with gc_paused():
-            from ray_smooth.engines.vllm_engine import VllmEngine
-
-        return VllmEngine(spec, device, rendezvous)
+        yield
     except SmoothError:
         raise
     except Exception as error:
@@ -60,7 +72,7 @@ def _start(spec: EngineSpec, device: torch.device, rendezvous: str | None) -> En
             raise  # a lost rank or a taken port, which new actors may get past
         origin = traceback.extract_tb(error.__traceback__)[-1]
         raise SmoothError(
-            f"vLLM could not start on {device.type}: {type(error).__name__}: {error}\n"
+            f"vLLM could not start on {where}: {type(error).__name__}: {error}\n"
             f"It was raised at {origin.filename}:{origin.lineno}: {origin.line}\n"
             "Mend that, or use engine=transformers."
         ) from error

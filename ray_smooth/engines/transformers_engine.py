@@ -10,29 +10,30 @@ import psutil
 import torch
 from torch import Tensor
 
-from ray_smooth.checkpoint.reader import Checkpoint
 from ray_smooth.checkpoint.source import Source
+from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import INPUT_NAMES, Chunk, runs
 from ray_smooth.engines.base import Engine, EngineSpec
-from ray_smooth.engines.hooks import Enough, Modules, attach
-from ray_smooth.engines.streamed import State, Streamed, require_whole
-from ray_smooth.hf import attention_kernel, base_class, load_config, quiet
+from ray_smooth.modeling.hooks import Modules, StopForward, attach
+from ray_smooth.modeling.loading import base_class, load_config, quiet
+from ray_smooth.modeling.streamed import State, StreamedModel, require_whole
+from ray_smooth.plan.configs import attention_kernel
 from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.plan.sizes import engine_memory
 from ray_smooth.stats.recorder import Recorder
 
-_STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 _WEIGHTS_SHARE = 0.7  # of the free memory, at most
 
 
 def start(spec: EngineSpec, device: torch.device) -> Engine:
-    checkpoint = Checkpoint.open(Source(spec.model, None, trusted=spec.trusted))
+    weights = Weights.open(Source(spec.model, None, trusted=spec.trusted))
     stream = spec.stream
     if stream is None:
         on_gpu = device.type == "cuda"
         free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-        stream = engine_memory(checkpoint.shapes, spec.dtype, 1) > _WEIGHTS_SHARE * free
-    return StreamingEngine(spec, checkpoint, device) if stream else TransformersEngine(spec, device)
+        stream = engine_memory(weights.shapes, spec.dtype, 1) > _WEIGHTS_SHARE * free
+    return StreamingEngine(spec, weights, device) if stream else TransformersEngine(spec, device)
 
 
 class TransformersEngine:
@@ -56,18 +57,18 @@ class TransformersEngine:
     @torch.inference_mode()
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
         with attach(self._modules.get, self._taps, recorder.feed, recorder.feed_experts):
-            for inputs in _steps(chunk, recorder, self.device):
-                with suppress(Enough):
+            for inputs in _batches(chunk, recorder, self.device):
+                with suppress(StopForward):
                     self._model(**inputs, use_cache=False)
 
 
 class StreamingEngine:
-    """It reads the weights once for each chunk."""
+    """Runs the model one layer at a time, and reads the weights once for each chunk."""
 
-    def __init__(self, spec: EngineSpec, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.device, self._checkpoint = device, checkpoint
+    def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
+        self.device, self._weights = device, weights
         dtype = getattr(torch, spec.dtype)
-        self._model = Streamed(checkpoint, spec.layers, spec.base, "AutoModel", dtype, device)
+        self._model = StreamedModel(weights, spec.layers, spec.base, "AutoModel", dtype, device)
         last = spec.layers.index(spec.taps[-1].layer)
         self._taps: dict[Layer, list[Tap]] = {layer: [] for layer in spec.layers[: last + 1]}
         for tap in spec.taps:
@@ -80,28 +81,28 @@ class StreamingEngine:
         for layer, taps in self._taps.items():
             recorder.rewind()
             with (
-                model.loaded(layer, self._checkpoint.read),
+                model.loaded(layer, self._weights.read_layer(layer.name)),
                 attach(model.modules.get, taps, recorder.feed, recorder.feed_experts),
             ):
-                for step, inputs in enumerate(_steps(chunk, recorder, self.device)):
-                    model.advance(layer, inputs, states.setdefault(step, {}))
+                for number, inputs in enumerate(_batches(chunk, recorder, self.device)):
+                    model.advance(layer, inputs, states.setdefault(number, {}))
 
 
 def _stop(*_: Any) -> None:
-    raise Enough
+    raise StopForward
 
 
-def _steps(chunk: Chunk, recorder: Recorder, device: torch.device) -> Iterator[dict[str, Tensor]]:
+def _batches(chunk: Chunk, recorder: Recorder, device: torch.device) -> Iterator[dict[str, Tensor]]:
     """Announces each batch and gives its inputs. Its sequences have one length: none is padded."""
     sizes = list(zip(*chunk.lengths.values(), strict=True))
     for size, equal in groupby(sorted(range(len(sizes)), key=sizes.__getitem__), sizes.__getitem__):
         members = list(equal)
-        for run in runs([sum(size)] * len(members), _STEP_TOKENS[device.type]):
+        for run in runs([sum(size)] * len(members), _BATCH_TOKENS[device.type]):
             inputs = {}
             for stream, sequences in chunk.streams.items():
                 ids_BT = torch.from_numpy(np.stack([sequences[i] for i in members[run]])).long()
                 ids_BT, (count, length) = ids_BT.to(device), ids_BT.shape
                 positions_T = torch.arange(length, device=device).repeat(count)
-                recorder.step(stream, ids_BT.flatten(), positions_T, [length] * count)
+                recorder.begin_batch(stream, ids_BT.flatten(), positions_T, [length] * count)
                 inputs[INPUT_NAMES[stream]] = ids_BT
             yield inputs

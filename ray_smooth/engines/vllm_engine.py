@@ -1,4 +1,4 @@
-"""One rank of a vLLM engine, in this process. Every rank runs the same prompts in step."""
+"""One rank of a vLLM engine, in this process. Every rank runs the same prompts at once."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,25 +10,23 @@ import torch
 from torch import Tensor, nn
 from vllm import LLM, SamplingParams
 
-from ray_smooth.checkpoint.reader import Checkpoint
 from ray_smooth.checkpoint.source import Source
+from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Chunk, runs
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.engines.hooks import Modules, on_input, one_for_each_bank
 from ray_smooth.errors import SmoothError
-from ray_smooth.hf import load_config
+from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input
+from ray_smooth.modeling.loading import load_config
 from ray_smooth.patches import check, experts, runtime, variables
-from ray_smooth.plan.families import language_config
-from ray_smooth.plan.families.llama import head_dim
+from ray_smooth.plan.configs import language_config
 from ray_smooth.plan.site import Layer, Slice
-from ray_smooth.plan.sizes import value_bytes
-from ray_smooth.plan.stacked import whole_name
+from ray_smooth.plan.sizes import kv_bytes
 from ray_smooth.stats.recorder import Recorder
 
 ExpertTap = Callable[[experts.Feed], AbstractContextManager[None]]
 
-_STEP_TOKENS = {"cpu": 2048, "cuda": 16384}
-_STEP_SEQUENCES = {"cpu": 16, "cuda": 128}
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+_BATCH_SEQUENCES = {"cpu": 16, "cuda": 128}
 _BLOCK_TOKENS = 128  # the largest KV-cache block that a back end picks by default
 
 
@@ -36,19 +34,20 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec, device: torch.device, rendezvous: str | None) -> None:
         check.require()
         runtime.prepare(rendezvous)
-        self._taps = one_for_each_bank(spec.taps)
-        tokens = spec.vllm_args.get("max_num_batched_tokens", _STEP_TOKENS[device.type])
+        self._taps = hooked_taps(spec.taps)
+        tokens = spec.vllm_args.get("max_num_batched_tokens", _BATCH_TOKENS[device.type])
         self._tokens = max(tokens, spec.longest + 1)
-        self._sequences = spec.vllm_args.get("max_num_seqs", _STEP_SEQUENCES[device.type])
+        self._sequences = spec.vllm_args.get("max_num_seqs", _BATCH_SEQUENCES[device.type])
         config = load_config(spec.model, spec.trusted)
         cached = self._tokens + (2 * self._sequences + 2) * _BLOCK_TOKENS
         defaults: dict[str, Any] = {
             "seed": spec.seed,
             "max_num_seqs": self._sequences,
-            "kv_cache_memory_bytes": cached * _kv_bytes(language_config(config), spec),
+            "kv_cache_memory_bytes": cached
+            * kv_bytes(language_config(config), spec.dtype, spec.ranks),
             "language_model_only": language_config(config) is not config,
         }
-        if spec.experts and device.type == "cuda":
+        if spec.gate_up_rows and device.type == "cuda":
             defaults["moe_backend"] = "triton"  # the one whose activation can be read
         # A prompt must be shorter than max_model_len. The one token generated is never run.
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
@@ -78,16 +77,17 @@ class VllmEngine:
 
     def _tap_experts(self, spec: EngineSpec) -> dict[Layer, ExpertTap]:
         taps: dict[Layer, ExpertTap] = {}
-        weights = cache(lambda: Checkpoint.open(Source(spec.model, None)))
+        stacked = [name for layer in spec.layers if layer.experts for name in layer.experts.stacked]
+        weights = cache(lambda: Weights.open(Source(spec.model, None), stacked))
         for tap in self._taps:
-            if tap.vllm and tap.layer.bank and tap.expert is not None:
+            if tap.vllm and tap.layer.experts and tap.expert is not None:
                 runner = self._modules.get(tap.layer, tap.vllm.module)
-                layer = experts.routed_experts(runner, tap.layer.bank.name)
+                layer = experts.routed_experts(runner, tap.layer.experts.name)
                 if experts.runs_on_triton(layer):
                     taps[tap.layer] = partial(experts.kernel_tap, layer)
                 else:
                     rank = layer.moe_config.tp_rank
-                    rows = _gate_up(weights(), spec.experts[tap.layer], rank, spec.ranks)
+                    rows = _gate_up(weights(), spec.gate_up_rows[tap.layer], rank, spec.ranks)
                     rows = rows.to(self.device, getattr(torch, spec.dtype))
                     taps[tap.layer] = partial(experts.recomputed_tap, layer, rows)
         return taps
@@ -123,13 +123,12 @@ class VllmEngine:
 
 
 def _gate_up(
-    checkpoint: Checkpoint, rows: Sequence[tuple[Slice, Slice]], rank: int, ranks: int
+    weights: Weights, rows: Sequence[tuple[Slice, Slice]], rank: int, ranks: int
 ) -> Tensor:
     """This rank's rows of each expert's gate, and then of its up."""
-    checkpoint = checkpoint.unstack({whole_name(rows[0][0].tensor)[0]} - {rows[0][0].tensor})
 
     def own(part: Slice) -> Tensor:
-        return checkpoint.read(part.tensor)[part.span.start : part.span.end].chunk(ranks)[rank]
+        return weights.read(part.tensor)[part.span.start : part.span.end].chunk(ranks)[rank]
 
     return torch.stack([torch.cat([own(gate), own(up)]) for gate, up in rows])
 
@@ -137,14 +136,7 @@ def _gate_up(
 def _announce(recorder: Recorder, lengths: list[int], ids_T: Tensor, positions_T: Tensor) -> None:
     if len(ids_T) != sum(lengths):
         raise SmoothError(
-            f"vLLM ran {len(ids_T)} tokens in a step that should hold {sum(lengths)}. "
+            f"vLLM ran {len(ids_T)} tokens in a batch that should hold {sum(lengths)}. "
             "Remove engine.vllm_args that limit the batch or the KV cache."
         )
-    recorder.step("source", ids_T, positions_T, lengths)
-
-
-def _kv_bytes(config: Any, spec: EngineSpec) -> int:
-    """An upper bound on the KV cache that one token takes on one rank."""
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    dim, size = head_dim(config), value_bytes(spec.dtype)
-    return int(2 * config.num_hidden_layers * -(-heads // spec.ranks) * dim * size)
+    recorder.begin_batch("source", ids_T, positions_T, lengths)

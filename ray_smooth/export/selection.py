@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ray_smooth.config import Quant
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
@@ -12,6 +11,7 @@ from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.search.choose import scheme_of
+from ray_smooth.settings.schema import Quant
 
 # The granularities of activations and weights that vLLM has kernels for.
 _PLAIN = {(a, w) for a in ("token", "tensor") for w in ("channel", "tensor")}
@@ -28,6 +28,7 @@ class Selection:
     projections: tuple[Projection, ...]
     ignored: tuple[Projection, ...]
     caches: tuple[Tap, ...]  # q, k and v, where the KV cache is quantized
+    shared_ranges: tuple[tuple[str, ...], ...]  # the taps of each layer's experts, if static
 
     @property
     def static_taps(self) -> list[str]:
@@ -49,8 +50,8 @@ class Selection:
 def select(layout: Layout, quant: Quant) -> Selection:
     patterns = Patterns(layout)
     for pattern in quant.ignore:
-        if pattern != "lm_head" and (complaint := patterns.complaint(pattern)):
-            raise SmoothError(f"quant.ignore: {complaint}")
+        if pattern != "lm_head" and (reason := patterns.why_unmatched(pattern)):
+            raise SmoothError(f"quant.ignore: {reason}")
     parts: dict[bool, list[Projection]] = {False: [], True: []}
     first: dict[str, tuple[Projection, bool]] = {}
     for projection in layout.projections:
@@ -65,8 +66,16 @@ def select(layout: Layout, quant: Quant) -> Selection:
             )
     if not parts[False]:
         raise SmoothError("quant.ignore leaves nothing to quantize.")
-    caches = [t for t in layout.taps if quant.kv_cache and t.head_dim]
-    return Selection(scheme_of(quant), tuple(parts[False]), tuple(parts[True]), tuple(caches))
+    scheme, quantized = scheme_of(quant), tuple(parts[False])
+    caches = tuple(tap for tap in layout.taps if quant.kv_cache and tap.role != "input")
+    static = {projection.tap for projection in quantized if scheme.static}
+    shared: dict[str, list[str]] = {}
+    for tap in layout.taps:
+        if tap.expert is not None and tap.name in static:
+            shared.setdefault(tap.layer.name, []).append(tap.name)
+    return Selection(
+        scheme, quantized, tuple(parts[True]), caches, tuple(map(tuple, shared.values()))
+    )
 
 
 def check_exportable(selection: Selection, shapes: Shapes, observed: Collection[str]) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ray_smooth.engines.hooks import attach
 from ray_smooth.errors import SmoothError
+from ray_smooth.modeling.hooks import attach
 from ray_smooth.plan.site import Layer, Tap
-from ray_smooth.stats.experts import Routed
+from ray_smooth.stats.experts import RoutedRows
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import Recorder, Sampling
-from ray_smooth.stats.rows import Packed, Sample
+from ray_smooth.stats.rows import ExpertRows, Sample
 from ray_smooth.stats.table import Stats
 
 Batch = Tensor | Mapping[str, Any]
@@ -33,9 +33,9 @@ class Observation:
     calls: dict[Layer, Call]  # each layer's arguments for its longest sequences
 
     def rows(self, tap: Tap, limit: int) -> Sample:
-        name = tap.layer.bank.name if tap.layer.bank and tap.expert is not None else tap.name
-        sample = self.samples.get(name) or Sample(*torch.empty(2, 0, tap.width).float())
-        if isinstance(sample, Packed):
+        name = tap.layer.experts.name if tap.layer.experts and tap.expert is not None else tap.name
+        sample = self.samples.get(name) or Sample.empty(tap.width)
+        if isinstance(sample, ExpertRows):
             sample = sample.of(tap.expert or 0)
         return Sample(sample.first_RC, sample.later_RC[:limit])
 
@@ -57,7 +57,7 @@ def observe(
     batch: Batch | None = None
     seen: Counter[str] = Counter()
 
-    def step(own: str, stream: str, tokens: int) -> Tensor | None:
+    def announce(own: str, stream: str, tokens: int) -> Tensor | None:
         """Announces the real tokens, and returns their mask if there is one."""
         positions_T, lengths = torch.arange(1, tokens + 1, device=device), []
         mask_BT = _mask(module, batch, stream)
@@ -69,21 +69,21 @@ def observe(
             lengths = [length for length in mask_BT.sum(1).tolist() if length]
         serial_T = torch.arange(len(positions_T), device=device) + seen[own]
         seen[own] += len(positions_T)
-        recorder.step(own, serial_T, positions_T, lengths)
+        recorder.begin_batch(own, serial_T, positions_T, lengths)
         return None if mask_BT is None else mask_BT.flatten()
 
     def feed(tap: Tap, x: Tensor) -> None:
         x_TC = x.reshape(-1, tap.width).to(device)
-        real_T = step(tap.name, tap.stream, len(x_TC))
+        real_T = announce(tap.name, tap.stream, len(x_TC))
         recorder.feed(apart[tap.name], x_TC if real_T is None else x_TC[real_T])
 
-    def feed_experts(layer: Layer, routed: Routed) -> None:
+    def feed_experts(layer: Layer, routed: RoutedRows) -> None:
         hidden_SC, experts_S, tokens_S = (x.to(device) for x in vars(routed).values())
-        if (real_T := step(layer.name, "source", int(tokens_S.max()) + 1)) is not None:
+        if (real_T := announce(layer.name, "source", int(tokens_S.max()) + 1)) is not None:
             real_S = real_T[tokens_S]
             hidden_SC, experts_S = hidden_SC[real_S], experts_S[real_S]
             tokens_S = (real_T.cumsum(0) - 1)[tokens_S[real_S]]
-        recorder.feed_experts(layer, Routed(hidden_SC, experts_S, tokens_S))
+        recorder.feed_experts(layer, RoutedRows(hidden_SC, experts_S, tokens_S))
 
     def keep_call(
         layer: Layer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -116,7 +116,7 @@ def observe(
 
 @contextmanager
 def evaluating(module: Any) -> Iterator[None]:
-    """Turn dropout off, and the fused attention kernels that hooks and float32 cannot enter."""
+    """Turn off dropout, and the fused attention kernels that hooks and float32 cannot enter."""
     modes = {part: part.training for part in module.modules()}
     fused = {
         part: part.onnx_trace

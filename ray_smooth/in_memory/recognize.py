@@ -9,7 +9,8 @@ from torch import nn
 from ray_smooth.errors import SmoothError
 from ray_smooth.in_memory.observe import is_transformers
 from ray_smooth.plan.blocks import POST_NORM, Architecture, Block, NoNorm, Stack
-from ray_smooth.plan.families import fairseq, find_architecture, language_config, load_architecture
+from ray_smooth.plan.configs import language_config
+from ray_smooth.plan.families import fairseq, find_architecture, load_architecture
 from ray_smooth.plan.layout import Layout, lay_out
 
 _FAIRSEQ = (

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ray_smooth.checkpoint.fold import Edit, all_finite, edits_by_tensor, fold, require_finite
-from ray_smooth.config import compose
+from ray_smooth.checkpoint.fold import Edit, edits_by_tensor, fold
+from ray_smooth.checkpoint.weights import all_finite, require_finite
 from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.in_memory.observe import Batch, Call, evaluating, observe
 from ray_smooth.in_memory.recognize import layout_of
@@ -19,9 +19,10 @@ from ray_smooth.plan.policy import make_plan
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import unstack
 from ray_smooth.quality import gate
-from ray_smooth.rules import SmoothQuantConfig
-from ray_smooth.search.choose import scheme_of, search_steps
-from ray_smooth.search.inputs import Evidence
+from ray_smooth.search.choose import scheme_of, search_sites
+from ray_smooth.search.inputs import SearchData
+from ray_smooth.settings.rules import SmoothQuantConfig
+from ray_smooth.settings.schema import compose
 from ray_smooth.stats.recorder import FIRST_ROWS, Sampling
 
 log = logging.getLogger(__name__)
@@ -58,10 +59,13 @@ def smooth_module(
         log.warning(warning)
     tensors = _tensors(module, "", layout.stacked)
     layers = plan.by_layer()
-    edits = {layer: edits_by_tensor(step.site for step in steps) for layer, steps in layers.items()}
+    edits = {
+        layer: edits_by_tensor(planned.site for planned in applied)
+        for layer, applied in layers.items()
+    }
     _check_tensors(tensors, [name for some in edits.values() for name in some])
 
-    needed = {name for step in plan.steps for name in step.site.taps}
+    needed = {name for planned in plan.applied for name in planned.site.taps}
     taps = {tap.name: tap for tap in plan.taps if tap.name in needed}
     rows = options.calibrate
     sampling = Sampling(FIRST_ROWS, rows.rows, options.seed, expert_rows=rows.expert_rows)
@@ -69,13 +73,13 @@ def smooth_module(
     scales: dict[str, Tensor] = {}
     with evaluating(module), torch.no_grad():
         seen = observe(module, batches, list(taps.values()), layers, sampling)
-        for layer, steps in layers.items():
+        for layer, applied in layers.items():
             device = tensors[next(iter(edits[layer]))].device
-            evidence = Evidence(taps, seen.stats, seen.rows, tensors.__getitem__, device)
-            for outcome in search_steps(
-                steps, evidence, shapes, options.search, scheme_of(options.quant)
+            data = SearchData(taps, seen.stats, seen.rows, tensors.__getitem__, device)
+            for result in search_sites(
+                applied, data, shapes, options.search, scheme_of(options.quant)
             ):
-                scales[outcome.site] = torch.from_numpy(outcome.scale)
+                scales[result.site] = torch.from_numpy(result.scale)
             original = module.get_submodule(layer.name)
             _check_layer(original, layer, layout.stacked, seen.calls[layer], edits[layer], scales)
         for some in edits.values():
@@ -116,8 +120,8 @@ def _check_layer(
 ) -> None:
     def run(dtype: torch.dtype) -> tuple[gate.Outputs, gate.Outputs]:
         twin = copy.deepcopy(original).to(dtype)
-        if layer.bank:  # the grouped kernel takes no float64
-            experts: Any = twin.get_submodule(layer.bank.module)
+        if layer.experts:  # the grouped kernel takes no float64
+            experts: Any = twin.get_submodule(layer.experts.module)
             experts.config._experts_implementation = "eager"
 
         def outputs() -> gate.Outputs:

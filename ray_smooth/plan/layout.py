@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.blocks import Architecture, Block, Fold, Stack
+from ray_smooth.plan.blocks import Architecture, Block, MoE, Stack
 from ray_smooth.plan.names import find_prefix, module_names
-from ray_smooth.plan.site import Layer, Projection, Site, Slice, Tap, Unfit
+from ray_smooth.plan.parts import Fold
+from ray_smooth.plan.site import Layer, Projection, Site, Skipped, Slice, Tap
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.plan.tensors import LayerTensors
 from ray_smooth.plan.wiring import Wiring
 
 
@@ -17,9 +19,9 @@ from ray_smooth.plan.wiring import Wiring
 class Layout:
     layers: tuple[Layer, ...]  # in the order in which they run
     taps: tuple[Tap, ...]
-    sites: tuple[Site | Unfit, ...]
+    sites: tuple[Site | Skipped, ...]
     projections: tuple[Projection, ...]
-    experts: Mapping[Layer, list[tuple[Slice, Slice]]]  # each one's gate and up rows
+    gate_up_rows: Mapping[Layer, list[tuple[Slice, Slice]]]  # of each routed expert
     stacked: frozenset[str]  # the tensors that hold all of a layer's experts
     modules: frozenset[str]
     prefix: str  # in front of each stack, in this model's names
@@ -36,7 +38,9 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
         for index in range(getattr(config, stack.depth)):
             name = f"{prefix}{stack.path}.{index}"
             blocks = _blocks(stack, config, index, name)
-            wirings.append(Wiring(name, stack, index, blocks, shapes, architecture.vllm))
+            tensors = _tensors(name, shapes, blocks)
+            parts = [part for block in blocks for part in block.expand(tensors, blocks)]
+            wirings.append(Wiring(tensors, stack, index, parts, architecture.vllm))
     sites = tuple(site for wiring in wirings for site in wiring.sites)
     for name, count in Counter(site.name for site in sites).items():
         if count > 1:
@@ -47,8 +51,8 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
         taps=tuple(tap for wiring in wirings for tap in wiring.taps.values()),
         sites=sites,
         projections=projections,
-        experts={wiring.layer: wiring.experts for wiring in wirings if wiring.experts},
-        stacked=frozenset(name for wiring in wirings for name in wiring.tensors.stacked),
+        gate_up_rows={w.layer: w.gate_up_rows() for w in wirings if w.layer.experts},
+        stacked=frozenset(n for w in wirings if w.layer.experts for n in w.layer.experts.stacked),
         modules=module_names(shapes) | {n for p in projections for n in (p.module, *p.aliases)},
         prefix=prefix,
         base=f"{architecture.prefix}.",
@@ -62,8 +66,17 @@ def _blocks(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
         raise
     except Exception as error:  # the function may be the user's
         raise SmoothError(f"The architecture cannot describe {name}: {error!r}") from error
-    if not all(isinstance(b, Block) for b in blocks) or all(isinstance(b, Fold) for b in blocks):
+    compared = any(not isinstance(block, Fold) or block.outputs for block in blocks)
+    if not compared or not all(isinstance(block, Block) for block in blocks):
         raise SmoothError(
             f"{name} needs an Attention or an MLP, for the gate to compare, beside any Folds."
         )
-    return blocks
+    return sorted(blocks, key=lambda block: isinstance(block, Fold))  # they use the others' taps
+
+
+def _tensors(layer: str, shapes: Shapes, blocks: list[Block]) -> LayerTensors:
+    for block in blocks:
+        if isinstance(block, MoE):
+            renamed = f"{layer}.{block.router}.weight" not in shapes
+            return LayerTensors(layer, shapes, block.renames, renamed)
+    return LayerTensors(layer, shapes, {}, renamed=False)

@@ -50,3 +50,14 @@ def find_prefix(names: Collection[str], path: str, base: str) -> str:
         f"The model has no layers under {base}.{path}, where its architecture puts them. "
         f"Its names look like {', '.join(sorted(names)[:3])}."
     )
+
+
+def may_be_infinite(tensor: str) -> bool:
+    """Whether a tensor is the attention mask's fill value, which older checkpoints store."""
+    return tensor.endswith(".masked_bias")
+
+
+def in_any_layer(name: str, layer: Layer) -> str:
+    """A name with stars in place of the numbers of its layer and its expert."""
+    starred = f"{layer.name.rpartition('.')[0]}.*{name.removeprefix(layer.name)}"
+    return re.sub(r"\.experts\.\d+", ".experts.*", starred)

@@ -18,7 +18,7 @@ class Patterns:
         """The first of the patterns that covers any of the modules."""
         return next((p for p in patterns if any(self._covers(p, m) for m in modules)), None)
 
-    def complaint(self, pattern: str) -> str | None:
+    def why_unmatched(self, pattern: str) -> str | None:
         """What to tell the user about a pattern that covers nothing."""
         if any(self._covers(pattern, module) for module in self._layout.modules):
             return None

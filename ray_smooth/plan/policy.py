@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from ray_smooth.errors import SmoothError, nearest
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
-from ray_smooth.plan.site import APPLIERS, Layer, Site, Slice, Tap, Unfit
-from ray_smooth.rules import Alpha, SmoothQuantConfig
+from ray_smooth.plan.site import APPLIERS, Layer, Site, Skipped, Slice, Tap
+from ray_smooth.settings.rules import Alpha, SmoothQuantConfig
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedSite:
     """A site that will be smoothed."""
 
     site: Site
@@ -20,22 +21,44 @@ class Step:
     applier_rule: str
     alpha_rule: str
 
+    @property
+    def shown_alpha(self) -> float | str:
+        return "auto" if self.alpha is None else self.alpha
+
 
 @dataclass(frozen=True)
 class Plan:
     taps: tuple[Tap, ...]
-    steps: tuple[Step, ...]  # in the order in which they apply
-    skipped: tuple[Unfit, ...]
+    applied: tuple[PlannedSite, ...]  # in the order in which they apply
+    skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]
 
-    def by_layer(self) -> dict[Layer, list[Step]]:
-        return by_layer(self.steps)
+    def by_layer(self) -> dict[Layer, list[PlannedSite]]:
+        return by_layer(self.applied)
+
+    def record(self) -> dict[str, Any]:
+        """The content of plan.json."""
+        applied = [
+            {
+                "site": planned.site.name,
+                "applier": planned.site.applier,
+                "applier_rule": planned.applier_rule,
+                "alpha": planned.shown_alpha,
+                "alpha_rule": planned.alpha_rule,
+                "divided": [part.tensor for part in planned.site.sources],
+                "multiplied": [part.tensor for part in planned.site.sinks],
+                "taps": planned.site.taps,
+            }
+            for planned in self.applied
+        ]
+        skipped = [{"site": s.name, "applier": s.applier, "reason": s.reason} for s in self.skipped]
+        return {"applied": applied, "skipped": skipped}
 
 
-def by_layer(steps: Iterable[Step]) -> dict[Layer, list[Step]]:
-    layers: dict[Layer, list[Step]] = {}
-    for step in steps:
-        layers.setdefault(step.site.layer, []).append(step)
+def by_layer(applied: Iterable[PlannedSite]) -> dict[Layer, list[PlannedSite]]:
+    layers: dict[Layer, list[PlannedSite]] = {}
+    for planned in applied:
+        layers.setdefault(planned.site.layer, []).append(planned)
     return layers
 
 
@@ -63,27 +86,29 @@ def make_plan(
         elif reason := policy.why_unobserved(tap):
             unobserved[tap.name] = reason
 
-    ranked: dict[Layer, list[tuple[int, Step]]] = {}
+    ranked: dict[Layer, list[tuple[int, PlannedSite]]] = {}
     skipped = []
     for site in layout.sites:
-        if isinstance(site, Unfit):
+        if isinstance(site, Skipped):
             skipped.append(site)
             continue
         choice = policy.choose(site)
-        missing = [unobserved[tap] for tap in site.taps if tap in unobserved]
-        missing *= site.name not in given_scales
+        needed = () if site.name in given_scales else site.taps
+        missing = [unobserved[tap] for tap in needed if tap in unobserved]
         if isinstance(choice, str) or missing:
             reason = choice if isinstance(choice, str) else f"no statistics: {missing[0]}"
-            skipped.append(Unfit(site.name, site.applier, site.layer, reason))
+            skipped.append(Skipped(site.name, site.applier, site.layer, reason))
         else:
             ranked.setdefault(site.layer, []).append(choice)
-    steps = [step for layer in ranked.values() for _, step in sorted(layer, key=lambda c: c[0])]
-    if not steps:
+    applied = [
+        planned for layer in ranked.values() for _, planned in sorted(layer, key=lambda c: c[0])
+    ]
+    if not applied:
         counts = Counter((site.applier, site.reason) for site in skipped)
         reasons = "".join(f"\n  {n} x {applier}: {why}" for (applier, why), n in counts.items())
         raise SmoothError(f"These settings leave no site to smooth. Skipped:{reasons}")
     taps = tuple(tap for tap in layout.taps if tap.name not in unobserved)
-    return Plan(taps, tuple(steps), tuple(skipped), tuple(warnings))
+    return Plan(taps, tuple(applied), tuple(skipped), tuple(warnings))
 
 
 class _Policy:
@@ -101,16 +126,16 @@ class _Policy:
                     f"smooth.{field} names the unknown applier {name!r}. "
                     f"Nearest: {nearest(name, self.appliers)}. All: {', '.join(self.appliers)}."
                 )
-        unmatched = {p: self.patterns.complaint(p) for _, p in self.rules._patterns()}
-        complaints = [
+        unmatched = {p: self.patterns.why_unmatched(p) for _, p in self.rules._patterns()}
+        problems = [
             f"smooth.{f}: {unmatched[p]}" for f, p in self.rules._patterns() if unmatched[p]
         ]
-        if complaints and self.rules.unmatched == "error":
+        if problems and self.rules.unmatched == "error":
             hint = "For a config that several models share, set smooth.unmatched=warn."
-            raise SmoothError("\n".join([*complaints, hint]))
+            raise SmoothError("\n".join([*problems, hint]))
         selectors = [("include", pattern) for pattern in self.rules.include or ()]
         selectors += [("per_module", rule.match) for rule in self.rules.per_module]
-        return complaints + [
+        return problems + [
             f"smooth.{field}: {pattern!r} covers no sink, so it selects no site."
             for field, pattern in selectors
             if not unmatched[pattern] and not self.patterns.first((pattern,), self.sinks)
@@ -124,7 +149,7 @@ class _Policy:
             return "outside observe_include"
         return None
 
-    def choose(self, site: Site) -> tuple[int, Step] | str:
+    def choose(self, site: Site) -> tuple[int, PlannedSite] | str:
         """The site's place in its layer's order and its step, or why it is skipped."""
         rules, first = self.rules, self.patterns.first
         sinks = _modules(site.sinks)
@@ -152,10 +177,12 @@ class _Policy:
             if site.applier not in rules.only_appliers:
                 return "not listed in only_appliers"
             rule = "only_appliers"
-        elif site.on_logits and not self.kv_cache:
+        elif site.kind == "logits" and not self.kv_cache:
             return "it helps only a quantized KV cache, and the scheme has none"
         pinned = alpha if isinstance(alpha, float) else None
-        return (listed or self.appliers).index(site.applier), Step(site, pinned, rule, alpha_rule)
+        return (listed or self.appliers).index(site.applier), PlannedSite(
+            site, pinned, rule, alpha_rule
+        )
 
 
 def _modules(parts: Iterable[Slice]) -> tuple[str, ...]:

@@ -5,6 +5,9 @@ from typing import Literal
 
 APPLIERS = ("ln_to_qkv", "qk", "vo", "ln_to_mlp", "down", "relu_bridge")
 Group = Literal["norms", "attention", "down", "experts"]
+Stream = Literal["source", "target"]  # whose tokens: the input's, or a decoder's own
+# q, k, v: as the attention kernel gets them. experts: inside the experts, before down.
+Point = Literal["input", "output", "q", "k", "v", "experts"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Ties:
 
 
 @dataclass(frozen=True)
-class Bank:
+class Experts:
     """A layer's routed experts."""
 
     name: str  # as the checkpoint spells it
@@ -51,6 +54,7 @@ class Bank:
     router_tensor: str
     module: str  # this and `router` are transformers' names, relative to the layer
     router: str
+    stacked: tuple[str, ...] = ()  # the 3-D tensors that hold them all, if any do
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,17 @@ class Layer:
     stack: str
     index: int
     outputs: tuple[str, ...]  # the submodules whose outputs the gate compares
-    bank: Bank | None = None
+    experts: Experts | None = None
+    stream: Stream = "source"
+
+    @property
+    def first(self) -> str:
+        """Where the layer lies in a base model that has no other."""
+        return f"{self.stack}.0"
+
+    def as_first(self, name: str) -> str:
+        """What one of the layer's tensors is called in such a model."""
+        return self.first + name.removeprefix(self.name)
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,10 @@ class Slice:
     @property
     def modules(self) -> tuple[str, ...]:
         return (self.module, *self.aliases)
+
+    @property
+    def is_bias(self) -> bool:
+        return self.tensor.endswith(".bias")
 
 
 @dataclass(frozen=True)
@@ -101,9 +119,15 @@ class Site:
         return self.sources + self.sinks
 
     @property
-    def on_logits(self) -> bool:
-        """Whether the two sides meet in attention logits, not in a linear layer."""
-        return len(self.taps) == 2
+    def kind(self) -> Literal["logits", "attention", "experts", "linear"]:
+        """What the scaled activation feeds, which decides how the search weighs its errors."""
+        if len(self.taps) == 2:
+            return "logits"
+        if self.applier == "ln_to_qkv":
+            return "attention"
+        return (
+            "experts" if self.expert is None and any(p.share < 1 for p in self.sinks) else "linear"
+        )
 
     @property
     def from_norm(self) -> bool:
@@ -111,7 +135,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Unfit:
+class Skipped:
     """An applier that would not be exact in a block, and why."""
 
     name: str
@@ -125,8 +149,7 @@ class Address:
     """Where an engine finds an activation, relative to its layer."""
 
     module: str
-    # q, k, v: as the attention kernel gets them. experts: inside the experts, before down.
-    point: Literal["input", "output", "q", "k", "v", "experts"]
+    point: Point
     span: Span | None = None
 
 
@@ -140,10 +163,11 @@ class Tap:
     width: int
     readers: tuple[str, ...]
     shards: int | None  # the most parts that tensor parallelism cuts it into; None: one a rank
-    stream: str  # whose tokens it sees: "source", or a decoder's "target"
+    stream: str  # whose tokens it sees
     address: Address
     vllm: Address | None
-    head_dim: int | None = None
+    role: Literal["input", "q", "k", "v"] = "input"
+    projected_by: str | None = None  # the weight that gives q, k or v
     expert: int | None = None
 
     def replication(self, ranks: int) -> int:

@@ -2,32 +2,33 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+from ray_smooth.plan.configs import head_dim
+from ray_smooth.plan.experts import GROUP_ELEMENTS, expert_of
 from ray_smooth.plan.names import numbered
-from ray_smooth.plan.policy import Plan, Step
+from ray_smooth.plan.policy import Plan, PlannedSite
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import Shapes
 
 LIBRARIES = 1 << 30  # what torch and transformers take in each process
-GATE_EXPERT_ELEMENTS = 1 << 27  # the gate takes a layer's experts in groups of about this size
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
 
 
-def elements(steps: Sequence[Step], shapes: Shapes) -> int:
-    tensors = {part.tensor for step in steps for part in step.site.slices}
+def elements(applied: Sequence[PlannedSite], shapes: Shapes) -> int:
+    tensors = {part.tensor for planned in applied for part in planned.site.slices}
     return sum(math.prod(shapes[name]) for name in tensors)
 
 
 def searcher_memory(plan: Plan, shapes: Shapes) -> int:
     """The largest site, in the six float32 copies that judging a candidate takes."""
 
-    def held(step: Step) -> int:
-        sinks = step.site.sinks
-        if step.site.from_norm and any(part.share < 1 for part in sinks):
-            return 2 * SAMPLED_SINK_ROWS * sinks[0].span.width
-        return elements([step], shapes)
+    def held(planned: PlannedSite) -> int:
+        if planned.site.kind == "experts":
+            return 2 * SAMPLED_SINK_ROWS * planned.site.sinks[0].span.width
+        return elements([planned], shapes)
 
-    return 24 * max(map(held, plan.steps))
+    return 24 * max(map(held, plan.applied))
 
 
 def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple[int, int]]:
@@ -37,7 +38,7 @@ def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple
     for name, shape in shapes.items():
         for above in numbered(name):
             if layer := by_name.get(above):
-                routed = bool(layer.bank) and (".experts." in name or name.endswith("]"))
+                routed = expert_of(name, layer.experts) is not None
                 counts[layer][routed] += math.prod(shape)
     return {layer: (own, routed) for layer, (own, routed) in counts.items()}
 
@@ -45,7 +46,7 @@ def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple
 def converter_memory(plan: Plan, shapes: Shapes) -> int:
     """The gate holds the largest layer as stored and in float32, with room for one more copy."""
     layers = layer_elements(plan.by_layer(), shapes).values()
-    return 12 * max(own + min(routed, 2 * GATE_EXPERT_ELEMENTS) for own, routed in layers)
+    return 12 * max(own + min(routed, 2 * GROUP_ELEMENTS) for own, routed in layers)
 
 
 def evaluator_memory(layers: Sequence[Layer], shapes: Shapes) -> int:
@@ -66,3 +67,10 @@ def engine_memory(shapes: Shapes, dtype: str, ranks: int) -> int:
 
 def value_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
+
+
+def kv_bytes(config: Any, dtype: str, ranks: int) -> int:
+    """An upper bound on the KV cache that one token takes on one rank."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    values = 2 * config.num_hidden_layers * math.ceil(heads / ranks) * head_dim(config)
+    return int(values * value_bytes(dtype))

@@ -31,3 +31,15 @@ def unstack(
 
 def unstack_shapes(shapes: Shapes, stacked: Collection[str]) -> Shapes:
     return unstack(shapes, stacked, lambda shape: [shape[1:]] * shape[0])
+
+
+def restack(values: Mapping[str, Value], stack: Callable[[list[Value]], Value]) -> dict[str, Value]:
+    """The reverse of `unstack`, for the experts that `values` has."""
+    found = {}
+    parts: dict[str, dict[int, Value]] = {}
+    for name, value in values.items():
+        tensor, expert = whole_name(name)
+        found[tensor] = value  # a stacked tensor keeps the place of its first expert
+        if expert is not None:
+            parts.setdefault(tensor, {})[expert] = value
+    return found | {name: stack([some[e] for e in sorted(some)]) for name, some in parts.items()}

@@ -2,32 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ray_smooth.errors import SmoothError, nearest
-from ray_smooth.plan.blocks import Linear, MoE, Norm
+from ray_smooth.plan.parts import ExpertLinear, Linear, Norm
 from ray_smooth.plan.site import Slice, Span
-from ray_smooth.plan.stacked import Shapes, part_name, whole_name
+from ray_smooth.plan.stacked import Shapes, whole_name
 
 DISAGREES = "The config disagrees with the tensors."
-_STACKED_IN_TRANSFORMERS = ("experts.gate_up_proj", "experts.down_proj")
-
-
-@dataclass(frozen=True)
-class ExpertLinear(Linear):
-    expert: int = 0
-    share: float = 1.0
-    part: str | None = None  # where it lies in a stacked tensor
 
 
 class LayerTensors:
-    """A model may spell its modules as declared, or as transformers renames them."""
+    """Turns one layer's declared modules into slices of its tensors.
 
-    def __init__(self, layer: str, shapes: Shapes, moe: MoE | None) -> None:
+    `renamed` says that the model spells its modules as transformers renames them.
+    """
+
+    def __init__(
+        self, layer: str, shapes: Shapes, renames: Mapping[str, str], renamed: bool
+    ) -> None:
         self.layer, self._shapes = layer, shapes
-        self._renames: Mapping[str, str] = moe.renames if moe else {}
-        self._renamed = moe is not None and f"{layer}.{moe.router}.weight" not in shapes
-        self.stacked: list[str] = []
+        self._renames, self._renamed = renames, renamed
+
+    def __contains__(self, tensor: str) -> bool:
+        return tensor in self._shapes
 
     def name(self, module: str) -> str:
         spelt = self.in_transformers(module) if self._renamed else module
@@ -38,46 +36,6 @@ class LayerTensors:
             if f"{module}.".startswith(f"{start}."):
                 return new + module.removeprefix(start)
         return module
-
-    def experts(self, block: MoE) -> list[list[Linear]]:
-        """Each expert's gate, up and down."""
-        routed = self.shape(f"{self.name(block.router)}.weight")[0]
-        if routed != block.count:
-            raise SmoothError(
-                f"{self.name(block.router)} routes to {routed} experts, not {block.count}. "
-                + DISAGREES
-            )
-        stored: list[str | None] = [None] * 3
-        rows: list[Span | None] = [None] * 3
-        for pair in filter(None, (block.stacked, _STACKED_IN_TRANSFORMERS)):
-            gate_up, down = (self.name(f"{block.module}.{name}") for name in pair)
-            if gate_up in self._shapes:
-                self._check_stacked(block, gate_up, down)
-                self.stacked = [gate_up, down]
-                stored = [gate_up, gate_up, down]
-                rows = [Span(0, block.size), Span(block.size, block.size), None]
-        return [
-            [
-                ExpertLinear(
-                    f"{block.module}.experts.{expert}.{name}",
-                    span,
-                    expert=expert,
-                    share=block.active / block.count,
-                    part=tensor and part_name(tensor, expert),
-                )
-                for name, span, tensor in zip(block.names, rows, stored, strict=True)
-            ]
-            for expert in range(block.count)
-        ]
-
-    def _check_stacked(self, block: MoE, gate_up: str, down: str) -> None:
-        hidden = self.shape(gate_up)[-1]
-        for tensor, shape in ((gate_up, (2 * block.size, hidden)), (down, (hidden, block.size))):
-            if self.shape(tensor) != (block.count, *shape):
-                raise SmoothError(
-                    f"{tensor} has the shape {self.shape(tensor)}, not {(block.count, *shape)}. "
-                    + DISAGREES
-                )
 
     def columns(self, linears: Sequence[Linear]) -> tuple[Slice, ...]:
         """The input channels of each linear layer. Parts of a fused one count once."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ray_smooth.errors import GateError
 from ray_smooth.plan.site import Layer
-from ray_smooth.wrapping import replaced
+from ray_smooth.utils.patching import replaced
 
 TOLERANCE = 1e-4
 LAYER, ROUTER, EXPERTS = "layer", "router", "experts"
@@ -34,7 +34,9 @@ def check(name: str, run: Callable[[torch.dtype], tuple[Outputs, Outputs]]) -> d
         if not failed:
             return errors
     named = [f"{error:.2g} at {output}" for output, error in failed.items()]
-    found = ", ".join(named[:_NAMED]) + f" and {len(named) - _NAMED} more" * (len(named) > _NAMED)
+    found = ", ".join(named[:_NAMED])
+    if len(named) > _NAMED:
+        found += f" and {len(named) - _NAMED} more"
     raise GateError(
         f"The gate failed: smoothing changes what {name} computes, by {found} (the limit is "
         f"{TOLERANCE:g}). A fold does not fit this model: check its architecture file, or leave "
@@ -67,9 +69,9 @@ def observe(
     with ExitStack() as hooks:
         for name, part in watched.items():
             hooks.enter_context(part.register_forward_hook(partial(keep, name)))
-        if layer.bank:
-            experts = module.get_submodule(layer.bank.module)
-            router = module.get_submodule(layer.bank.router)
+        if layer.experts:
+            experts = module.get_submodule(layer.experts.module)
+            router = module.get_submodule(layer.experts.router)
             count = len(router.get_parameter("weight"))
             alone = partial(_each_alone, experts.forward, range(first_expert, first_expert + count))
             hooks.enter_context(replaced(experts, "forward", partial(alone, seen)))

@@ -11,12 +11,12 @@ _TOKENS = 48
 
 
 def run_layer(model: Any, layer: Layer, first_expert: int) -> Outputs:
-    config, module = model.config, model.get_submodule(f"{layer.stack}.0")
+    config, module = model.config, model.get_submodule(layer.first)
     weight = max(module.parameters(), key=torch.numel)
     random = torch.Generator().manual_seed(layer.index)
     x_BTC, memory_BTC = torch.randn(2, 1, _TOKENS, config.hidden_size, generator=random).to(weight)
     inputs = _inputs(config, weight.device)
-    if layer.stack.startswith("decoder") and config.is_encoder_decoder:
+    if layer.stream == "target" and config.is_encoder_decoder:
         inputs["encoder_outputs"] = (memory_BTC,)
     with module.register_forward_pre_hook(lambda _, args: (x_BTC, *args[1:])):
         return observe(module, layer, lambda: model(**inputs, use_cache=False), first_expert)

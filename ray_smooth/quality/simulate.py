@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ray_smooth.engines.experts import run_experts
-from ray_smooth.engines.hooks import Find, at_logits
 from ray_smooth.export.selection import Selection
+from ray_smooth.modeling.experts import run_experts
+from ray_smooth.modeling.hooks import Find, at_logits
 from ray_smooth.plan.site import Layer, Projection, Span
 from ray_smooth.scales.channels import view_span
 from ray_smooth.scales.quantizers import KV_CACHE, Quantizer, fake_quantize
-from ray_smooth.wrapping import replaced
+from ray_smooth.utils.patching import replaced
 
 
-class Rounding:
+class ActivationRounding:
     def __init__(self, selection: Selection, ranges: Mapping[str, float]) -> None:
         self._selection, self._ranges = selection, ranges
         self._projections: dict[Layer, list[Projection]] = {}
@@ -31,12 +31,12 @@ class Rounding:
                     hook = partial(self._on_input, projection.tap)
                     module = find(layer, projection.address)
                     hooks.enter_context(module.register_forward_pre_hook(hook))
-            if layer.bank and (routed := [p for p in projections if p.expert is not None]):
-                module = find(layer, layer.bank.module)
+            if layer.experts and (routed := [p for p in projections if p.expert is not None]):
+                module = find(layer, layer.experts.module)
                 forward = partial(self._run_experts, module, routed)
                 hooks.enter_context(replaced(module, "forward", forward))
             for tap in (tap for tap in self._selection.caches if tap.layer == layer):
-                if tap.name.endswith(".q"):
+                if tap.role == "q":
                     continue  # only some of vLLM's attention back ends round it
                 module = find(layer, tap.address.module)
                 if tap.address.point == "output":
@@ -47,9 +47,9 @@ class Rounding:
             return hooks.pop_all()
 
     def _round(self, tap: str, x: Tensor, quantizer: Quantizer | None = None) -> Tensor:
-        top = x.new_tensor(self._ranges[tap]) if tap in self._ranges else None
+        absmax = x.new_tensor(self._ranges[tap]) if tap in self._ranges else None
         quantizer = quantizer or self._selection.scheme.activations
-        return fake_quantize(x.reshape(-1, x.shape[-1]), quantizer, top).reshape(x.shape)
+        return fake_quantize(x.reshape(-1, x.shape[-1]), quantizer, absmax).reshape(x.shape)
 
     def _on_input(self, tap: str, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return self._round(tap, args[0]), *args[1:]

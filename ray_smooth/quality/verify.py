@@ -1,46 +1,35 @@
 """Checks a written checkpoint against its original."""
 
-import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ray_smooth.checkpoint.build import build_layer, one_layer
-from ray_smooth.checkpoint.fold import Edit, all_finite, fold
-from ray_smooth.checkpoint.reader import Checkpoint
-from ray_smooth.checkpoint.writer import blocks
+from ray_smooth.checkpoint.fold import Folds, fold
+from ray_smooth.checkpoint.shards import Shards
+from ray_smooth.checkpoint.weights import Weights, all_finite
 from ray_smooth.errors import GateError
-from ray_smooth.hf import load_config
-from ray_smooth.plan import sizes
-from ray_smooth.plan.families import language_config
-from ray_smooth.plan.site import Bank, Layer
-from ray_smooth.plan.stacked import whole_name
+from ray_smooth.modeling.loading import load_config
+from ray_smooth.modeling.one_layer import build_layer
+from ray_smooth.plan.configs import language_config, one_layer
+from ray_smooth.plan.experts import in_groups, renumbered
+from ray_smooth.plan.site import Layer
 from ray_smooth.quality import gate
 from ray_smooth.quality.probe import run_layer
 
-_ROUTING_BIASES = ("expert_bias", "e_score_correction_bias")
-
 
 def verify_layer(
-    layer: Layer,
-    source: Checkpoint,
-    written: Checkpoint | None,
-    edits: Mapping[str, Sequence[Edit]],
-    scales: Mapping[str, Tensor],
-    device: torch.device,
+    layer: Layer, source: Weights, written: Shards | None, folds: Folds, device: torch.device
 ) -> dict[str, float]:
-    """The unrounded fold must keep the layer's function, and the files must hold its rounding.
+    """Gate one layer's folds, and check that the files hold their rounding.
 
-    Rounding to bfloat16 alone would hide a wrong channel. `edits` are those of this layer.
+    The gate takes the folds before rounding, since bfloat16 alone would hide a wrong channel.
     """
     config = language_config(load_config(source.folder, source.trusted))
 
     def folded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        result = fold(tensor, edits.get(name, ()), scales, dtype)
-        if name in edits and dtype == torch.float32:
+        result = fold(tensor, folds.edits.get(name, ()), folds.scales, dtype)
+        if name in folds.edits and dtype == torch.float32:
             _verify_rounding(name, result.to(tensor.dtype), written)
         return result
 
@@ -49,9 +38,9 @@ def verify_layer(
         small = one_layer(config, layer.index, None if experts is None else len(experts))
 
         def outputs(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> gate.Outputs:
-            if layer.bank and experts:
-                tensors = dict(_renumbered(tensors, layer.bank, experts))
-            model = build_layer(small, layer, tensors, edits, dtype).to(device)
+            if layer.experts and experts:
+                tensors = renumbered(tensors, layer.experts, experts)
+            model = build_layer(small, layer, tensors, folds.edits, dtype).to(device)
             return run_layer(model, layer, experts.start if experts else 0)
 
         def run(dtype: torch.dtype) -> tuple[gate.Outputs, gate.Outputs]:
@@ -60,63 +49,28 @@ def verify_layer(
 
         return gate.check(layer.name, run)
 
-    return gate.worst(check(*group) for group in _groups(layer, source))
+    names = source.layer(layer.name)
+    # All of a large layer's experts would not fit in memory.
+    groups = in_groups(names, layer.experts, source.shapes) if layer.experts else [(names, None)]
+    return gate.worst(check(*group) for group in groups)
 
 
-def _verify_rounding(name: str, rounded: Tensor, written: Checkpoint | None) -> None:
-    stored = written.read(name) if written else rounded
+def _verify_rounding(name: str, rounded: Tensor, written: Shards | None) -> None:
+    as_computed = written is None or written.holds(name, rounded)
+    stored = rounded if written is None or as_computed else Weights(written).read(name)
     if not all_finite(stored):
         raise GateError(f"The gate failed: the smoothed {name} holds a NaN or an infinity.")
-    if not _same_bytes(stored, rounded):
+    if not as_computed:
         raise GateError(f"The gate failed: {name}, as written, is not the rounding of its fold.")
 
 
-def _same_bytes(one: Tensor, other: Tensor) -> bool:
-    one, other = (x.reshape(-1).view(torch.uint8) for x in (one, other))
-    word = torch.int64 if len(one) % 8 == 0 == len(other) % 8 else torch.uint8  # far faster
-    return torch.equal(one.view(word), other.view(word))
-
-
-def _groups(layer: Layer, source: Checkpoint) -> Iterator[tuple[list[str], range | None]]:
-    """The layer's tensors, with its experts a few at a time: all would not fit in memory."""
-    names = source.layer(layer.name)
-    if not layer.bank:
-        yield names, None
-        return
-    count, owners = layer.bank.count, {name: _expert_of(name, layer.bank) for name in names}
-    routed = sum(math.prod(source.shapes[n]) for n, owner in owners.items() if owner is not None)
-    groups = max(min(routed // sizes.GATE_EXPERT_ELEMENTS, count // 2), 1)
-    for start, stop in pairwise(count * group // groups for group in range(groups + 1)):
-        yield [n for n, e in owners.items() if e is None or start <= e < stop], range(start, stop)
-
-
-def _expert_of(name: str, bank: Bank) -> int | None:
-    found = re.match(rf"{re.escape(bank.name)}\.(\d+)\.", name)
-    return int(found[1]) if found else whole_name(name)[1]
-
-
-def _renumbered(
-    tensors: Mapping[str, Tensor], bank: Bank, experts: range
-) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a layer that has these experts alone."""
-    for name, tensor in tensors.items():
-        if name == bank.router_tensor or name.endswith(_ROUTING_BIASES):
-            yield name, tensor[experts.start : experts.stop]
-        elif (expert := _expert_of(name, bank)) is not None:
-            old, new = (f"{bank.name}.{number}." for number in (expert, expert - experts.start))
-            yield name.replace(old, new), tensor
-        else:
-            yield name, tensor
-
-
-def verify_copies(source: Checkpoint, written: Checkpoint, names: Sequence[str]) -> None:
+def verify_copies(source: Shards, written: Shards, names: Sequence[str]) -> None:
     for name in names:
-        pairs = zip(blocks(source, name), blocks(written, name), strict=True)
-        if not all(_same_bytes(*pair) for pair in pairs):
+        if not written.is_copy(name, source):
             raise GateError(f"The gate failed: {name} should be an exact copy, and is not.")
 
 
-def verify_written(written: Checkpoint, expected: Mapping[str, Tensor]) -> None:
+def verify_written(written: Shards, expected: Mapping[str, Tensor]) -> None:
     for name, values in expected.items():
-        if not _same_bytes(written.read_bytes(name), values):
+        if not written.holds(name, values):
             raise GateError(f"The gate failed: the exported {name} is not what was computed.")

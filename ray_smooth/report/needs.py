@@ -1,12 +1,15 @@
 """What a planned run will need."""
 
 import math
+import shutil
 from collections.abc import Collection
+from pathlib import Path
 
-from ray_smooth.job import Job
+from ray_smooth.errors import SmoothError
 from ray_smooth.plan import sizes
-from ray_smooth.report.progress import size
+from ray_smooth.run.job import Job
 from ray_smooth.stats.recorder import FIRST_ROWS
+from ray_smooth.utils.progress import size
 
 _VECTOR_BYTES = 6 * 4 + 32  # of a channel, in the statistics and in the reducer's saved totals
 
@@ -28,7 +31,8 @@ def needs(job: Job) -> str:
         "converter": sizes.converter_memory(plan, job.shapes),
         "evaluator": job.held_out and sizes.evaluator_memory(job.layout.layers, job.shapes),
     }
-    parts = ["stats", *["model"] * settings.write_model, *["quantized"] * settings.export]
+    asked = {"stats": True, "model": settings.write_model, "quantized": settings.export}
+    parts = [folder for folder, wanted in asked.items() if wanted]
     lines += [
         "  memory       "
         + ", ".join(f"{size(n)} for each {who}" for who, n in memory.items() if n),
@@ -54,3 +58,11 @@ def disk(job: Job, folders: Collection[str]) -> dict[str, int]:
         every = sum(map(math.prod, job.shapes.values()))
         found["the export"] = values + job.size * (every - values) // every
     return found
+
+
+def check_disk(output: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(output).free):
+        raise SmoothError(
+            f"This run will write about {size(needed)} to {output}, which has {size(free)} free. "
+            "Make room, or choose another output_dir."
+        )

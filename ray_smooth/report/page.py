@@ -10,12 +10,12 @@ import torch
 from ray_smooth.plan.site import Site
 from ray_smooth.report import plots
 from ray_smooth.report.account import account
+from ray_smooth.report.finished import FinishedRun
 from ray_smooth.report.html import write_page
 from ray_smooth.report.plan import skipped_rows
 from ray_smooth.search.results import load_candidates, load_folds
 from ray_smooth.stats.store import read_column
-from ray_smooth.storage import read_record
-from ray_smooth.todo import Todo
+from ray_smooth.utils.records import read_record
 
 Winners = Mapping[str, Mapping[str, Any]]
 
@@ -23,9 +23,9 @@ _PANELS, _WORST, _SKIPPED = 4, 15, 200
 
 
 def write_report(
-    todo: Todo, summary: Mapping[str, Any], gate: Mapping[str, Mapping[str, float]]
+    run: FinishedRun, summary: Mapping[str, Any], gate: Mapping[str, Mapping[str, float]]
 ) -> None:
-    job, search = todo.job, read_record(todo.output.winners)
+    job, search = run.job, read_record(run.output.winners)
     winners: Winners = search["sites"]
     measured = [
         s for s in job.sites if winners[s.name]["loss"] and winners[s.name]["unsmoothed_loss"]
@@ -36,14 +36,14 @@ def write_report(
     gate_errors = [places[name] for name in gate], [max(e.values()) for e in gate.values()]
     skipped = skipped_rows(job.plan)
     write_page(
-        todo.output.report,
+        run.output.report,
         "report.html",
         summary=summary,
         lines=[line for line in account(summary) if line[0] != "Report"],
-        channels=_channels(todo) if todo.has_stats() else None,
+        channels=_channels(run) if run.stats.is_saved() else None,
         errors=_errors(measured, winners, places) if measured else None,
-        alphas=_alphas(todo, measured, winners, search["survey"]),
-        coverage=_coverage(todo) if "experts" in summary else None,
+        alphas=_alphas(run, measured, winners, search["survey"]),
+        coverage=_coverage(run) if "experts" in summary else None,
         worst=[{"site": site.name, **winners[site.name]} for site in worst],
         skipped=skipped[:_SKIPPED],
         more_skipped=max(len(skipped) - _SKIPPED, 0),
@@ -63,20 +63,20 @@ def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
     return groups
 
 
-def _channels(todo: Todo) -> Any:
+def _channels(run: FinishedRun) -> Any:
     """The site of each kind whose largest channel stands furthest above its median one."""
-    absmax = read_column(todo.stats, "absmax")
+    absmax = read_column(run.stats.folder, "absmax")
 
     def spread(site: Site) -> float:
         live = (values := absmax.get(site.taps[-1], np.zeros(1)))[values > 0]
         return float(live.max() / np.median(live)) if live.size else 0.0
 
-    kinds = _grouped((_kind(site), site) for site in todo.job.sites)
+    kinds = _grouped((_kind(site), site) for site in run.job.sites)
     chosen = sorted((max(sites, key=spread) for sites in kinds.values()), key=spread, reverse=True)
     sides = {}
     for site in filter(spread, chosen[:_PANELS]):
         tap = site.taps[-1]
-        folds = load_folds(todo.output.scales, [s for s in todo.job.sites if tap in s.divides])
+        folds = load_folds(run.output.scales, [s for s in run.job.sites if tap in s.divides])
         sides[site.name] = absmax[tap], folds.shrink(tap, torch.from_numpy(absmax[tap])).numpy()
     return plots.channels(sides) if sides else None
 
@@ -94,7 +94,7 @@ def _errors(sites: Sequence[Site], winners: Winners, places: Mapping[str, int]) 
 
 
 def _alphas(
-    todo: Todo, sites: Sequence[Site], winners: Winners, survey: Sequence[Mapping[str, Any]]
+    run: FinishedRun, sites: Sequence[Site], winners: Winners, survey: Sequence[Mapping[str, Any]]
 ) -> Any:
     """Each applier's median curve: over the sites that tried a grid, or else of its survey."""
     measured = {site.name: site for site in sites}
@@ -102,7 +102,7 @@ def _alphas(
         name: [
             (row["parameter"], row["loss"]) for row in rows if row["candidate"] in ("none", "alpha")
         ]
-        for name, rows in load_candidates(todo.output.root).items()
+        for name, rows in load_candidates(run.output.root).items()
     }
     losses |= {entry["site"]: entry["losses"] for entry in survey}
     on_grid = [n for n, pairs in losses.items() if n in measured and len(pairs) > 2 and pairs[0][1]]
@@ -114,10 +114,10 @@ def _alphas(
     return plots.alphas(curves, chosen) if curves else None
 
 
-def _coverage(todo: Todo) -> Any:
-    tokens = read_column(todo.stats, "tokens")
-    layers = _grouped((tap.layer, tap) for tap in todo.job.plan.taps if tap.expert is not None)
-    tokens_LE = np.full((len(layers), max(layer.bank.count for layer in layers)), np.nan)
+def _coverage(run: FinishedRun) -> Any:
+    tokens = read_column(run.stats.folder, "tokens")
+    layers = _grouped((tap.layer, tap) for tap in run.job.plan.taps if tap.expert is not None)
+    tokens_LE = np.full((len(layers), max(layer.experts.count for layer in layers)), np.nan)
     for row, taps in enumerate(layers.values()):
         tokens_LE[row, [tap.expert for tap in taps]] = [tokens[tap.name] for tap in taps]
     return plots.coverage(tokens_LE, [layer.index for layer in layers])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.report.plan import align
-from ray_smooth.storage import write_record
+from ray_smooth.utils.records import write_record
 
 Run = dict[str, Any]
 
@@ -53,7 +53,7 @@ def save_record(root: Path, runs: Sequence[Run]) -> None:
 
 
 def save_page(root: Path, runs: Sequence[Run]) -> str:
-    """Returns the table."""
+    """Write sweep.html, and return the same table for the terminal."""
     from ray_smooth.report import plots
     from ray_smooth.report.html import write_page
 
@@ -76,7 +76,8 @@ def save_page(root: Path, runs: Sequence[Run]) -> str:
         values = {name: run[measure] for name, run in zip(names[: len(rows)], runs, strict=False)}
         plot = plots.bars(values, label, baselines.pop() if len(baselines) == 1 else None)
     basis, warning = _BASES.get(measure, ("folder", ""))
-    warning *= len({run[basis] for run in runs[: len(rows)]}) > 1
+    if len({run[basis] for run in runs[: len(rows)]}) < 2:
+        warning = ""
     path = root / "sweep.html"
     write_page(
         path,

@@ -58,5 +58,5 @@ def ungrouped(values: Tensor, width: int) -> Tensor:
 
 
 def absmax(values: Tensor, axis: int) -> Tensor:
-    """Without the copy that `abs` would make."""
+    """The largest magnitude along an axis, without the copy that `abs` would make."""
     return torch.maximum(values.amax(axis), -values.amin(axis))

@@ -9,12 +9,13 @@ from ray_smooth.scales.problem import floor, median
 
 
 def magnitudes(absmax_BC: Tensor, ties: Ties | None) -> Tensor:
-    """Pooled over ties. A dead channel passes for a typical one, so its scale is harmless."""
+    """Each channel's size, pooled over ties. A dead one takes the median, which is harmless."""
     pooled = pool(absmax_BC, ties, "max")
     return floor(torch.where(pooled > 0, pooled, median(pooled)), 0.01)
 
 
 def by_alpha(activations_BC: Tensor, weights_BC: Tensor, alpha: float) -> Tensor:
+    """SmoothQuant's formula: s = a^alpha / w^(1 - alpha)."""
     return activations_BC.pow(alpha) / weights_BC.pow(1 - alpha)
 
 

@@ -10,7 +10,7 @@ _MARGIN = 4.0  # below overflow
 
 
 def normalize(scale: Tensor) -> Tensor:
-    """A common factor changes no error, so take the one that gives a geometric mean of 1."""
+    """Divide the scales by their geometric mean. A common factor changes no error."""
     return scale / scale.log().mean(-1, keepdim=True).exp()
 
 

@@ -13,8 +13,6 @@ from ray_smooth.scales.quantizers import KV_CACHE, Scheme, fake_quantize
 # From each site's scales, and the static range that it shares with others, to each site's loss.
 Loss = Callable[[Tensor, float], Tensor]
 
-_INT8_NOISE = 1 / (12 * 127.5**2)  # the variance of rounding, per squared range
-
 
 def output_loss(problem: Problem, scheme: Scheme) -> Loss:
     """The mean squared error of the sinks' output, with allowances for what the rows miss."""
@@ -29,6 +27,7 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
     missed_BC = (problem.mean_square_BC - sampled_BC).clamp(min=0)
     energy_B = (y_BRO.square().sum(-1) * counts_BR).sum(-1) + (missed_BC * columns_BC).sum(-1)
     spikes_BC = problem.spikes()
+    noise = 1 / (12 * scheme.activations.numbers.largest**2)  # step² / 12, per squared absmax
 
     def loss(scale: Tensor, shared: float) -> Tensor:
         s_BC = expand(scale, problem.ties, x_BRC.shape[-1])
@@ -40,12 +39,12 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
         error_B += (scaled_BOC.sub_(rounded_BOC).square_().sum(1) * missed_BC / s_BC.square()).sum(
             -1
         )
-        if scheme.activations.type == "int8" and not scheme.static:
+        if scheme.activations.numbers.integer and not scheme.static:
             ranges_BG, through_BG = (
                 grouped(values, scheme.activations.columns).sum(-1)
                 for values in ((spikes_BC / s_BC).square(), columns_BC * s_BC.square())
             )
-            error_B += (ranges_BG * through_BG).sum(-1) * _INT8_NOISE / problem.tokens_B
+            error_B += (ranges_BG * through_BG).sum(-1) * noise / problem.tokens_B
         if problem.source_BCI is not None:
             output_BC = pool(problem.mean_square_BC * columns_BC, problem.ties, "sum")
             error_B += (

@@ -29,12 +29,12 @@ class Problem:
     ties: Ties | None
 
     def spikes(self) -> Tensor:
-        """Each channel's largest value occurred once at least, although a sample will miss it."""
+        """The large value that each channel takes at least once, though a sample will miss it."""
         return floor(torch.minimum(self.later_absmax_BC, self.magnitude_BC), 0.1)
 
 
 def median(values_BC: Tensor) -> Tensor:
-    """Of the live channels, or 1 if there are none."""
+    """The median of the channels above 0, or 1 if there are none."""
     live = values_BC.masked_fill(values_BC <= 0, torch.nan)
     return live.nanmedian(-1, keepdim=True).values.nan_to_num(1.0)
 

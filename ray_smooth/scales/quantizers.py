@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from ray_smooth.scales.channels import absmax, grouped, ungrouped
-
-_LARGEST = {"int8": 127.5, "fp8": 448.0}
+from ray_smooth.scales.number_types import NUMBER_TYPES, NumberType
 
 
 @dataclass(frozen=True)
 class Quantizer:
-    type: Literal["int8", "fp8"]
+    type: str  # a name in NUMBER_TYPES
     granularity: Literal["tensor", "token", "channel", "group", "block"]
     group_size: int = 128
+
+    @property
+    def numbers(self) -> NumberType:
+        return NUMBER_TYPES[self.type]
 
     @property
     def columns(self) -> int | None:
@@ -39,36 +42,37 @@ class Scheme:
 
     @property
     def integer(self) -> bool:
-        return self.activations.type == self.weights.type == "int8"
+        return self.activations.numbers.integer and self.weights.numbers.integer
 
 
 KV_CACHE = Quantizer("fp8", "tensor")
 
 
-def step_for(absmax: Tensor, quantizer: Quantizer) -> Tensor:
-    return (absmax / _LARGEST[quantizer.type]).clamp(min=torch.finfo(absmax.dtype).tiny)
+def step_for(largest: Tensor, quantizer: Quantizer) -> Tensor:
+    return (largest / quantizer.numbers.largest).clamp(min=torch.finfo(largest.dtype).tiny)
 
 
 def quantize(
-    x_RC: Tensor, quantizer: Quantizer, top: Tensor | None = None
+    x_RC: Tensor, quantizer: Quantizer, static_absmax: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The levels, as floats in groups of columns, and the step of each row's groups."""
     x_RGc = grouped(x_RC, quantizer.columns)
-    if top is not None:
-        top_RG = top[..., None, None]
+    if static_absmax is not None:
+        absmax_RG = static_absmax[..., None, None]
     else:
-        top_RG = absmax(x_RGc, -1)
+        absmax_RG = absmax(x_RGc, -1)
         if quantizer.rows != 1 and x_RC.shape[-2]:
-            blocks = grouped(top_RG.mT, quantizer.rows)
-            top_RG = ungrouped(blocks.amax(-1, keepdim=True).expand_as(blocks), x_RC.shape[-2]).mT
-    step_RG = step_for(top_RG, quantizer)
-    levels_RGc = x_RGc / step_RG[..., None]
-    if quantizer.type == "int8":
-        return levels_RGc.round_().clamp_(-128, 127), step_RG
-    return levels_RGc.clamp_(-448, 448).to(torch.float8_e4m3fn).to(x_RC.dtype), step_RG
+            blocks = grouped(absmax_RG.mT, quantizer.rows)
+            absmax_RG = ungrouped(
+                blocks.amax(-1, keepdim=True).expand_as(blocks), x_RC.shape[-2]
+            ).mT
+    step_RG = step_for(absmax_RG, quantizer)
+    return quantizer.numbers.nearest(x_RGc / step_RG[..., None]), step_RG
 
 
-def fake_quantize(x_RC: Tensor, quantizer: Quantizer, top: Tensor | None = None) -> Tensor:
-    """Quantize and restore matrices. `top`, one for each matrix, gives a static range."""
-    levels_RGc, step_RG = quantize(x_RC, quantizer, top)
+def fake_quantize(
+    x_RC: Tensor, quantizer: Quantizer, static_absmax: Tensor | None = None
+) -> Tensor:
+    """Quantize and restore matrices. `static_absmax`, one for each matrix, gives a static range."""
+    levels_RGc, step_RG = quantize(x_RC, quantizer, static_absmax)
     return ungrouped(levels_RGc.mul_(step_RG[..., None]), x_RC.shape[-1])

@@ -14,7 +14,7 @@ from ray_smooth.scales.limits import normalize
 from ray_smooth.scales.problem import Problem, floor, median
 from ray_smooth.scales.quantizers import Scheme
 
-_STEPS = 24
+_ITERATIONS = 24
 _P_ROWS = 6  # many maxima are averaged, and a soft one carries over to other text better
 _P_SINGLE = 16  # one maximum sets the step for everything
 _HEADROOM = 1.5
@@ -28,8 +28,8 @@ class _Noise:
     The rounded values are multiplied by s^sign, and the other side is divided by it.
     """
 
-    top_BC: Tensor
-    powers_BGRc: Tensor  # (magnitude / top)^p
+    absmax_BC: Tensor
+    powers_BGRc: Tensor  # (magnitude / absmax)^p
     weights_BR: Tensor
     through_BC: Tensor
     sign: int
@@ -40,9 +40,9 @@ class _Noise:
     def pulls(self, scale_BC: Tensor) -> tuple[Tensor, Tensor]:
         """The positive and the negative part of the gradient in log s."""
         factor_BC = scale_BC if self.sign > 0 else scale_BC.reciprocal()
-        top_BGc = grouped(self.top_BC * factor_BC, self.group)
-        largest = top_BGc.amax(-1, keepdim=True)
-        powers_BGc = (top_BGc / largest).pow(self.p)
+        absmax_BGc = grouped(self.absmax_BC * factor_BC, self.group)
+        largest = absmax_BGc.amax(-1, keepdim=True)
+        powers_BGc = (absmax_BGc / largest).pow(self.p)
         sums_BGR = (powers_BGc[..., None, :] @ self.powers_BGRc.mT)[..., 0, :].clamp(min=_TINY)
         slopes_BGR = self.weights_BR[:, None] * sums_BGR.pow(2 / self.p - 1)
         steps_BGc = (slopes_BGR[..., None, :] @ self.powers_BGRc)[..., 0, :] * powers_BGc
@@ -60,14 +60,14 @@ class _Noise:
 def _noise(
     sizes_BRC: Tensor, weights_BR: Tensor, through_BC: Tensor, sign: int, group: int | None
 ) -> _Noise:
-    """It overwrites `sizes_BRC`."""
+    """The noise of rounding rows whose magnitudes are `sizes_BRC`, which it overwrites."""
     p = _P_ROWS if sizes_BRC.shape[1] > 1 else _P_SINGLE
-    top_BC = floor(sizes_BRC.amax(1), 0.1)
+    absmax_BC = floor(sizes_BRC.amax(1), 0.1)
     # The clamp keeps the powers clear of denormal numbers, which are slow on many CPUs.
-    shares_BRC = sizes_BRC.div_(top_BC[:, None]).clamp_(min=1e-24 ** (1 / p))
+    shares_BRC = sizes_BRC.div_(absmax_BC[:, None]).clamp_(min=1e-24 ** (1 / p))
     powers_BRC = shares_BRC.square_().pow_(p // 2)  # a cube has a fast path
     powers_BGRc = grouped(powers_BRC, group).transpose(1, 2).contiguous()
-    return _Noise(top_BC, powers_BGRc, weights_BR, through_BC, sign, p, group)
+    return _Noise(absmax_BC, powers_BGRc, weights_BR, through_BC, sign, p, group)
 
 
 def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
@@ -80,7 +80,7 @@ def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
         weights.append(_source_noise(problem, problem.source_BCI, scheme, energy_BC * columns_BC))
     start = by_alpha(
         magnitudes(problem.absmax_BC, problem.ties),
-        magnitudes(weights[0].top_BC, problem.ties),
+        magnitudes(weights[0].absmax_BC, problem.ties),
         0.5,
     )
     scale = _descend([activations, *weights], start, problem)
@@ -99,7 +99,7 @@ def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
 
 def _descend(terms: list[_Noise], scale: Tensor, problem: Problem) -> Tensor:
     rate = 1 / (max(term.p for term in terms) + 2)
-    for _ in range(_STEPS):
+    for _ in range(_ITERATIONS):
         scale_BC = expand(scale, problem.ties, problem.absmax_BC.shape[-1])
         positive, negative = (
             pool(sum(parts[1:], parts[0]), problem.ties, "sum")
@@ -135,7 +135,7 @@ def _weight_noise(problem: Problem, scheme: Scheme, energy_BC: Tensor) -> _Noise
 def _source_noise(
     problem: Problem, source_BCI: Tensor, scheme: Scheme, output_BC: Tensor
 ) -> _Noise:
-    """A row that shrinks keeps its neighbours' step, and its channel gets noisier."""
+    """The noise in the source's rows. One that shrinks keeps its neighbours' step, and suffers."""
     width = output_BC.shape[-1]
     sizes_BC = expand(source_BCI.abs().amax(-1), problem.ties, width)
     squares_BC = expand(floor(source_BCI.square().mean(-1), 0.01), problem.ties, width)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint.fold import Folds
-from ray_smooth.config import Quant, Search
-from ray_smooth.plan.policy import Step
+from ray_smooth.plan.policy import PlannedSite
 from ray_smooth.plan.site import Layer, Site
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.scales import formulas, limits
@@ -17,8 +16,9 @@ from ray_smooth.scales.losses import Loss, logit_loss, output_loss
 from ray_smooth.scales.quantizers import Quantizer, Scheme
 from ray_smooth.scales.solver import solve
 from ray_smooth.search.batches import batches
-from ray_smooth.search.inputs import Evidence, Inputs
-from ray_smooth.search.results import LEVEL, NONE, Candidate, Outcome
+from ray_smooth.search.inputs import SearchData, SiteReader
+from ray_smooth.search.results import LEVEL, NONE, Candidate, SiteResult
+from ray_smooth.settings.schema import Quant, Search
 
 _FIT_ROWS, _PROBE_ROWS, _ALL_ROWS = 512, 256, 1 << 30
 _BATCH_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # a CPU does best within its cache
@@ -34,8 +34,8 @@ class _Proposal:
 
 
 @dataclass(frozen=True)
-class _Shared:
-    """vLLM keeps one static range for all of a layer's experts, so they are brought to one."""
+class _SharedRange:
+    """The one static range that vLLM keeps for a layer's experts, before and after smoothing."""
 
     before: float
     after: float
@@ -49,44 +49,50 @@ def scheme_of(quant: Quant) -> Scheme:
 
 
 @torch.no_grad()
-def search_steps(
-    steps: Sequence[Step], evidence: Evidence, shapes: Shapes, search: Search, scheme: Scheme
-) -> list[Outcome]:
-    """Search whole layers. A site sees the weights as the earlier steps left them."""
-    earlier, outcomes = Folds(), {}
-    budget = _BATCH_ELEMENTS.get(evidence.device.type, _BATCH_ELEMENTS["cpu"])
-    ranges = _expert_ranges(steps, evidence) if scheme.static else {}
-    for batch in batches(steps, evidence.taps, shapes, budget):
-        inputs = Inputs(evidence, shapes, earlier, search.use_ema)
+def search_sites(
+    applied: Sequence[PlannedSite], data: SearchData, shapes: Shapes, search: Search, scheme: Scheme
+) -> list[SiteResult]:
+    """Search whole layers. A site sees the weights as the earlier sites left them."""
+    earlier, results = Folds(), {}
+    budget = _BATCH_ELEMENTS.get(data.device.type, _BATCH_ELEMENTS["cpu"])
+    ranges = _expert_ranges(applied, data) if scheme.static else {}
+    for batch in batches(applied, data.taps, shapes, budget):
+        reader = SiteReader(data, shapes, earlier, search.use_ema)
         shared = ranges.get(batch[0].site.layer) if batch[0].site.expert is not None else None
-        for step, outcome in zip(
-            batch, _search_batch(batch, inputs, search, scheme, shared), strict=True
+        for planned, result in zip(
+            batch, _search_batch(batch, reader, search, scheme, shared), strict=True
         ):
-            outcomes[outcome.site] = outcome
-            earlier.add(step.site, torch.from_numpy(outcome.scale).to(evidence.device))
-    return [outcomes[step.site.name] for step in steps]
+            results[result.site] = result
+            earlier.add(planned.site, torch.from_numpy(result.scale).to(data.device))
+    return [results[planned.site.name] for planned in applied]
 
 
-def _expert_ranges(steps: Sequence[Step], evidence: Evidence) -> dict[Layer, _Shared]:
-    tops: dict[Layer, list[float]] = {}
-    for site in (step.site for step in steps if step.site.expert is not None):
-        if top := float(evidence.stats[site.taps[0]].absmax.max()):
-            tops.setdefault(site.layer, []).append(top)
-    return {layer: _Shared(max(some), float(np.median(some))) for layer, some in tops.items()}
+def _expert_ranges(applied: Sequence[PlannedSite], data: SearchData) -> dict[Layer, _SharedRange]:
+    ranges: dict[Layer, list[float]] = {}
+    for site in (planned.site for planned in applied if planned.site.expert is not None):
+        if largest := float(data.stats[site.taps[0]].absmax.max()):
+            ranges.setdefault(site.layer, []).append(largest)
+    return {
+        layer: _SharedRange(max(some), float(np.median(some))) for layer, some in ranges.items()
+    }
 
 
 def _search_batch(
-    batch: Sequence[Step], inputs: Inputs, search: Search, scheme: Scheme, shared: _Shared | None
-) -> list[Outcome]:
-    sites, pinned = [step.site for step in batch], batch[0].alpha
+    batch: Sequence[PlannedSite],
+    reader: SiteReader,
+    search: Search,
+    scheme: Scheme,
+    shared: _SharedRange | None,
+) -> list[SiteResult]:
+    sites, pinned = [planned.site for planned in batch], batch[0].alpha
     if pinned is None and search.mode == "fixed":
         pinned = _DEFAULT_ALPHA
-    propose = _for_logits if sites[0].on_logits else _for_outputs
-    proposals, loss = propose(sites, inputs, search, scheme, pinned)
+    propose = _for_logits if sites[0].kind == "logits" else _for_outputs
+    proposals, loss = propose(sites, reader, search, scheme, pinned)
     ones = torch.ones_like(proposals[0].scale)
     if shared and pinned is None:
         proposals.append(_Proposal(LEVEL, None, ones))
-    scales_KBC = torch.stack([ones, *_allowed(proposals, sites, inputs, search, scheme, shared)])
+    scales_KBC = torch.stack([ones, *_allowed(proposals, sites, reader, search, scheme, shared)])
     proposals.insert(0, _Proposal(NONE, None, ones))
 
     ranges = [shared.before, *[shared.after] * len(proposals)] if shared else [0.0] * len(proposals)
@@ -96,52 +102,52 @@ def _search_batch(
     best_B = losses_KB[first:].nan_to_num(torch.inf).argmin(0) + first
     if pinned is not None:
         best_B = torch.ones_like(best_B)
-    tokens_B = inputs.counts([site.taps[-1] for site in sites], "tokens")
-    best_B *= tokens_B > 0
+    tokens_B = reader.counts([site.taps[-1] for site in sites], "tokens")
+    best_B = best_B.masked_fill(tokens_B == 0, 0)
     chosen = scales_KBC.take_along_dim(best_B[None, :, None], 0)[0]
-    chosen = torch.stack([_snapped(*pair, inputs) for pair in zip(sites, chosen, strict=True)])
+    chosen = torch.stack([_snapped(*pair, reader) for pair in zip(sites, chosen, strict=True)])
 
-    outcomes = []
+    results = []
     for site, scale, losses, best in zip(
         sites, chosen.cpu().numpy(), losses_KB.T.tolist(), best_B.tolist(), strict=True
     ):
         tried = [Candidate(p.name, p.parameter, x) for p, x in zip(proposals, losses, strict=True)]
-        outcomes.append(Outcome(site.name, site.applier, scale.copy(), tuple(tried), best))
-    return outcomes
+        results.append(SiteResult(site.name, site.applier, scale.copy(), tuple(tried), best))
+    return results
 
 
 def _allowed(
     proposals: Sequence[_Proposal],
     sites: Sequence[Site],
-    inputs: Inputs,
+    reader: SiteReader,
     search: Search,
     scheme: Scheme,
-    shared: _Shared | None,
+    shared: _SharedRange | None,
 ) -> Tensor:
     """The proposals with their common factor chosen, within what the tensors can hold."""
     site, taps, exact = sites[0], [site.taps[-1] for site in sites], search.power_of_two
     scales_KBC = torch.stack([proposal.scale for proposal in proposals])
-    trust_B1 = limits.trust(inputs.counts(taps, "tokens"))
+    trust_B1 = limits.trust(reader.counts(taps, "tokens"))
     if site.expert is not None:
         scales_KBC = scales_KBC.pow(trust_B1)
     scales_KBC = limits.settle(scales_KBC, exact)
     if shared:
-        factor = limits.keep_range(scales_KBC, inputs.vectors(taps, "absmax") / shared.after, exact)
+        factor = limits.keep_range(scales_KBC, reader.vectors(taps, "absmax") / shared.after, exact)
         # An expert with few tokens has not shown its range, so it is hardly stretched.
         scales_KBC *= torch.maximum(factor, factor.pow(trust_B1))
-    elif scheme.weights.rows is None and not site.from_norm and not site.on_logits:
+    elif scheme.weights.rows is None and not site.from_norm and site.kind != "logits":
         # A fused neighbour shares the source's step, which must not grow.
-        shares_BC = torch.stack([inputs.source_shares(site) for site in sites])
+        shares_BC = torch.stack([reader.source_shares(site) for site in sites])
         scales_KBC *= limits.keep_range(scales_KBC, shares_BC, exact)
-    return limits.bound(scales_KBC, *inputs.limits(sites), exact)
+    return limits.bound(scales_KBC, *reader.limits(sites), exact)
 
 
 def _for_outputs(
-    sites: Sequence[Site], inputs: Inputs, search: Search, scheme: Scheme, pinned: float | None
+    sites: Sequence[Site], reader: SiteReader, search: Search, scheme: Scheme, pinned: float | None
 ) -> tuple[list[_Proposal], Loss]:
     solving = pinned is None and search.mode == "solve" and scheme.integer
     probe = _PROBE_ROWS if solving or pinned is not None else _ALL_ROWS
-    problem = inputs.problem(sites, _FIT_ROWS if solving else 0, probe, scheme.weights.rows != 1)
+    problem = reader.problem(sites, _FIT_ROWS if solving else 0, probe, scheme.weights.rows != 1)
     activations = formulas.magnitudes(problem.magnitude_BC, problem.ties)
     if solving:
         shrink = _SHRINK if sites[0].expert is None else _EXPERT_SHRINK
@@ -152,7 +158,7 @@ def _for_outputs(
             "act_first", _grid(search), lambda m: formulas.activations_first(activations, m, *clamp)
         )
     else:
-        sizes_BC = torch.stack([inputs.sink_sizes(site) for site in sites])
+        sizes_BC = torch.stack([reader.sink_sizes(site) for site in sites])
         weights = formulas.magnitudes(sizes_BC, problem.ties)
         alphas = _grid(search) if pinned is None else [pinned]
         proposals = _along("alpha", alphas, lambda a: formulas.by_alpha(activations, weights, a))
@@ -160,16 +166,16 @@ def _for_outputs(
 
 
 def _for_logits(
-    sites: Sequence[Site], inputs: Inputs, search: Search, scheme: Scheme, pinned: float | None
+    sites: Sequence[Site], reader: SiteReader, search: Search, scheme: Scheme, pinned: float | None
 ) -> tuple[list[_Proposal], Loss]:
     ties = sites[0].ties
     assert ties
     q_BRC, k_BRC = (
-        torch.stack([inputs.sample(site.taps[side], _FIT_ROWS).later_RC for site in sites])
+        torch.stack([reader.sample(site.taps[side], _FIT_ROWS).later_RC for site in sites])
         for side in (0, 1)
     )
     keys = [site.taps[1] for site in sites]
-    absmax, magnitude = (inputs.vectors(keys, name) for name in ("absmax", "magnitude"))
+    absmax, magnitude = (reader.vectors(keys, name) for name in ("absmax", "magnitude"))
     alphas = _grid(search) if pinned is None else [pinned]
     proposals = _along("alpha", alphas, formulas.magnitudes(magnitude, ties).pow)
     return proposals, logit_loss(q_BRC, k_BRC, absmax, ties)
@@ -183,8 +189,8 @@ def _along(name: str, values: Sequence[float], scale: Callable[[float], Tensor])
     return [_Proposal(name, value, scale(value)) for value in values]
 
 
-def _snapped(site: Site, scale: Tensor, inputs: Inputs) -> Tensor:
+def _snapped(site: Site, scale: Tensor, reader: SiteReader) -> Tensor:
     if site.ties or not site.from_norm:
         return scale
     norm = site.sources[0]
-    return limits.snap(scale, inputs.matrix(norm)[0], norm.offset, inputs.dtypes[norm.tensor])
+    return limits.snap(scale, reader.matrix(norm)[0], norm.offset, reader.dtypes[norm.tensor])

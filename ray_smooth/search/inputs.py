@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ray_smooth.checkpoint.fold import Folds, require_finite
+from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.weights import require_finite
 from ray_smooth.plan.site import Layer, Site, Slice, Tap
 from ray_smooth.plan.sizes import SAMPLED_SINK_ROWS
 from ray_smooth.plan.stacked import Shapes
@@ -26,7 +27,7 @@ _HIDDEN = ("down", "experts")
 
 
 @dataclass(frozen=True)
-class Evidence:
+class SearchData:
     """A model's tensors and what calibration saw, on disk or in memory."""
 
     taps: Mapping[str, Tap]
@@ -36,11 +37,11 @@ class Evidence:
     device: torch.device
 
 
-class Inputs:
+class SiteReader:
     """Serves one batch of sites. It reads each tensor once, and keeps no expert's."""
 
-    def __init__(self, evidence: Evidence, shapes: Shapes, earlier: Folds, use_ema: bool) -> None:
-        self._evidence, self._shapes, self._earlier = evidence, shapes, earlier
+    def __init__(self, data: SearchData, shapes: Shapes, earlier: Folds, use_ema: bool) -> None:
+        self._evidence, self._shapes, self._earlier = data, shapes, earlier
         self._use_ema = use_ema
         self._tensors: dict[str, Tensor] = {}
         self._sizes: dict[Slice, Tensor] = {}
@@ -89,12 +90,15 @@ class Inputs:
         return Sample(*(self._earlier.shrink(tap, x) for x in parts))
 
     def problem(self, sites: Sequence[Site], fit: int, probe: int, with_source: bool) -> Problem:
-        """`fit` and `probe` are numbers of rows. They overlap only if the sample is too small."""
+        """Gather what the solver and the loss need about a batch of sites.
+
+        `fit` and `probe` are numbers of rows. They overlap only if the sample is too small.
+        """
         taps = [site.taps[0] for site in sites]
         samples = [self.sample(tap, fit + probe) for tap in taps]
         first = _averaged([sample.first_RC for sample in samples])
         weights_BOC = _stacked([self._sinks(site, by_row=not with_source) for site in sites])
-        top, magnitude, later_absmax, later_square = (
+        largest, magnitude, later_absmax, later_square = (
             self.vectors(taps, name)
             for name in ("absmax", "magnitude", "later_absmax", "later_mean_square")
         )
@@ -106,9 +110,9 @@ class Inputs:
             (later_square * columns_BC).sum(-1),
             natural=sequences_B / (tokens_B - sequences_B).clamp(min=1),
         )
-        if sites[0].applier == "ln_to_qkv":
-            first_B = first_B.new_tensor([_ROUTED if s.layer.bank else _ATTENDED for s in sites])
-        elif _feeds_experts(sites[0]):
+        if sites[0].kind == "attention":
+            first_B = first_B.new_tensor([_ROUTED if s.layer.experts else _ATTENDED for s in sites])
+        elif sites[0].kind == "experts":
             weights = [_SPIKING if self._spikes(site.layer) else _ATTENDED for site in sites]
             first_B = first_B.new_tensor(weights)
 
@@ -125,7 +129,7 @@ class Inputs:
         return Problem(
             fit=rows(slice(fit)),
             probe=rows(slice(-probe, None)),
-            absmax_BC=top,
+            absmax_BC=largest,
             magnitude_BC=magnitude,
             later_absmax_BC=later_absmax,
             mean_square_BC=later_square + first_B[:, None] * first_square,
@@ -138,20 +142,20 @@ class Inputs:
 
     def _spikes(self, layer: Layer) -> bool:
         """Whether this layer's experts give first tokens the huge values that mark them later."""
-        evidence = self._evidence
-        taps = [t for t in evidence.taps.values() if t.layer == layer and t.group in _HIDDEN]
-        top, later = (
-            max((getattr(evidence.stats[tap.name], name).max() for tap in taps), default=0)
+        data = self._evidence
+        taps = [t for t in data.taps.values() if t.layer == layer and t.group in _HIDDEN]
+        largest, later = (
+            max((getattr(data.stats[tap.name], name).max() for tap in taps), default=0)
             for name in ("absmax", "later_absmax")
         )
-        return bool(top > _SPIKE * later)
+        return bool(largest > _SPIKE * later)
 
     def _sinks(self, site: Site, by_row: bool) -> Tensor:
         """The scored sinks, stacked. Experts give a sample of rows, by their share of tokens."""
         parts = scored(site)
-        if not _feeds_experts(site):
+        if site.kind != "experts":
             matrices = [self.matrix(part) for part in parts]
-            if by_row and site.layer.bank and site.applier == "ln_to_qkv" and len(parts) == 3:
+            if by_row and site.layer.experts and site.kind == "attention" and len(parts) == 3:
                 # Their sizes say little of what their errors cost, and no row's rounding changes.
                 energy_C = self.vectors(site.taps, "later_mean_square")[0]
                 matrices = [
@@ -184,7 +188,7 @@ class Inputs:
             for dtype in {self.dtypes[other.tensor] for other in parts}:
                 smallest = part.offset * least_gain(dtype, snapped=not site.ties)
                 low, high = factor_range(size_BC, dtype, smallest)
-                if part.tensor.endswith(".bias"):
+                if part.is_bias:
                     low = torch.zeros_like(low)  # it matters only beside its weights: it may flush
                 (divided if index < len(site.sources) else multiplied).append((low, high))
         dtype = self.dtypes[site.sinks[0].tensor]
@@ -202,10 +206,6 @@ class Inputs:
 
 def scored(site: Site) -> list[Slice]:
     return [part for part in site.sinks if part.scored] or list(site.sinks)
-
-
-def _feeds_experts(site: Site) -> bool:
-    return site.from_norm and any(part.share < 1 for part in site.sinks)
 
 
 def _stacked(matrices: Sequence[Tensor]) -> Tensor:

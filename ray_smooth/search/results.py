@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Site
-from ray_smooth.storage import FORMAT_VERSION, atomic, check_version, write_record
+from ray_smooth.utils.records import FORMAT_VERSION, atomic, check_version, write_record
 
 SCALES, CANDIDATES, WINNERS = "scales.safetensors", "search.parquet", "search.json"
 NONE, LEVEL = "none", "level"
@@ -43,7 +43,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SiteResult:
     site: str
     applier: str
     scale: np.ndarray
@@ -62,15 +62,15 @@ class Outcome:
         }
 
 
-def save_outcomes(
+def save_results(
     folder: Path,
-    outcomes: Sequence[Outcome],
+    results: Sequence[SiteResult],
     inputs: dict[str, Any],
-    survey: Sequence[Outcome] = (),
+    survey: Sequence[SiteResult] = (),
 ) -> None:
     (folder / WINNERS).unlink(missing_ok=True)
     with atomic(folder / SCALES) as temporary:
-        scales = {outcome.site: outcome.scale for outcome in outcomes}
+        scales = {result.site: result.scale for result in results}
         temporary.write_bytes(save(scales, {"format_version": str(FORMAT_VERSION)}))
     rows = [
         dict(
@@ -80,19 +80,19 @@ def save_outcomes(
                 strict=True,
             )
         )
-        for o in outcomes
+        for o in results
         for i, c in enumerate(o.candidates)
     ]
     with atomic(folder / CANDIDATES) as temporary:
         pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), temporary)
-    winners = {outcome.site: outcome.winner() for outcome in outcomes}
+    winners = {result.site: result.winner() for result in results}
     curves = [{"site": o.site, "applier": o.applier, "losses": _by_alpha(o)} for o in survey]
     # Last, since it marks the stage as done.
     write_record(folder / WINNERS, {"inputs": inputs, "sites": winners, "survey": curves})
 
 
-def _by_alpha(outcome: Outcome) -> list[tuple[float | None, float]]:
-    tried = (c for c in outcome.candidates if c.name != LEVEL and math.isfinite(c.loss))
+def _by_alpha(result: SiteResult) -> list[tuple[float | None, float]]:
+    tried = (c for c in result.candidates if c.name != LEVEL and math.isfinite(c.loss))
     return [(candidate.parameter, candidate.loss) for candidate in tried]
 
 
@@ -105,11 +105,11 @@ def load_candidates(folder: Path) -> dict[str, list[dict[str, Any]]]:
     return found
 
 
-def load_outcomes(folder: Path) -> list[Outcome]:
+def load_results(folder: Path) -> list[SiteResult]:
     with _reading(folder / SCALES):
         scales = load_file(folder / SCALES)
     return [
-        Outcome(
+        SiteResult(
             site,
             rows[0]["applier"],
             scales[site],

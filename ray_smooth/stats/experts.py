@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ray_smooth.stats import merge
-from ray_smooth.stats.rows import Packed
-from ray_smooth.stats.sampler import EMPTY
+from ray_smooth.stats.reservoir import EMPTY
+from ray_smooth.stats.rows import ExpertRows
 
 _KEY_BITS = 44  # of a row's key, below its segment's number
 
 
 @dataclass(frozen=True)
-class Routed:
+class RoutedRows:
     """The inputs of the experts' down projections: a row for each token and slot, in any order."""
 
     hidden_SC: Tensor
@@ -21,21 +21,21 @@ class Routed:
     tokens_S: Tensor
 
 
-class BankRecorder:
-    """A segment is one expert's first tokens, or its later ones."""
+class ExpertsRecorder:
+    """Accumulates one layer's experts. A segment is one expert's first tokens, or its later."""
 
     def __init__(
         self, experts: int, width: int, rows: tuple[int, int], device: torch.device
     ) -> None:
         self.tokens, self.width, self._experts = 0, width, experts
         vectors = torch.zeros(2, 2, experts, width, dtype=torch.float32, device=device)
-        self._tops_KEC, self._squares_KEC = vectors
+        self._absmax_KEC, self._squares_KEC = vectors
         self._counts_KE = torch.zeros(2, experts, dtype=torch.long, device=device)
         self._keys = [torch.full((experts, count), EMPTY, device=device) for count in rows]
         self._rows: list[Tensor | None] = [None, None]
 
-    def feed(self, routed: Routed, first_T: Tensor, keys_T: Tensor | None) -> None:
-        """`keys_T` decides which rows are kept. Without it, none are."""
+    def feed(self, routed: RoutedRows, first_T: Tensor, keys_T: Tensor | None) -> None:
+        """Add one batch, and keep the rows with the smallest `keys_T`, if there are keys."""
         segments, tokens_S = 2 * self._experts, routed.tokens_S
         segment_S = routed.experts_S.long() + self._experts * ~first_T[tokens_S]
         segment_S.masked_fill_(routed.experts_S < 0, segments)
@@ -46,8 +46,8 @@ class BankRecorder:
         offsets = torch.searchsorted(keys_S, bounds)
         counts_KE = offsets.diff().view(2, -1)
 
-        top_GC, squares_GC = _by_segment(routed.hidden_SC, segment_S, order_S, offsets)
-        torch.maximum(self._tops_KEC, top_GC.view_as(self._tops_KEC), out=self._tops_KEC)
+        absmax_GC, squares_GC = _by_segment(routed.hidden_SC, segment_S, order_S, offsets)
+        torch.maximum(self._absmax_KEC, absmax_GC.view_as(self._absmax_KEC), out=self._absmax_KEC)
         self._squares_KEC += squares_GC.view_as(self._squares_KEC)
         self._counts_KE += counts_KE
         self.tokens += len(first_T)
@@ -67,11 +67,11 @@ class BankRecorder:
         self._keys[kind], self._rows[kind] = new_ER, rows_ERC
 
     def vectors(self) -> Tensor:
-        """Vector, expert, channel. Experts are exempt from clipping."""
+        """The running vectors, by vector, expert and channel. Experts are never clipped."""
         parts = {
-            merge.FIRST_MAX: self._tops_KEC[0],
-            merge.LATER_MAX: self._tops_KEC[1],
-            merge.CLIPPED: self._tops_KEC.amax(0),
+            merge.FIRST_MAX: self._absmax_KEC[0],
+            merge.LATER_MAX: self._absmax_KEC[1],
+            merge.CLIPPED: self._absmax_KEC.amax(0),
             merge.FIRST_SQUARES: self._squares_KEC[0],
             merge.LATER_SQUARES: self._squares_KEC[1],
         }
@@ -81,13 +81,13 @@ class BankRecorder:
         """Each expert's tokens, and its first tokens. This waits for the device."""
         return torch.stack([self._counts_KE.sum(0), self._counts_KE[0]], 1).tolist()
 
-    def sample(self) -> Packed | None:
+    def sample(self) -> ExpertRows | None:
         first, later = self._rows
         if first is None or later is None:
             return None
         held = [keys < EMPTY for keys in self._keys]
         counts_KE = torch.stack([mask.sum(1) for mask in held])
-        return Packed(first[held[0]].cpu(), later[held[1]].cpu(), counts_KE.cpu())
+        return ExpertRows(first[held[0]].cpu(), later[held[1]].cpu(), counts_KE.cpu())
 
 
 def _by_segment(
@@ -100,16 +100,16 @@ def _by_segment(
 
 
 def scattered(hidden_SC: Tensor, segment_S: Tensor, segments: int) -> tuple[Tensor, Tensor]:
-    """The fast way on a CPU. A GPU would add with atomics, whose order changes the bytes."""
+    """Reduce by scattering, which is fast on a CPU. A GPU's atomics would vary the bytes."""
     size_SC = hidden_SC.abs().float()
-    top_GC, squares_GC = size_SC.new_zeros(2, segments + 1, size_SC.shape[1])
+    absmax_GC, squares_GC = size_SC.new_zeros(2, segments + 1, size_SC.shape[1])
     index_SC = segment_S[:, None].expand_as(size_SC)
-    top_GC.scatter_reduce_(0, index_SC, size_SC, "amax")
+    absmax_GC.scatter_reduce_(0, index_SC, size_SC, "amax")
     squares_GC.scatter_add_(0, index_SC, size_SC.square_())
-    return top_GC[:-1], squares_GC[:-1]
+    return absmax_GC[:-1], squares_GC[:-1]
 
 
 def segmented(hidden_SC: Tensor, order_S: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     size_SC = hidden_SC[order_S].abs_().float()
-    top_GC = torch.segment_reduce(size_SC, "max", offsets=offsets, unsafe=True, initial=0)
-    return top_GC, torch.segment_reduce(size_SC.square_(), "sum", offsets=offsets, unsafe=True)
+    absmax_GC = torch.segment_reduce(size_SC, "max", offsets=offsets, unsafe=True, initial=0)
+    return absmax_GC, torch.segment_reduce(size_SC.square_(), "sum", offsets=offsets, unsafe=True)

@@ -17,7 +17,7 @@ _BLOCK = 1 << 15  # values at a time, so that each comes from memory once
 
 
 @dataclass(frozen=True)
-class Partial:
+class ChunkStats:
     """One rank's message for one chunk: an array for each group, whatever the number of taps."""
 
     vectors: dict[Group, np.ndarray]  # vector, tap, channel
@@ -38,13 +38,13 @@ class Totals:
     def __init__(self, taps: Sequence[Tap], ranks: int, momentum: float) -> None:
         self.chunks = 0
         self._taps, self._ranks, self._momentum = taps, ranks, momentum
-        self._waiting: dict[int, dict[int, Partial]] = {}
+        self._waiting: dict[int, dict[int, ChunkStats]] = {}
         self._groups = {
             group: _GroupTotals(members, ranks // group[1], group[0])
             for group, members in group_taps(taps, ranks).items()
         }
 
-    def add(self, chunk: int, rank: int, partial: Partial) -> None:
+    def add(self, chunk: int, rank: int, partial: ChunkStats) -> None:
         if chunk >= self.chunks:
             self._waiting.setdefault(chunk, {}).setdefault(rank, partial)
         while len(self._waiting.get(self.chunks, ())) == self._ranks:
@@ -72,7 +72,7 @@ class Totals:
 
 
 class _GroupTotals:
-    """Shards stay apart until the end, since joining them would copy every message."""
+    """The totals of one group of taps. Shards are joined at the end, which spares a copy."""
 
     def __init__(self, taps: Sequence[Tap], shards: int, width: int) -> None:
         self._taps = taps
@@ -88,10 +88,10 @@ class _GroupTotals:
         # An expert's average starts at its first token, and skips the chunks that missed it.
         keep = np.where(counts[:, :1] == 0, 1.0, np.where(totals[:, :1] == 0, 0.0, momentum))
         old, new = keep.astype(np.float32), (1 - keep).astype(np.float32)
-        step = max(_BLOCK // ema.shape[-1], 1)
+        taps_at_once = max(_BLOCK // ema.shape[-1], 1)
         for shard, vectors in enumerate(shards):
-            for start in range(0, len(self._taps), step):
-                some = slice(start, start + step)
+            for start in range(0, len(self._taps), taps_at_once):
+                some = slice(start, start + taps_at_once)
                 top, average = tops[shard, :, some], ema[shard, some]
                 np.maximum(top, vectors[:FIRST_SQUARES, some], out=top)
                 squares[shard, :, some] += vectors[FIRST_SQUARES:, some]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Tap
-from ray_smooth.stats import merge, native
-from ray_smooth.stats.experts import BankRecorder, Routed
-from ray_smooth.stats.rows import Packed, Sample
-from ray_smooth.stats.sampler import Sampler, row_keys
+from ray_smooth.stats import merge
+from ray_smooth.stats.experts import ExpertsRecorder, RoutedRows
+from ray_smooth.stats.reservoir import Reservoir, row_keys
+from ray_smooth.stats.rows import ExpertRows, Sample
 
 FIRST_ROWS = 32  # rows of first tokens to keep, over the whole corpus
 
@@ -36,7 +36,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Batch:
     tokens: int
     first_T: Tensor  # marks first tokens
     first: Tensor  # their rows
@@ -45,9 +45,10 @@ class _Step:
 
 
 class Recorder:
-    """An engine calls `step` before each forward pass, and its hooks call `feed`.
+    """Accumulates the taps' vectors and sampled rows over one chunk.
 
-    `lengths` holds the length of every sequence in the chunk, by stream, where they are known.
+    An engine calls `begin_batch` before each forward pass, and its hooks call `feed`. `lengths`
+    holds the length of every sequence in the chunk, by stream, where they are known.
     """
 
     def __init__(
@@ -67,18 +68,18 @@ class Recorder:
             for group, members in self._groups.items()
         }
         self._vectors: dict[str, Sequence[Tensor]] = {}
-        self._banks: dict[Layer, BankRecorder] = {}
-        self._experts: dict[Layer, list[Tap]] = {}
+        self._layers: dict[Layer, ExpertsRecorder] = {}
+        self._expert_taps: dict[Layer, list[Tap]] = {}
         self._places: dict[Layer, Tensor] = {}  # of a layer's experts, in their group's buffer
         for group, members in self._groups.items():
             self._allot(members, self._buffers[group])
         self._taps = {tap.name: tap for tap in taps}
         self._counts = {name: [0, 0] for name in self._vectors}
-        self._steps: dict[str, _Step] = {}
-        self._samplers: dict[str, Sampler] = {}
+        self._batches: dict[str, _Batch] = {}
+        self._reservoirs: dict[str, Reservoir] = {}
         self._rows: dict[str, Tensor] = {}
         self._largest: dict[str, Tensor] = {}
-        self._keep = {stream: self._tail(sizes) for stream, sizes in lengths.items()}
+        self._keep = {stream: self._tail_length(sizes) for stream, sizes in lengths.items()}
 
     def _allot(self, members: Sequence[Tap], buffer: Tensor) -> None:
         starts: dict[Layer, int] = {}
@@ -87,18 +88,22 @@ class Recorder:
                 self._vectors[tap.name] = buffer[:, index].unbind()
             else:
                 starts.setdefault(tap.layer, index)
-                self._experts.setdefault(tap.layer, []).append(tap)
+                self._expert_taps.setdefault(tap.layer, []).append(tap)
         rows = self._sampling.first_rows, self._sampling.expert_rows
         for layer, start in starts.items():
-            assert layer.bank
-            self._places[layer] = buffer[:, start : start + len(self._experts[layer])]
-            self._banks[layer] = BankRecorder(layer.bank.count, buffer.shape[2], rows, self._device)
+            assert layer.experts
+            self._places[layer] = buffer[:, start : start + len(self._expert_taps[layer])]
+            self._layers[layer] = ExpertsRecorder(
+                layer.experts.count, buffer.shape[2], rows, self._device
+            )
 
     def rewind(self) -> None:
-        """The same steps follow again, for other taps."""
-        self._samplers.clear()
+        """Prepare for the same batches to come again, for other taps."""
+        self._reservoirs.clear()
 
-    def step(self, stream: str, ids_T: Tensor, positions_T: Tensor, lengths: Sequence[int]) -> None:
+    def begin_batch(
+        self, stream: str, ids_T: Tensor, positions_T: Tensor, lengths: Sequence[int]
+    ) -> None:
         """Announce whole sequences, laid end to end in any order."""
         sampling = self._sampling
         strided = None
@@ -107,48 +112,50 @@ class Recorder:
         first_T = positions_T == 0
         keys_T = None
         if sampling.later_rows:
-            if stream not in self._samplers:
-                self._samplers[stream] = Sampler(
+            if stream not in self._reservoirs:
+                self._reservoirs[stream] = Reservoir(
                     sampling.first_rows, sampling.later_rows, self._device
                 )
             keys_T = row_keys(ids_T, positions_T, len(lengths), sampling.seed)
-            self._samplers[stream].step(keys_T, first_T)
+            self._reservoirs[stream].begin_batch(keys_T, first_T)
         first = _where(first_T, len(lengths))
-        self._steps[stream] = _Step(len(ids_T), first_T, first, strided, keys_T)
+        self._batches[stream] = _Batch(len(ids_T), first_T, first, strided, keys_T)
 
-    def feed_experts(self, layer: Layer, routed: Routed, sample: bool = True) -> None:
-        bank, step = self._banks[layer], self._steps[self._experts[layer][0].stream]
+    def feed_experts(self, layer: Layer, routed: RoutedRows, sample: bool = True) -> None:
+        experts, batch = self._layers[layer], self._batches[self._expert_taps[layer][0].stream]
         rows, width = routed.hidden_SC.shape
-        if width != bank.width or rows % step.tokens or rows != len(routed.experts_S):
+        if width != experts.width or rows % batch.tokens or rows != len(routed.experts_S):
             raise SmoothError(
                 f"The experts of {layer.name} gave {rows} rows of {width} channels for "
-                f"{step.tokens} tokens of {bank.width}. The architecture disagrees with the engine."
+                f"{batch.tokens} tokens of {experts.width}. "
+                "The architecture disagrees with the engine."
             )
         sample = sample and self._sampling.expert_rows > 0
-        bank.feed(routed, step.first_T, step.keys_T if sample else None)
+        experts.feed(routed, batch.first_T, batch.keys_T if sample else None)
 
     def feed(self, tap: Tap, x: Tensor) -> None:
-        vectors, step = self._vectors[tap.name], self._steps[tap.stream]
-        if x.numel() != step.tokens * len(vectors[0]):
+        vectors, batch = self._vectors[tap.name], self._batches[tap.stream]
+        if x.numel() != batch.tokens * len(vectors[0]):
             raise SmoothError(
-                f"The tap {tap.name} expected {step.tokens} tokens of {len(vectors[0])} channels "
+                f"The tap {tap.name} expected {batch.tokens} tokens of {len(vectors[0])} channels "
                 f"and got {tuple(x.shape)}. The architecture disagrees with the engine."
             )
-        x_TC = x.reshape(step.tokens, -1)
-        if tap.stream in self._samplers:
-            self._rows[tap.name] = self._samplers[tap.stream].update(self._rows.get(tap.name), x_TC)
-        if step.strided is not None:
-            self._keep_largest(tap, x_TC.index_select(0, step.strided).abs_())
+        x_TC = x.reshape(batch.tokens, -1)
+        if tap.stream in self._reservoirs:
+            self._rows[tap.name] = self._reservoirs[tap.stream].update(
+                self._rows.get(tap.name), x_TC
+            )
+        if batch.strided is not None:
+            self._keep_largest(tap, x_TC.index_select(0, batch.strided).abs_())
         later = vectors[merge.LATER_MAX], vectors[merge.LATER_SQUARES]
         first = vectors[merge.FIRST_MAX], vectors[merge.FIRST_SQUARES]
-        if not native.accumulate(x_TC, step.first_T, (*later, *first)):
-            if len(step.first):
-                _add(*_columns(x_TC.index_select(0, step.first).abs_()), *first)
-            _add(*_later_columns(x_TC, step), *later)
-        self._counts[tap.name][0] += step.tokens
-        self._counts[tap.name][1] += len(step.first)
+        if len(batch.first):
+            _add(*_columns(x_TC.index_select(0, batch.first).abs_()), *first)
+        _add(*_later_columns(x_TC, batch), *later)
+        self._counts[tap.name][0] += batch.tokens
+        self._counts[tap.name][1] += len(batch.first)
 
-    def finish(self) -> tuple[merge.Partial, dict[str, Sample]]:
+    def finish(self) -> tuple[merge.ChunkStats, dict[str, Sample]]:
         """The vectors, and the rows of each tap and of each layer's experts."""
         for name, (tokens, _) in self._counts.items():
             self._require_all(name, self._taps[name].stream, tokens)
@@ -163,25 +170,25 @@ class Recorder:
             group: np.array([self._counts[tap.name] for tap in members])
             for group, members in self._groups.items()
         }
-        filled = {stream: sampler.filled() for stream, sampler in self._samplers.items()}
+        filled = {stream: reservoir.filled() for stream, reservoir in self._reservoirs.items()}
         while self._rows:
             name, rows_RC = self._rows.popitem()
             slots = filled[self._taps[name].stream]
             samples[name] = Sample(*(rows_RC.index_select(0, some).cpu() for some in slots))
-        return merge.Partial(vectors, counts), samples
+        return merge.ChunkStats(vectors, counts), samples
 
-    def _finish_experts(self) -> dict[str, Packed]:
+    def _finish_experts(self) -> dict[str, ExpertRows]:
         samples = {}
-        for layer, bank in self._banks.items():
-            assert layer.bank
-            taps, counts = self._experts[layer], bank.counts()
+        for layer, experts in self._layers.items():
+            assert layer.experts
+            taps, counts = self._expert_taps[layer], experts.counts()
             routed = any(tokens for tokens, _ in counts)
-            self._require_all(layer.bank.name, taps[0].stream, bank.tokens if routed else 0)
+            self._require_all(layer.experts.name, taps[0].stream, experts.tokens if routed else 0)
             numbers = [tap.expert or 0 for tap in taps]
-            self._places[layer].copy_(bank.vectors()[:, numbers])
+            self._places[layer].copy_(experts.vectors()[:, numbers])
             self._counts |= {tap.name: counts[n] for tap, n in zip(taps, numbers, strict=True)}
-            if sample := bank.sample():
-                samples[layer.bank.name] = sample
+            if sample := experts.sample():
+                samples[layer.experts.name] = sample
         return samples
 
     def _require_all(self, name: str, stream: str, tokens: int) -> None:
@@ -194,8 +201,8 @@ class Recorder:
     def _strided(self, lengths: Sequence[int]) -> int:
         return sum(-(-length // self._sampling.stride) for length in lengths)
 
-    def _tail(self, lengths: Sequence[int]) -> int:
-        """The percentile, by nearest rank, is the smallest of this many largest values."""
+    def _tail_length(self, lengths: Sequence[int]) -> int:
+        """How many of the largest values to keep. The percentile is the smallest of them."""
         count = self._strided(lengths)
         return count - max(math.ceil(round(self._sampling.fraction * count, 6)), 1) + 1
 
@@ -219,7 +226,7 @@ class Recorder:
 
 
 class NonFiniteActivation(SmoothError):
-    """The caller should look for a damaged weight before it reports this."""
+    """A tap saw a NaN or an infinity. The caller should first look for a damaged weight."""
 
 
 def _where(mask_T: Tensor, count: int) -> Tensor:
@@ -227,21 +234,21 @@ def _where(mask_T: Tensor, count: int) -> Tensor:
     return (~mask_T).to(torch.uint8).argsort(stable=True)[:count]
 
 
-def _later_columns(x_TC: Tensor, step: _Step) -> tuple[Tensor, Tensor]:
+def _later_columns(x_TC: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
     if x_TC.is_cuda and _HAS_TRITON:
         from ray_smooth.stats.fused import later_columns
 
-        return later_columns(x_TC, step.first_T)
-    return _columns(x_TC.abs().index_fill_(0, step.first, 0))
+        return later_columns(x_TC, batch.first_T)
+    return _columns(x_TC.abs().index_fill_(0, batch.first, 0))
 
 
 def _columns(size_RC: Tensor) -> tuple[Tensor, Tensor]:
-    """This overwrites its argument."""
+    """Each column's maximum and sum of squares. It overwrites its argument."""
     return size_RC.amax(0), size_RC.float().square_().sum(0)
 
 
 def _add(
-    top_C: Tensor, squares_C: Tensor, running_top_C: Tensor, running_squares_C: Tensor
+    absmax_C: Tensor, squares_C: Tensor, running_absmax_C: Tensor, running_squares_C: Tensor
 ) -> None:
-    torch.maximum(running_top_C, top_C, out=running_top_C)
+    torch.maximum(running_absmax_C, absmax_C, out=running_absmax_C)
     running_squares_C += squares_C

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Tap
-from ray_smooth.storage import FORMAT_VERSION, atomic
+from ray_smooth.utils.records import FORMAT_VERSION, atomic
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,13 @@ class Sample:
     first_RC: Tensor  # of sequences' first tokens
     later_RC: Tensor
 
+    @staticmethod
+    def empty(width: int) -> "Sample":
+        return Sample(*torch.empty(2, 0, width, dtype=torch.float32))
+
 
 @dataclass(frozen=True)
-class Packed(Sample):
+class ExpertRows(Sample):
     """The rows of a layer's experts, one expert after the other."""
 
     counts_KE: Tensor  # of first and of later rows
@@ -50,7 +54,7 @@ def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]
     tensors: dict[str, Tensor] = {}
     for name, sample in samples.items():
         tensors |= {f"{name}/first": sample.first_RC, f"{name}/later": sample.later_RC}
-        if isinstance(sample, Packed):
+        if isinstance(sample, ExpertRows):
             tensors[f"{name}/counts"] = sample.counts_KE
     with atomic(_path(folder, chunk, rank)) as temporary:
         _save(tensors, temporary)
@@ -76,12 +80,12 @@ class RowReader:
     ) -> None:
         self._folder, self._chunks, self._ranks, self._experts = folder, chunks, ranks, experts
         self._files: dict[Path, Any] = {}
-        self._bank: dict[str, list[Packed]] = {}  # the latest one
+        self._latest: dict[str, list[ExpertRows]] = {}  # the last layer's experts that were read
 
     def read(self, tap: Tap, limit: int) -> Sample:
         """Up to `limit` later rows, taken from the chunks in turn, and all the first rows."""
         if not self._chunks or (tap.expert is not None and not self._experts):
-            return Sample(*torch.empty(2, 0, tap.width))
+            return Sample.empty(tap.width)
         share = -(-limit // len(self._chunks))
         if tap.expert is None:
             parts = [Sample(*self._rows(tap, tap.name, chunk, share)) for chunk in self._chunks]
@@ -92,17 +96,19 @@ class RowReader:
         first = torch.cat([part.first_RC for part in parts])
         return Sample(first, torch.cat(later)[turn[:limit]])
 
-    def _packed(self, tap: Tap) -> list[Packed]:
-        assert tap.layer.bank
-        name = tap.layer.bank.name
-        if name not in self._bank:
-            self._bank = {
+    def _packed(self, tap: Tap) -> list[ExpertRows]:
+        assert tap.layer.experts
+        name = tap.layer.experts.name
+        if name not in self._latest:
+            self._latest = {
                 name: [
-                    Packed(*self._rows(tap, name, c, None), self._tensor(c, 0, f"{name}/counts"))
+                    ExpertRows(
+                        *self._rows(tap, name, c, None), self._tensor(c, 0, f"{name}/counts")
+                    )
                     for c in self._chunks
                 ]
             }
-        return self._bank[name]
+        return self._latest[name]
 
     def _rows(self, tap: Tap, name: str, chunk: int, limit: int | None) -> tuple[Tensor, Tensor]:
         ranks = range(0, self._ranks, tap.replication(self._ranks))

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from ray_smooth.errors import SmoothError
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.table import Stats, TapStats
-from ray_smooth.storage import FORMAT_VERSION, atomic, read_record, write_record
+from ray_smooth.utils.records import FORMAT_VERSION, atomic, read_record, write_record
 
 MANIFEST = "manifest.json"
 _CHANNELS = "channels.parquet"

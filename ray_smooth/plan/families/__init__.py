@@ -8,6 +8,7 @@ from typing import Any
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.blocks import Architecture
+from ray_smooth.plan.configs import language_config
 
 # Multimodal models that run a plain language model, described by their `text_config`.
 WRAPPERS = ("gemma3", "idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl")
@@ -19,11 +20,6 @@ def built_in() -> dict[str, Architecture]:
         family = importlib.import_module(f"{__name__}.{module.name}").ARCHITECTURE
         families |= dict.fromkeys(family.model_types, family)
     return families
-
-
-def language_config(config: Any) -> Any:
-    """The part of a transformers config that describes the language model."""
-    return getattr(config, "text_config", None) or config
 
 
 def find_architecture(config: Any, file: str | None) -> Architecture:

@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    POST_NORM,
-    Architecture,
-    Block,
-    Norm,
-    Stack,
-)
+from ray_smooth.plan.blocks import POST_NORM, Architecture, Block, Stack
 from ray_smooth.plan.families import gpt_neox
+from ray_smooth.plan.parts import Norm
 
 
 def blocks(config: Any, index: int) -> list[Block]:

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    Architecture,
-    Block,
-    Norm,
-    Stack,
-)
+from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.families import llama
+from ray_smooth.plan.parts import Norm
 from ray_smooth.plan.site import Rope
 
 
@@ -16,7 +13,7 @@ def blocks(config: Any, index: int) -> list[Block]:
     head_norms = {}
     if config.use_qk_norm:
         head_norms = {name: Norm(f"self_attn.{name}") for name in ("q_norm", "k_norm")}
-    rope = Rope(llama.head_dim(config), neighbours=True)
+    rope = Rope(head_dim(config), neighbours=True)
     return [
         llama.attention(config, rope=rope, **head_norms),
         llama.mlp(norm=Norm("input_layernorm")),

@@ -2,17 +2,8 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    MLP,
-    POST_NORM,
-    Architecture,
-    Attention,
-    Block,
-    Linear,
-    NoNorm,
-    Norm,
-    Stack,
-)
+from ray_smooth.plan.blocks import MLP, POST_NORM, Architecture, Attention, Block, NoNorm, Stack
+from ray_smooth.plan.parts import Linear, Norm
 
 
 def attention(module: str, heads: int, no_norm: NoNorm | None) -> Attention:

@@ -2,13 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    Architecture,
-    Block,
-    Norm,
-    Stack,
-)
+from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import gpt_neox
+from ray_smooth.plan.parts import Norm
 from ray_smooth.plan.site import Rope
 
 

@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    Architecture,
-    Block,
-    Stack,
-)
+from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama, phi3
 
 

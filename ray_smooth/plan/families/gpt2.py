@@ -2,15 +2,8 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    MLP,
-    Architecture,
-    Attention,
-    Block,
-    Linear,
-    Norm,
-    Stack,
-)
+from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, Stack
+from ray_smooth.plan.parts import Linear, Norm
 from ray_smooth.plan.site import Span
 
 

@@ -2,17 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    MLP,
-    Architecture,
-    Attention,
-    Block,
-    Linear,
-    NoNorm,
-    Norm,
-    Stack,
-)
+from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, NoNorm, Stack
 from ray_smooth.plan.families import llama
+from ray_smooth.plan.parts import Linear, Norm
 from ray_smooth.plan.site import Rope, Span
 
 

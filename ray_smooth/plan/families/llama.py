@@ -2,16 +2,12 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, Linear, Norm, Stack
+from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, Stack
+from ray_smooth.plan.configs import head_dim
+from ray_smooth.plan.parts import Linear, Norm
 from ray_smooth.plan.site import Rope
 
 FUSED_IN_VLLM = {"self_attn.q_proj": "self_attn.qkv_proj", "mlp.gate_proj": "mlp.gate_up_proj"}
-
-
-def head_dim(config: Any) -> int:
-    return int(
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
 
 
 def partial_rope(config: Any, neighbours: bool = False) -> Rope:

@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    Architecture,
-    Block,
-    NoNorm,
-    Norm,
-    Stack,
-)
+from ray_smooth.plan.blocks import Architecture, Block, NoNorm, Stack
 from ray_smooth.plan.families import llama
+from ray_smooth.plan.parts import Norm
 
 
 def blocks(config: Any, index: int) -> list[Block]:

@@ -2,13 +2,7 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    POST_NORM,
-    Architecture,
-    Block,
-    NoNorm,
-    Stack,
-)
+from ray_smooth.plan.blocks import POST_NORM, Architecture, Block, NoNorm, Stack
 from ray_smooth.plan.families import fairseq
 
 

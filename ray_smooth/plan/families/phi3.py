@@ -2,14 +2,10 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    MLP,
-    Architecture,
-    Block,
-    Linear,
-    Stack,
-)
+from ray_smooth.plan.blocks import MLP, Architecture, Block, Stack
+from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.families import llama
+from ray_smooth.plan.parts import Linear
 from ray_smooth.plan.site import Span
 
 
@@ -20,8 +16,8 @@ def fused_mlp(config: Any) -> MLP:
 
 
 def blocks(config: Any, index: int) -> list[Block]:
-    q_size = config.num_attention_heads * llama.head_dim(config)
-    kv_size = config.num_key_value_heads * llama.head_dim(config)
+    q_size = config.num_attention_heads * head_dim(config)
+    kv_size = config.num_key_value_heads * head_dim(config)
     spans = Span(0, q_size), Span(q_size, kv_size), Span(q_size + kv_size, kv_size)
     q, k, v = (Linear("self_attn.qkv_proj", span) for span in spans)
     rope = llama.partial_rope(config)

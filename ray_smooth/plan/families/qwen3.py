@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import (
-    Architecture,
-    Attention,
-    Block,
-    Norm,
-    Stack,
-)
+from ray_smooth.plan.blocks import Architecture, Attention, Block, Stack
 from ray_smooth.plan.families import llama
+from ray_smooth.plan.parts import Norm
 
 
 def attention(config: Any) -> Attention:

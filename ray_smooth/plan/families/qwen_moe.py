@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, MoE, Norm, Stack
+from ray_smooth.plan.blocks import Architecture, Block, MoE, Stack
 from ray_smooth.plan.families import llama, qwen3
+from ray_smooth.plan.parts import Norm
 
 
 def moe(config: Any, **changes: Any) -> MoE:

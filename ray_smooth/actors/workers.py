@@ -1,0 +1,93 @@
+"""`Workers` on Ray: one connection, and a pool of actors that stages and a sweep's runs share."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import ray
+
+from ray_smooth.actors import placement, preflight
+from ray_smooth.actors.calibration import collect
+from ray_smooth.actors.cluster import connect
+from ray_smooth.actors.dispatch import dispatch
+from ray_smooth.actors.group import ActorGroup
+from ray_smooth.actors.metrics import Metrics
+from ray_smooth.actors.worker import Worker
+from ray_smooth.settings.schema import Cluster
+from ray_smooth.stages.calibrate import Calibration
+from ray_smooth.stages.tasks import Done, Pool, Task
+
+
+class RayWorkers:
+    """Runs tasks on Ray. It connects at the first `begin`, so a run with no work starts no Ray."""
+
+    def __init__(self) -> None:
+        self._stack, self._connected = ExitStack(), False
+        self._groups: list[ActorGroup] = []
+        self._each: placement.Resources | None = None
+        self.retries = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def begin(self, run: str, cluster: Cluster) -> None:
+        if not self._connected:
+            self._adapt = self._stack.enter_context(connect(cluster))
+            self._metrics = self._stack.enter_context(Metrics())
+            self._stack.callback(self.release)
+            self._connected = True
+        self._cluster, self._metrics.run, self.retries = self._adapt(cluster), run, 0
+        self.set_metric("retries", 0)
+        for group in self._groups:
+            group.cluster = self._cluster
+
+    @property
+    def has_gpus(self) -> bool:
+        return placement.uses_gpus(self._cluster)
+
+    def check_storage(self, files: Mapping[Path, int], output: Path) -> None:
+        preflight.check_nodes(files, output, self._cluster.timeout_seconds)
+
+    def set_metric(self, name: str, value: float, stage: str = "all") -> None:
+        self._metrics.set(name, value, stage)
+
+    def collect(self, calibration: Calibration) -> int:
+        self.release()  # the engines need the devices
+        return collect(self, calibration, self._cluster, self._retried)
+
+    def run(self, worker: object, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
+        if not tasks:
+            return
+        gpu = pool.gpu and self.has_gpus
+        memory = 0 if gpu else pool.memory
+        count = placement.pool_size(pool.wanted, pool.most, gpu, memory)
+        each = placement.share(count, gpu, memory)
+        if (len(self._groups), self._each) != (count, each):
+            self.release()
+            self._each = each
+            self._groups = [
+                ActorGroup(Worker, f"worker {n}", 1, each, self._cluster) for n in range(count)
+            ]
+        shared = [ray.put(worker)]
+
+        def submit(actor: Any, task: Task) -> Any:
+            return actor.call.options(name=task.name).remote(shared, task.function, *task.args)
+
+        try:
+            dispatch(self._groups, tasks, submit, done, self._retried)
+        except BaseException:
+            self.release()  # the others may still be writing
+            raise
+
+    def release(self) -> None:
+        """End the pool's actors, and free their resources."""
+        while self._groups:
+            self._groups.pop().close()
+
+    def _retried(self) -> None:
+        self.retries += 1
+        self.set_metric("retries", self.retries)

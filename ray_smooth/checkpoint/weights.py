@@ -1,0 +1,107 @@
+"""A checkpoint as values. Every stage reads the model through `Weights`."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ray_smooth.checkpoint.shards import FLOATS, Shards
+from ray_smooth.checkpoint.source import Source
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.names import may_be_infinite, numbered
+
+_BLOCK_VALUES = 1 << 18  # they stay in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's tensors by name, each read when it is asked for."""
+
+    shards: Shards
+    trusted: bool = False  # whether the model's own code may run
+
+    @classmethod
+    def open(cls, source: Source, stacked: Collection[str] = ()) -> Self:
+        """Each expert in the `stacked` tensors counts as a tensor of its own."""
+        return cls(Shards.open(source).unstack(stacked), source.trusted)
+
+    @property
+    def folder(self) -> Path:
+        return self.shards.folder
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: entry.shape for name, entry in self.shards.entries.items()}
+
+    @cached_property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """The dtype of each tensor that can be read. Integer buffers are only ever copied."""
+        entries = self.shards.entries.items()
+        return {name: FLOATS[entry.dtype] for name, entry in entries if entry.dtype in FLOATS}
+
+    def layer(self, name: str) -> list[str]:
+        """The names of a layer's float tensors."""
+        return self._numbered.get(name, [])
+
+    @cached_property
+    def _numbered(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.dtypes:
+            for above in numbered(name):
+                found.setdefault(above, []).append(name)
+        return found
+
+    def read(self, name: str) -> Tensor:
+        return self.shards.read_bytes(name).view(self._dtype(name)).view(self.shapes[name])
+
+    def read_layer(self, layer: str) -> dict[str, Tensor]:
+        return {name: self.read(name) for name in self.layer(layer)}
+
+    def row_blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        """A matrix in runs of rows, each with the number of its first row."""
+        (rows, columns), dtype = self.shapes[name], self._dtype(name)
+        count, row_bytes = max(_BLOCK_VALUES // columns, 1), columns * dtype.itemsize
+        for first in range(0, rows, count):
+            stored = self.shards.read_bytes(name, first * row_bytes, count * row_bytes)
+            yield first, stored.view(dtype).view(-1, columns)
+
+    def checked_bytes(self, name: str) -> Iterator[Tensor]:
+        """A tensor's bytes in blocks. Raises at a value that is not finite."""
+        for block in self.shards.blocks(name):
+            if name in self.dtypes and not may_be_infinite(name):
+                require_finite(name, block.view(self.dtypes[name]))
+            yield block
+
+    def require_all_finite(self) -> None:
+        """Read every tensor, to name one that is not finite."""
+        for name in self.shapes:
+            for _ in self.checked_bytes(name):
+                pass
+
+    def refuse_quantized(self) -> None:
+        for name in self.shapes:
+            if name.endswith((".weight", ".qweight", ".weight_packed")):
+                self._dtype(name)
+
+    def _dtype(self, name: str) -> torch.dtype:
+        if name not in self.dtypes:
+            raise SmoothError(
+                f"{self.folder} is already quantized: {name} is stored as "
+                f"{self.shards.entries[name].dtype}. Smooth the original model."
+            )
+        return self.dtypes[name]
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    if not all_finite(tensor):
+        raise SmoothError(f"The tensor {name} holds a NaN or an infinity, so the model is damaged.")
+
+
+def all_finite(tensor: Tensor) -> bool:
+    # One pass and no temporary: a NaN or an infinity always reaches one of the extremes.
+    return not tensor.numel() or all(map(math.isfinite, tensor.aminmax()))

@@ -1,0 +1,1 @@
+"""The command line: one job, a sweep or the self-test."""

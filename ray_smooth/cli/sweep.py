@@ -1,0 +1,65 @@
+"""Runs several sets of settings on one Ray, calibrating once, and ranks them."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray_smooth import api, pipeline
+from ray_smooth.errors import SmoothError
+from ray_smooth.report import ranking
+from ray_smooth.run.output import Output
+from ray_smooth.settings import schema
+from ray_smooth.utils.records import digest
+
+log = logging.getLogger(__name__)
+
+Point = tuple[Sequence[str], dict[str, Any]]  # a run's overrides, and its tree of settings
+
+_NAME_LENGTH = 80
+
+
+def sweep(points: Sequence[Point]) -> tuple[str, int]:
+    """Run each point, and return the table that ranks them and the number that failed."""
+    roots = {tree["output_dir"] for _, tree in points}
+    if len(roots) != 1 or not (given := roots.pop()):
+        raise SmoothError("A sweep needs one output_dir=, under which each run gets a folder.")
+    for _, tree in points:  # each model, so that the sweep's own files stay out of all of them
+        output = Output(str(given), Path(str(tree["model"])).expanduser().resolve())
+    common = set.intersection(*(set(overrides) for overrides, _ in points))
+    runs = []
+    with (
+        api.file_errors(),
+        output.locked(),
+        pipeline.sharing(output.root / "calibration") as shared,
+    ):
+        for number, (name, (overrides, tree)) in enumerate(_named(points, common).items(), 1):
+            own = [override for override in overrides if override not in common]
+            log.info("Run %d of %d: %s", number, len(points), " ".join(own))
+            try:
+                settings = schema.validate(tree | {"output_dir": str(output.root / name)})
+                runs.append(ranking.finished(name, own, api.run(settings, shared).summary))
+            except Exception as error:  # it must not take the other runs with it
+                known = isinstance(error, SmoothError)
+                log.error("Error: %s", error, exc_info=not known)
+                runs.append(ranking.failed(name, own, str(error)))
+            ranking.save_record(output.root, runs)
+        text = ranking.save_page(output.root, runs)
+    return text, sum("error" in run for run in runs)
+
+
+def _named(points: Sequence[Point], common: set[str]) -> Mapping[str, Point]:
+    """Name each run's folder after the settings that vary, so a longer sweep finds it again."""
+    own = [
+        [override for override in overrides if override not in common] for overrides, _ in points
+    ]
+    names = [re.sub(r"[^\w.]+", "-", "_".join(some)).strip("-.") or "run" for some in own]
+    counts = Counter(name.lower() for name in names)
+    return {
+        name
+        if counts[name.lower()] == 1 and len(name) <= _NAME_LENGTH
+        else f"{name[:_NAME_LENGTH]}-{digest(some)[:8]}": point
+        for name, some, point in zip(names, own, points, strict=True)
+    }

@@ -1,0 +1,1 @@
+"""Loads, builds, hooks and streams models through transformers."""

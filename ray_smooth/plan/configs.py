@@ -1,0 +1,83 @@
+"""What the families' configs mean: which fields count layers and experts, and what runs them."""
+
+import copy
+from typing import Any
+
+_VOCABULARY = 8
+_DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def language_config(config: Any) -> Any:
+    """The part of a transformers config that describes the language model."""
+    return getattr(config, "text_config", None) or config
+
+
+def head_dim(config: Any) -> int:
+    return int(
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+
+
+def attention_kernel(config: Any) -> str | None:
+    """The attention kernel to ask transformers for, or None for its default.
+
+    The default ignores the cap that Gemma 2 puts on attention logits.
+    """
+    return "eager" if getattr(language_config(config), "attn_logit_softcapping", None) else None
+
+
+def make_hookable(config: Any) -> None:
+    """Switch off the options under which a model would get past our hooks."""
+    if getattr(config, "slow_but_exact", False):
+        config.slow_but_exact = False  # BLOOM would use its weights without calling their modules
+
+
+def some_layers(config: Any, indices: range) -> Any:
+    """A copy of a language model's config that has only these layers, one at most."""
+    small = copy.deepcopy(config)
+    for name, value in vars(config).items():
+        if name == "mlp_only_layers":
+            setattr(small, name, [0 for index in indices if index in value])
+        elif name == "decoder_sparse_step":
+            setattr(small, name, 2 if (indices.start + 1) % value else 1)
+        elif name == "first_k_dense_replace":
+            setattr(small, name, int(indices.start < value))
+        elif _by_layer(name, value, config) and indices.stop <= len(value):
+            setattr(small, name, value[indices.start : indices.stop])
+    for name in _DEPTHS:
+        if hasattr(small, name):
+            setattr(small, name, len(indices))
+    return small
+
+
+def _by_layer(name: str, value: Any, config: Any) -> bool:
+    listed = isinstance(value, list) and not name.endswith(("_token_id", "architectures"))
+    return listed and len(value) == config.num_hidden_layers
+
+
+def one_layer(config: Any, index: int, experts: int | None = None) -> Any:
+    """The config of a model that has only this layer, a tiny vocabulary and this many experts."""
+    small = some_layers(config, range(index, index + 1))
+    for name, value in vars(config).items():
+        if name.endswith("_token_id") and value is not None:
+            setattr(small, name, 0)
+    small.vocab_size = _VOCABULARY
+    if experts is not None:
+        changes = dict.fromkeys(_EXPERT_COUNTS, experts)
+        for name, value in (
+            changes | {"num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+        ).items():
+            if hasattr(small, name):
+                setattr(small, name, value)
+    return small
+
+
+def without_layers(config: Any) -> Any:
+    """A copy of a whole model's config in which the language model has no layers."""
+    bare = some_layers(language_config(config), range(0))
+    if language_config(config) is config:
+        return bare
+    wrapper = copy.deepcopy(config)
+    wrapper.text_config = bare
+    return wrapper

@@ -1,0 +1,109 @@
+"""How a checkpoint stores a layer's routed experts, and how to take a few of them at a time."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Self
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.parts import ExpertLinear
+from ray_smooth.plan.site import Experts, Span
+from ray_smooth.plan.stacked import Shapes, part_name, whole_name
+from ray_smooth.plan.tensors import DISAGREES, LayerTensors
+
+GROUP_ELEMENTS = 1 << 27  # the gate takes a layer's experts in groups of about this size
+
+_STACKED_IN_TRANSFORMERS = ("experts.gate_up_proj", "experts.down_proj")
+_ROUTING_BIASES = ("expert_bias", "e_score_correction_bias")
+
+
+@dataclass(frozen=True)
+class ExpertStorage:
+    """A layer's experts as a checkpoint holds them: one by one, or stacked in two 3-D tensors."""
+
+    block: str
+    router: str
+    count: int
+    active: int
+    size: int
+    names: Sequence[str]  # of an expert's gate, up and down
+    stacked: tuple[str, ...] = ()  # the tensor of every gate and up, and that of every down
+
+    @property
+    def module(self) -> str:
+        return f"{self.block}.experts"
+
+    def found_in(self, tensors: LayerTensors, stacked: tuple[str, str] | None) -> Self:
+        """This storage, in the form that the checkpoint has. `stacked` is the family's own."""
+        router = tensors.name(self.router)
+        if (routed := tensors.shape(f"{router}.weight")[0]) != self.count:
+            raise SmoothError(f"{router} routes to {routed} experts, not {self.count}. {DISAGREES}")
+        for pair in filter(None, (_STACKED_IN_TRANSFORMERS, stacked)):
+            gate_up, down = (tensors.name(f"{self.block}.{name}") for name in pair)
+            if gate_up in tensors:
+                self._check_stacked(tensors, gate_up, down)
+                return replace(self, stacked=(gate_up, down))
+        for expert in range(self.count):
+            down = tensors.name(self.linears(expert)[2].module)
+            if (inputs := tensors.shape(f"{down}.weight")[-1]) != self.size:
+                raise SmoothError(f"{down} has {inputs} inputs, not {self.size}. {DISAGREES}")
+        return self
+
+    def linears(self, expert: int) -> list[ExpertLinear]:
+        """One expert's gate, up and down."""
+        gate, up, down = (
+            ExpertLinear(
+                f"{self.module}.{expert}.{name}", expert=expert, share=self.active / self.count
+            )
+            for name in self.names
+        )
+        if self.stacked:
+            gate_up_part, down_part = (part_name(tensor, expert) for tensor in self.stacked)
+            gate = replace(gate, part=gate_up_part, rows=Span(0, self.size))
+            up = replace(up, part=gate_up_part, rows=Span(self.size, self.size))
+            down = replace(down, part=down_part)
+        return [gate, up, down]
+
+    def _check_stacked(self, tensors: LayerTensors, gate_up: str, down: str) -> None:
+        hidden = tensors.shape(gate_up)[-1]
+        for tensor, shape in ((gate_up, (2 * self.size, hidden)), (down, (hidden, self.size))):
+            if tensors.shape(tensor) != (self.count, *shape):
+                raise SmoothError(
+                    f"{tensor} has the shape {tensors.shape(tensor)}, not {(self.count, *shape)}. "
+                    + DISAGREES
+                )
+
+
+def expert_of(name: str, experts: Experts | None) -> int | None:
+    """The routed expert that owns a tensor, if any does."""
+    if experts and name.startswith(f"{experts.name}."):
+        number = name.removeprefix(f"{experts.name}.").partition(".")[0]
+        if number.isdigit():
+            return int(number)
+    return whole_name(name)[1]
+
+
+def in_groups(
+    names: Sequence[str], experts: Experts, shapes: Shapes
+) -> Iterator[tuple[list[str], range]]:
+    """Cut a layer's experts into groups. Each comes with its tensors and all the shared ones."""
+    owners = {name: expert_of(name, experts) for name in names}
+    routed = sum(math.prod(shapes[name]) for name, owner in owners.items() if owner is not None)
+    groups = max(min(routed // GROUP_ELEMENTS, experts.count // 2), 1)
+    for start, stop in pairwise(experts.count * group // groups for group in range(groups + 1)):
+        yield [n for n, e in owners.items() if e is None or start <= e < stop], range(start, stop)
+
+
+def renumbered(tensors: Mapping[str, Any], experts: Experts, kept: range) -> dict[str, Any]:
+    """The tensors of a layer that has only the `kept` experts, counted from 0."""
+    found = {}
+    for name, tensor in tensors.items():
+        if name == experts.router_tensor or name.endswith(_ROUTING_BIASES):
+            found[name] = tensor[kept.start : kept.stop]
+        elif (expert := expert_of(name, experts)) is not None:
+            old, new = (f"{experts.name}.{number}." for number in (expert, expert - kept.start))
+            found[name.replace(old, new)] = tensor
+        else:
+            found[name] = tensor
+    return found

@@ -1,0 +1,100 @@
+"""The parts that every block expands into. Module names are relative to their layer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ray_smooth.plan.site import Group, Span, Stream, Ties
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer, or the `rows` of a fused one. `transposed` weights are inputs by outputs."""
+
+    module: str
+    rows: Span | None = None
+    transposed: bool = False
+    quantized: bool = True
+
+
+@dataclass(frozen=True)
+class ExpertLinear(Linear):
+    """The gate, up or down of one routed expert."""
+
+    expert: int = 0
+    share: float = 1.0  # of the tokens that it sees, on average
+    part: str | None = None  # where it lies in a stacked tensor
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A norm that multiplies by `offset + weight`, and whose output only its block reads."""
+
+    module: str
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Input:
+    """The activation that some linear layers read. vLLM serves each of `matrices` as one."""
+
+    matrices: Sequence[Sequence[Linear]]
+    group: Group
+    at: str | None = None  # the module to hook, if not the first linear layer
+    stream: Stream | None = None  # if not the layer's own
+
+    @property
+    def module(self) -> str:
+        return self.at or self.matrices[0][0].module
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [linear for fused in self.matrices for linear in fused]
+
+    @property
+    def role(self) -> Literal["input"]:
+        return "input"
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The queries, keys or values that the kernel of the attention `module` gets."""
+
+    module: str
+    role: Literal["q", "k", "v"]
+    linear: Linear
+    count: int
+    head_dim: int
+    as_projected: bool  # no norm and no RoPE lies between `linear` and the kernel
+    stream: Stream | None = None  # if not the layer's own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fold:
+    """An exact place for a scale: `source`'s output channels reach `sinks`, and nothing else.
+
+    If the taps are q and k, the two sides meet in attention logits, and the sink's outputs are
+    multiplied in place of its inputs.
+    """
+
+    applier: str
+    source: Linear | Norm
+    sinks: Sequence[Linear | Norm]
+    module: str | None = None  # names the site; by default the first sink does
+    taps: Sequence[Input | Heads] = ()  # by default, what the sinks read
+    ties: Ties | None = None
+    outputs: Sequence[str] = ()  # modules whose outputs the gate compares
+
+    def expand(self, *_: Any) -> Iterator["Fold"]:
+        """A fold is also a block, of one part."""
+        yield self
+
+
+@dataclass(frozen=True)
+class NoFold:
+    """An applier that would not be exact in `module`, and why."""
+
+    applier: str
+    module: str
+    reason: str
+    outputs: Sequence[str] = ()  # modules whose outputs the gate compares

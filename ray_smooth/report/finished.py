@@ -1,0 +1,20 @@
+"""A run whose stages are done, as the summary and the report see it."""
+
+from dataclasses import dataclass
+
+from ray_smooth.run.job import Job
+from ray_smooth.run.output import Output
+from ray_smooth.stages.calibrate import Calibrate
+from ray_smooth.stages.convert import Convert
+from ray_smooth.stages.evaluate import Evaluate
+from ray_smooth.stages.search import Search
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    job: Job
+    output: Output
+    stats: Calibrate
+    scales: Search
+    evaluation: Evaluate
+    shards: Convert

@@ -1,0 +1,84 @@
+"""What the user brings in place of calibrating: a run's statistics, or AngelSlim's files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.layout import Layout
+from ray_smooth.run import angelslim
+from ray_smooth.search.results import SiteResult
+from ray_smooth.settings.schema import Settings
+from ray_smooth.stats.store import read_manifest, stats_folder
+from ray_smooth.stats.table import Stats
+from ray_smooth.utils.records import file_digest
+
+
+@dataclass
+class Imported:
+    """Statistics or scales that a run takes from elsewhere."""
+
+    inputs: dict[str, Any] = field(default_factory=dict)
+    taps: frozenset[str] = frozenset()
+    folder: Path | None = None  # an earlier run's statistics
+    stats: Stats | None = None  # AngelSlim's
+    has_rows: bool = False
+    scales: Mapping[str, SiteResult] = field(default_factory=dict)
+    scales_digest: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def read_imported(settings: Settings, layout: Layout) -> Imported | None:
+    if not settings.stats and not settings.scales:
+        return None
+    found = Imported()
+    if settings.stats:
+        path = Path(settings.stats).expanduser().resolve()
+        found = (
+            _from_angelslim(path, layout) if path.is_file() else _from_run(path, settings, layout)
+        )
+        if not found.has_rows:
+            found.notes.append(
+                f"{path} has no sampled rows, so nothing is searched: each site that it covers "
+                "takes the formula at smooth.alpha, or 0.5. The other sites are skipped."
+            )
+    if settings.scales:
+        path = Path(settings.scales).expanduser()
+        found.scales, found.scales_digest = angelslim.read_scales(path, layout), file_digest(path)
+        found.notes.append(
+            f"{len(found.scales):,} sites take their scales from {path}, as they are."
+        )
+    if settings.data.path:
+        found.notes.append("data.path is not read, since there is no calibration.")
+    return found
+
+
+def calibration_inputs(settings: Settings) -> dict[str, Any]:
+    options = settings.calibrate.model_dump(exclude={"norms", "attention", "down", "experts"})
+    return {f"calibrate.{name}": value for name, value in options.items()}
+
+
+def _from_angelslim(path: Path, layout: Layout) -> Imported:
+    stats = angelslim.read_stats(path, layout)
+    return Imported({"stats": file_digest(path)}, frozenset(stats), stats=stats)
+
+
+def _from_run(path: Path, settings: Settings, layout: Layout) -> Imported:
+    folder = stats_folder(path)
+    manifest, widths = read_manifest(folder), {tap.name: tap.width for tap in layout.taps}
+    for name, width in manifest["taps"].items():
+        if widths.get(name) != width:
+            has = f"{widths[name]} there" if name in widths else "no such tap"
+            raise SmoothError(
+                f"stats={folder} belongs to another model: it has {width} channels at {name}, "
+                f"and this model has {has}."
+            )
+    saved = manifest["inputs"]
+    notes = [
+        f"{key}={value} has no effect: {folder} was collected with {saved[key]}."
+        for key, value in calibration_inputs(settings).items()
+        if saved.get(key, value) != value
+    ]
+    has_rows = bool(manifest["row_chunks"])
+    return Imported(saved, frozenset(manifest["taps"]), folder, has_rows=has_rows, notes=notes)

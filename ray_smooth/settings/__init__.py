@@ -1,0 +1,1 @@
+"""The settings and the per-module rules, with their validation."""

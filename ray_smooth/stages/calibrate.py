@@ -1,0 +1,194 @@
+"""The calibrate stage: runs the corpus through the model, and saves each tap's statistics."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ray_smooth.corpus.chunks import Chunk, Corpus
+from ray_smooth.engines.base import EngineSpec
+from ray_smooth.engines.rank import Rank
+from ray_smooth.run.imported import calibration_inputs
+from ray_smooth.run.job import Job
+from ray_smooth.run.journal import Journal
+from ray_smooth.run.output import Output, differences
+from ray_smooth.settings.schema import Settings
+from ray_smooth.stages.tasks import Done, Stage, Task, Workers, progress
+from ray_smooth.stats.recorder import FIRST_ROWS, NonFiniteActivation, Sampling
+from ray_smooth.stats.store import read_manifest, save_stats
+from ray_smooth.stats.table import Stats
+from ray_smooth.utils.records import remove_unfinished
+
+log = logging.getLogger(__name__)
+
+
+def fingerprint(job: Job) -> dict[str, Any]:
+    """All that the statistics depend on. The engine and its size are not among it."""
+    if job.imported:
+        return job.imported.inputs
+    assert job.corpus
+    return {
+        "model": job.weights.shards.stamp(),
+        "data": job.corpus.digest(),
+        "engine.dtype": job.dtype,
+        "seed": job.settings.seed,
+        **calibration_inputs(job.settings),
+    }
+
+
+class Calibrate(Stage):
+    """`store` is the output folder that holds the statistics. A sweep's runs share one."""
+
+    name = "calibrate"
+
+    def __init__(self, job: Job, store: Output) -> None:
+        self._job, self._store = job, store
+        self.folder = (job.imported and job.imported.folder) or store.stats.folder
+        self.messages = 0  # that the reducer got
+
+    @cached_property
+    def inputs(self) -> dict[str, Any]:
+        return fingerprint(self._job)
+
+    def is_wanted(self) -> bool:
+        return bool(self._job.plan.taps)
+
+    def is_goal(self) -> bool:
+        return self.is_wanted() and self._job.settings.stage == "calibrate"
+
+    def is_saved(self) -> bool:
+        imported = self._job.imported
+        if imported and not imported.stats:
+            return bool(imported.folder)
+        return self.folder.exists() and not self.conflict(runs=True)
+
+    def conflict(self, runs: bool) -> str | None:
+        if not runs or not self.folder.exists():
+            return None
+        manifest = read_manifest(self.folder)
+        changed = differences(manifest["inputs"], self.inputs)
+        if not changed and self._job.tap_widths.items() <= manifest["taps"].items():
+            return None
+        return (
+            f"{self.folder} holds statistics of other settings ({changed or 'fewer taps'}). "
+            "To use them as they are, name that folder in stats=."
+        )
+
+    def run(self, workers: Workers) -> None:
+        job = self._job
+        manifest = {
+            "inputs": self.inputs,
+            "weights": job.weights.shards.sample_digest(),
+            "taps": job.tap_widths,
+        }
+        if job.imported and job.imported.stats:
+            journal = self._save_imported(job.imported.stats, manifest)
+        else:
+            journal = self._collect(workers, manifest)
+        remove_unfinished(journal.folder / "stats")
+        self._store.stats.publish(journal.folder / "stats")
+        journal.discard()
+
+    def _save_imported(self, stats: Stats, manifest: dict[str, Any]) -> Journal:
+        manifest = manifest | {
+            "taps": {name: len(tap.absmax) for name, tap in stats.items()},
+            "engine": "AngelSlim",
+            "ranks": 1,
+            "tokens": 0,
+            "chunks": 0,
+            "row_chunks": [],
+            "expert_rows": False,
+        }
+        journal = self._store.journal("calibrate", manifest, "stats")
+        save_stats(journal.folder / "stats", stats, manifest)
+        return journal
+
+    def _collect(self, workers: Workers, manifest: dict[str, Any]) -> Journal:
+        job, engine, corpus = self._job, self._job.engine(), self._job.corpus
+        assert corpus
+        manifest = manifest | {
+            "engine": engine.name,
+            "ranks": engine.ranks,
+            "tokens": corpus.tokens,
+            "chunks": len(corpus.chunks),
+            "row_chunks": corpus.row_chunks,
+            "expert_rows": engine.expert_rows,
+        }
+        journal = self._store.journal("calibrate", manifest, "stats")
+        log.info("Loading the model in %s.", engine.name)
+        calibration = Calibration(engine, corpus, job.settings, journal.folder, manifest)
+        try:
+            self.messages = workers.collect(calibration)
+        except NonFiniteActivation:
+            job.weights.require_all_finite()  # a damaged weight is the likelier cause
+            raise
+        return journal
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What collectors and their reducer have to do.
+
+    Each `Rank` of an engine runs every task, and sends its result to a `Reduction`.
+    """
+
+    engine: EngineSpec
+    corpus: Corpus
+    settings: Settings
+    journal: Path
+    manifest: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        """Where the statistics and the sampled rows go."""
+        return self.journal / "stats"
+
+    @property
+    def totals(self) -> Path:
+        """Where the reducer saves what it has merged so far."""
+        return self.journal / "totals.npz"
+
+    @property
+    def reduction_arguments(self) -> tuple[Any, ...]:
+        momentum = self.settings.calibrate.ema_momentum
+        return self.engine.taps, self.engine.ranks, momentum, self.totals
+
+    def run_chunks(
+        self, workers: Workers, merged: int, execute: Callable[[Sequence[Task], Done], None]
+    ) -> None:
+        """Have `execute` run a task for each chunk after the first `merged`."""
+        chunks = self.corpus.chunks
+        if merged:
+            log.info("Going on after %d of %d chunks.", merged, len(chunks))
+        tasks = [
+            Task(
+                f"calibrate chunk {chunk.number}",
+                Rank.collect,
+                (chunk, sampling(self.settings, self.corpus, chunk)),
+                chunk.tokens,
+            )
+            for chunk in chunks[merged:]
+        ]
+        done = sum(chunk.tokens for chunk in chunks[:merged])
+        with progress(workers, "calibrate", self.corpus.tokens, "tokens", done) as bar:
+            execute(tasks, lambda task, _: bar.advance(task.size))
+
+
+def sampling(settings: Settings, corpus: Corpus, chunk: Chunk) -> Sampling:
+    """What to keep from a chunk. The sampled chunks share the rows equally."""
+    options, sampled = settings.calibrate, corpus.row_chunks
+
+    def share(rows: int) -> int:
+        return math.ceil(rows / len(sampled)) if chunk.number in sampled else 0
+
+    return Sampling(
+        first_rows=share(FIRST_ROWS),
+        later_rows=share(options.rows),
+        seed=settings.seed,
+        fraction=options.fraction,
+        stride=options.percentile_stride,
+        expert_rows=share(options.expert_rows),
+    )

@@ -1,0 +1,227 @@
+"""The convert stage: folds the scales into new shards, quantizes the export, and gates both."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from ray_smooth.checkpoint import writer
+from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.shards import Shards
+from ray_smooth.checkpoint.weights import Weights, require_finite
+from ray_smooth.checkpoint.writer import ShardWriter
+from ray_smooth.errors import GateError
+from ray_smooth.export.selection import Selection
+from ray_smooth.export.tensors import QuantizedModel, static_ranges
+from ray_smooth.plan.site import Layer, Site
+from ray_smooth.quality import verify
+from ray_smooth.run.job import Job
+from ray_smooth.run.journal import Journal
+from ray_smooth.run.output import Inputs, Output, ResultFolder
+from ray_smooth.search.results import load_folds
+from ray_smooth.stages.search import Search
+from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
+from ray_smooth.utils.records import file_digest
+
+GateErrors = dict[str, dict[str, float]]  # by layer, and then by compared output
+
+
+@dataclass(frozen=True)
+class Gated:
+    """Shards that have passed the gate, and wait in the journal's folder to be published."""
+
+    journal: Journal
+    shards: Mapping[ResultFolder, Shards]
+    errors: GateErrors
+
+
+class Convert(Stage):
+    name = "convert"
+
+    def __init__(self, job: Job, output: Output, scales: Search) -> None:
+        self._job, self._output, self._scales = job, output, scales
+        self.gated: Gated | None = None
+
+    @property
+    def inputs(self) -> dict[ResultFolder, Inputs]:
+        """All that each checkpoint depends on."""
+        output, scales = self._output, self._scales
+        return {output.model: scales.inputs, output.quantized: scales.quantized_inputs}
+
+    def missing(self) -> list[ResultFolder]:
+        """The checkpoints that the run asks for, and that the output folder lacks."""
+        settings, output = self._job.settings, self._output
+        asked = {output.model: settings.write_model, output.quantized: settings.export}
+        return [one for one, inputs in self.inputs.items() if asked[one] and not one.holds(inputs)]
+
+    def is_wanted(self) -> bool:
+        return self._job.publishes
+
+    def is_goal(self) -> bool:
+        return False  # publishing is
+
+    def is_saved(self) -> bool:
+        return bool(self.gated) or not self.missing()
+
+    def needs(self) -> list[Stage]:
+        static = self._job.selection.static_taps and self._output.quantized in self.missing()
+        return [self._scales, self._scales.stats] if static else [self._scales]
+
+    def conflict(self, runs: bool) -> str | None:
+        conflicts = (result.conflict(inputs) for result, inputs in self.inputs.items())
+        return next(filter(None, conflicts), None)
+
+    def run(self, workers: Workers) -> None:
+        job, output, missing = self._job, self._output, self.missing()
+        names = sorted(result.folder.name for result in missing)
+        inputs = {"folders": names, "file": file_digest(output.scales)}
+        journal = output.journal("convert", self._scales.quantized_inputs | inputs, *names)
+        shards = {result: self._empty_shards(result, journal) for result in missing}
+        journal.mark("shards")
+        export = None
+        if output.quantized in shards:
+            folds = load_folds(output.scales, job.sites)
+            ranges = static_ranges(job.selection, self._scales.stats.folder, folds)
+            export = Export(shards[output.quantized], job.selection, ranges)
+        model = shards.get(output.model)
+        converter = Converter(job.weights, job.sites, output.scales, model, export)
+        pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
+        try:
+            write_shards(workers, converter, pool, journal)
+            self.gated = Gated(journal, shards, gate_shards(workers, converter, pool))
+        except GateError:
+            journal.discard()
+            raise
+
+    def _empty_shards(self, result: ResultFolder, journal: Journal) -> Shards:
+        """The shards to fill. Those of an interrupted run are taken as they are."""
+        job, folder = self._job, journal.folder / result.folder.name
+        source, changes = job.weights.shards, None
+        if result == self._output.quantized:
+            quantized = QuantizedModel(job.weights, job.selection, Folds(), {})
+            changes = writer.Changes(dropped=quantized, added=quantized.describe)
+        if not journal.has("shards"):
+            writer.create_shards(source, folder, changes)
+        if changes:
+            return writer.open_shards(source, folder, job.layout.stacked)
+        return replace(source, folder=folder)
+
+
+def write_shards(
+    workers: Workers, converter: "Converter", pool: Pool, journal: Journal | None
+) -> None:
+    source = converter.source.shards
+    tasks = [
+        Task(f"convert {piece}", Converter.write, (names,), source.size(names))
+        for piece, names in source.pieces().items()
+    ]
+    run_tasks(workers, converter, tasks, pool, label="convert", unit="B", journal=journal)
+
+
+def gate_shards(workers: Workers, converter: "Converter", pool: Pool) -> GateErrors:
+    """Gate each changed layer, and read back all that was written, even before a crash."""
+    layers = dict.fromkeys(site.layer for site in converter.sites)
+    tasks = [Task(f"gate {layer.name}", Converter.verify_layer, (layer,)) for layer in layers]
+    tasks += [
+        Task(f"verify {piece}", Converter.verify_piece, (names,))
+        for piece, names in converter.source.shards.pieces().items()
+    ]
+    worst = 0.0
+
+    def watch(errors: Mapping[str, float] | None) -> None:
+        nonlocal worst
+        worst = max([worst, *(errors or {}).values()])
+        workers.set_metric("gate_error", worst)
+
+    found = run_tasks(workers, converter, tasks, pool, label="gate", unit="checks", watch=watch)
+    return {layer.name: found[f"gate {layer.name}"] for layer in layers}
+
+
+@dataclass(frozen=True)
+class Export:
+    target: Shards
+    selection: Selection
+    ranges: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Writes and checks the shards. One read of a tensor feeds the model and the export."""
+
+    source: Weights
+    sites: Sequence[Site]
+    scales: Path
+    model: Shards | None
+    export: Export | None = None
+
+    @cached_property
+    def _folds(self) -> Folds:
+        return load_folds(self.scales, self.sites)
+
+    @cached_property
+    def _quantized(self) -> QuantizedModel:
+        assert self.export
+        return QuantizedModel(self.source, self.export.selection, self._folds, self.export.ranges)
+
+    def _quantizes(self, name: str) -> bool:
+        return bool(self.export) and name in self._quantized
+
+    def write(self, names: Sequence[str], device: torch.device) -> None:
+        """Write one piece of the source, as `Shards.pieces` cuts it."""
+        file = self.source.shards.file_of(names[0])
+        with ExitStack() as stack:
+            model = export = None
+            if self.model:
+                model = stack.enter_context(writer.writing(self.model, file))
+            if self.export:
+                export = stack.enter_context(writer.writing(self.export.target, file))
+            for name in names:
+                self._write_tensor(name, model, export)
+
+    def _write_tensor(
+        self, name: str, model: ShardWriter | None, export: ShardWriter | None
+    ) -> None:
+        quantizes, edits = self._quantizes(name), self._folds.edits.get(name, ())
+        unquantized = [shard for shard in (model, None if quantizes else export) if shard]
+        exported = self._quantized.cache_scales(name) if export else {}
+        if quantizes or any(edit.part.axis is None for edit in edits):
+            tensor = self.source.read(name)
+            require_finite(name, tensor)
+            folded = self._folds.apply(name, tensor)
+            for shard in unquantized:
+                shard.put(name, folded.to(tensor.dtype))
+            if quantizes:
+                exported |= self._quantized.encode(name, folded)
+        elif edits:
+            for first_row, block in self._folds.apply_in_blocks(name, self.source):
+                for shard in unquantized:
+                    shard.put(name, block, first_row)
+        else:
+            writer.copy_tensor(self.source, name, unquantized)
+        if export:
+            for own, values in exported.items():
+                export.put(own, values)
+
+    def verify_layer(self, layer: Layer, device: torch.device) -> dict[str, float]:
+        return verify.verify_layer(layer, self.source, self.model, self._folds, device)
+
+    def verify_piece(self, names: Sequence[str], device: torch.device) -> None:
+        """Check all that `verify_layer` does not read back: the copies, and the export."""
+        source, untouched = self.source.shards, [n for n in names if n not in self._folds.edits]
+        if self.model:
+            verify.verify_copies(source, self.model, untouched)
+        if not self.export:
+            return
+        target = self.export.target
+        verify.verify_copies(source, target, [n for n in untouched if not self._quantizes(n)])
+        for name in names:
+            expected = self._quantized.cache_scales(name)
+            if self._quantizes(name):
+                folded = self._folds.apply(name, self.source.read(name))
+                expected |= self._quantized.encode(name, folded)
+            elif name in self._folds.edits:
+                expected[name] = self._quantized.served(name, self.source.read(name))
+            verify.verify_written(target, expected)

@@ -1,0 +1,128 @@
+"""What the stages share: tasks, the workers that run them, and the loop that keeps a journal."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ray_smooth.run.journal import Journal
+from ray_smooth.run.resume import Resumable
+from ray_smooth.settings.schema import Cluster
+from ray_smooth.utils.progress import Progress
+
+if TYPE_CHECKING:
+    from ray_smooth.stages.calibrate import Calibration
+
+_COUNTED = {"search": "sites_searched", "convert": "bytes_written"}  # their metrics
+
+
+@dataclass(frozen=True)
+class Task:
+    """One call of `function`, with the stage's worker object before `args`."""
+
+    name: str  # for the dashboard, the log and the journal
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    size: int = 1  # in the units of the stage's progress
+
+
+Done = Callable[[Task, Any], None]  # gets each task's result, in the caller's thread
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The workers that a stage asks for."""
+
+    wanted: int | None  # None: as many as there is room for
+    most: int
+    memory: int  # of each, in bytes
+    gpu: bool = False  # if the cluster has any
+
+
+class Workers(Protocol):
+    """Runs the stages' tasks: on Ray in a job, and in the same process in tests."""
+
+    @property
+    def retries(self) -> int:
+        """The actors that were lost and replaced since `begin`."""
+
+    def begin(self, run: str, cluster: Cluster) -> None:
+        """Get ready for a run that has work to do."""
+
+    def check_storage(self, files: Mapping[Path, int], output: Path) -> None:
+        """Raise unless every node sees `files` at these sizes, and can write to `output`."""
+
+    def run(self, worker: object, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
+        """Call `task.function(worker, *task.args, device)` for each task, in any order."""
+
+    def collect(self, calibration: "Calibration") -> int:
+        """Run a calibration on its collectors and a reducer. Returns the reducer's messages."""
+
+    def set_metric(self, name: str, value: float, stage: str = "all") -> None: ...
+
+
+class Stage(Resumable):
+    """One part of the job. It knows its inputs' fingerprint, its tasks and how it is saved."""
+
+    name: str  # in summary.json
+
+    @abstractmethod
+    def is_wanted(self) -> bool:
+        """Whether the settings put this stage into the run."""
+
+    @abstractmethod
+    def run(self, workers: Workers) -> None:
+        """Do the work, and save its result."""
+
+    def enforce(self) -> None:
+        """Raise if the run must not go on from this stage's result, new or saved."""
+
+
+@contextmanager
+def progress(
+    workers: Workers, label: str, total: int, unit: str, done: int = 0
+) -> Iterator[Progress]:
+    """Show how far a stage is, in the log and as metrics."""
+
+    def publish(done: int, rate: float) -> None:
+        workers.set_metric("progress", done / max(total, 1), label)
+        if label == "calibrate":
+            workers.set_metric("tokens_per_second", rate)
+        elif label in _COUNTED:
+            workers.set_metric(_COUNTED[label], done)
+
+    workers.set_metric("stage", 1, label)
+    try:
+        with Progress(label, total, unit, done, publish) as bar:
+            yield bar
+    finally:
+        workers.set_metric("stage", 0, label)
+
+
+def run_tasks(
+    workers: Workers,
+    worker: object,
+    tasks: Sequence[Task],
+    pool: Pool,
+    *,
+    label: str,
+    unit: str,
+    journal: Journal | None = None,
+    watch: Callable[[Any], None] = lambda _: None,
+) -> dict[str, Any]:
+    """Run the tasks that the journal lacks, and return their results by name."""
+    left = [task for task in tasks if not (journal and journal.has(task.name))]
+    total, results = sum(task.size for task in tasks), {}
+    with progress(workers, label, total, unit, total - sum(task.size for task in left)) as bar:
+
+        def done(task: Task, result: Any) -> None:
+            if journal:
+                journal.mark(task.name)
+            results[task.name] = result
+            watch(result)
+            bar.advance(task.size)
+
+        workers.run(worker, left, pool, done)
+    return results

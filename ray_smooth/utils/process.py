@@ -1,0 +1,48 @@
+"""Tunes Python's garbage collector and the C allocator, whose defaults suit small programs.
+
+Only our own processes call this: the command and the actors. A program that imports ray-smooth
+keeps its own settings.
+"""
+
+import ctypes
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT_BYTES, _ALL_KEPT_BYTES = 1 << 25, 1 << 30
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would scan a large import's objects again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # the pair moves them to the oldest generation, unscanned
+        gc.enable()
+
+
+def collect_garbage_rarely() -> None:
+    """Speed up the imports of a process that holds no large tensors."""
+    gc.set_threshold(200_000)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep freed tensors' pages, which the next ones would have to fault in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, _ALL_KEPT_BYTES)
+
+
+def return_freed_memory() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def use_huge_pages() -> None:
+    """Give huge pages to the tensors that are too large to keep. Call it before importing torch."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

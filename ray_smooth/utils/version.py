@@ -1,0 +1,3 @@
+"""The version of ray-smooth."""
+
+VERSION = "0.2.0.dev0"
