@@ -19,6 +19,8 @@ from ray_smooth.stats.rows import ExpertRows, Sample
 
 FIRST_ROWS = 32  # rows of first tokens to keep, over the whole corpus
 
+_BLOCK_COLUMNS = 256  # a copy of them stays in a CPU's cache
+
 # Triton builds its launcher with the machine's C compiler.
 _HAS_TRITON = bool(importlib.util.find_spec("triton") and any(map(shutil.which, ("gcc", "clang"))))
 
@@ -150,7 +152,7 @@ class Recorder:
         later = vectors[merge.LATER_MAX], vectors[merge.LATER_SQUARES]
         first = vectors[merge.FIRST_MAX], vectors[merge.FIRST_SQUARES]
         if len(batch.first):
-            _add(*_columns(x_TC.index_select(0, batch.first).abs_()), *first)
+            _add(*_columns(x_TC.index_select(0, batch.first)), *first)
         _add(*_later_columns(x_TC, batch), *later)
         self._counts[tap.name][0] += batch.tokens
         self._counts[tap.name][1] += len(batch.first)
@@ -239,12 +241,17 @@ def _later_columns(x_TC: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
         from ray_smooth.stats.fused import later_columns
 
         return later_columns(x_TC, batch.first_T)
-    return _columns(x_TC.abs().index_fill_(0, batch.first, 0))
+    blocks = x_TC.split(_BLOCK_COLUMNS, 1) if x_TC.is_cpu else [x_TC]
+    absmax, squares = zip(*(_columns(block, batch.first) for block in blocks), strict=True)
+    return torch.cat(absmax), torch.cat(squares)
 
 
-def _columns(size_RC: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's maximum and sum of squares. It overwrites its argument."""
-    return size_RC.amax(0), size_RC.float().square_().sum(0)
+def _columns(x_TC: Tensor, left_out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Each column's absmax and sum of squares, without the rows `left_out`."""
+    size_TC = x_TC.abs()
+    if left_out is not None:
+        size_TC.index_fill_(0, left_out, 0)
+    return size_TC.amax(0), size_TC.float().square_().sum(0)
 
 
 def _add(
