@@ -79,6 +79,7 @@ evaluate:
   length: 512
   path: null
   max_kl: null
+  require_gain: false
 
 cluster:
   address: null

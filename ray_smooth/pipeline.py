@@ -17,15 +17,17 @@ from ray_smooth.report.plan import plan_table
 from ray_smooth.report.summary import Result, conclude
 from ray_smooth.run.job import Job, prepare
 from ray_smooth.run.output import Output
+from ray_smooth.run.ownership import refuse_foreign
 from ray_smooth.run.resume import refuse_conflicts, stages_left
 from ray_smooth.settings.schema import Settings
-from ray_smooth.stages.calibrate import Calibrate, fingerprint
+from ray_smooth.stages.calibrate import Calibrate, sweep_folder
+from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.tasks import Stage, Workers
-from ray_smooth.utils.records import digest
+from ray_smooth.utils.scratch import scratch
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,9 @@ def run(settings: Settings, source: Source, shared: Shared | None = None) -> Res
     with ExitStack() as stack:
         if source.legacy_shards():
             stack.enter_context(output.locked() if output else nullcontext())
-            converted = output.converted if output else None
+            converted = (
+                output.converted if output else stack.enter_context(scratch("bin")) / "model"
+            )
             source = stack.enter_context(as_safetensors(source, converted))
         job = prepare(settings, source)
         for note in job.notes:
@@ -64,8 +68,7 @@ def run(settings: Settings, source: Source, shared: Shared | None = None) -> Res
         output.refuse_foreign_folders()
         shared, store = shared or stack.enter_context(sharing()), output
         if shared.calibration and job.corpus:
-            folder = shared.calibration / digest([fingerprint(job), job.tap_widths])
-            store = Output(folder, source.folder)
+            store = Output(sweep_folder(job, shared.calibration), source.folder)
             stack.enter_context(store.locked())
         return _flow(job, output, store, shared)
 
@@ -76,9 +79,12 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
     scales = Search(job, output, stats)  # stats -> scales.safetensors
     evaluation = Evaluate(job, output, scales, shared.baselines)  # scales + text -> figures
     shards = Convert(job, output, scales)  # weights + scales -> gated shards
-    publication = Publish(job, output, shards)  # gated shards -> model/, quantized/
+    check = Check(job, output, evaluation, shards)  # scales + text -> the same model, or an error
+    publication = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
 
-    stages = [stats, scales, evaluation, shards, publication]
+    stages = [stats, scales, evaluation, shards, check, publication]
+    ours = [output.plan, output.summary, *([output.report] if job.settings.stage == "all" else [])]
+    refuse_foreign(ours + [path for stage in stages if stage.is_wanted() for path in stage.files()])
     left = stages_left(stages)
     if stats in left and job.corpus:
         job.engine()  # refuses an engine that cannot run
@@ -94,7 +100,8 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
     if store is not output:
         output.link_stats(stats.folder)
     retries = shared.workers.retries if left else 0
-    return conclude(FinishedRun(job, output, stats, scales, evaluation, shards), times, retries)
+    finished = FinishedRun(job, output, stats, scales, evaluation, shards, publication)
+    return conclude(finished, times, retries)
 
 
 def _begin(workers: Workers, job: Job, output: Output, stats: Path) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 import torch
@@ -19,6 +19,7 @@ from tests.test_angelslim import their_stats
 from tests.test_rules import RULES
 
 CHANCE = st.randoms(use_true_random=True)
+ACCEPTED = set()  # the undamaged controls that have passed
 ODD = [None, True, -1, 0, 1.5, 10**30, "", "x", "\ud800", [], [None], [[1]], {}, {"a": None}]
 
 
@@ -56,9 +57,12 @@ def mutate(value, chance):
     return value
 
 
-@contextmanager
-def damaged(path, chance):
+def survives_damage(read, path, chance):
+    """`read` must accept the file as it is. Damaged, it gives a result or our own error."""
     whole = path.read_bytes()
+    if (control := (read.__code__, path.name, whole)) not in ACCEPTED:
+        read()
+        ACCEPTED.add(control)
     as_json = path.suffix == ".json" and chance.random() < 0.7
     path.write_bytes(
         json.dumps(mutate(json.loads(whole), chance)).encode()
@@ -67,7 +71,7 @@ def damaged(path, chance):
     )
     try:
         with suppress(SmoothError):
-            yield
+            read()
     finally:
         path.write_bytes(whole)
 
@@ -94,16 +98,22 @@ def test_damaged_data(folder, chance, shape, name, suffix):
     path.write_bytes(
         test_corpus.COMPRESSIONS[suffix](content.encode() if isinstance(content, str) else content)
     )
-    with damaged(path, chance):
+
+    def read():
         assert test_corpus.load(path).tokens > 1
+
+    survives_damage(read, path, chance)
 
 
 @settings(max_examples=200)
 @given(CHANCE)
 def test_damaged_rules(folder, chance):
     (folder / "rules.yaml").write_text(RULES)
-    with damaged(folder / "rules.yaml", chance):
+
+    def read():
         assert isinstance(SmoothQuantConfig.from_yaml(folder / "rules.yaml").exclude, tuple)
+
+    survives_damage(read, folder / "rules.yaml", chance)
 
 
 @pytest.fixture(scope="module")
@@ -125,9 +135,12 @@ def test_damaged_statistics(stats, folder, chance):
     job, path = stats
     taps, applied = {tap.name: tap for tap in job.plan.taps}, job.plan.applied[-2:]
     stage = Searcher(job.weights, path, job.settings.search, job.selection.scheme)
-    with damaged(chance.choice(sorted(path.rglob("*.*"))), chance):
+
+    def read():
         assert "Worst outliers" in str(load_stats(path))
         stage.search(applied, taps, folder / "search", torch.device("cpu"))
+
+    survives_damage(read, chance.choice(sorted(path.rglob("*.*"))), chance)
 
 
 @pytest.fixture(scope="module")
@@ -146,18 +159,26 @@ def angelslim(model, folder):
 @given(CHANCE, st.sampled_from(["stats", "scales"]))
 @pytest.mark.usefixtures("angelslim")
 def test_damaged_files_of_angelslim(model, folder, chance, setting):
-    with damaged(folder / f"{setting}.json", chance):
+
+    def read():
         assert stages.plan(model, **{setting: folder / f"{setting}.json"}).sites
+
+    survives_damage(read, folder / f"{setting}.json", chance)
 
 
 @settings(max_examples=300)
 @given(CHANCE)
 def test_damaged_checkpoints(model, chance):
-    with damaged(chance.choice([*sorted(model.iterdir()), *[model / "config.json"] * 4]), chance):
+
+    def read():
         find_source(str(model)).check_config()
         job = stages.plan(model, **{"data.samples": 1})
         job.weights.require_all_finite()
         assert job.sites
+
+    survives_damage(
+        read, chance.choice([*sorted(model.iterdir()), *[model / "config.json"] * 4]), chance
+    )
 
 
 @settings(max_examples=60)
@@ -169,8 +190,9 @@ def test_damaged_bin_weights(model, folder, chance, zipped):
     torch.save(
         tiny.tensors(model), old / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
     )
-    with (
-        damaged(old / "pytorch_model.bin", chance),
-        as_safetensors(find_source(str(old)), None) as source,
-    ):
-        assert Shards.open(source).entries
+
+    def read():
+        with as_safetensors(find_source(str(old)), folder / "converted") as source:
+            assert Shards.open(source).entries
+
+    survives_damage(read, old / "pytorch_model.bin", chance)

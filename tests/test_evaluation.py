@@ -8,8 +8,9 @@ from benchmarks import divergence
 from ray_smooth import SmoothError
 from ray_smooth.engines.transformers_engine import start
 from ray_smooth.modeling.streamed import StreamedModel
+from ray_smooth.quality.predictions import VARIANTS
 from ray_smooth.report.account import verdict
-from ray_smooth.stages.evaluate import VARIANTS, Evaluator
+from ray_smooth.stages.evaluate import Evaluator
 from ray_smooth.stats.rows import RowReader
 from tests import stages, tiny
 from tests.device import DEVICE
@@ -26,11 +27,10 @@ def held_out(job, stream="source"):
 @torch.no_grad()
 def test_the_streamed_original_has_the_whole_models_perplexity(name, checkpoint, tmp_path):
     job = stages.plan(checkpoint(name), **HELD_OUT)
-    base = job.layout.base.removesuffix(".")
     stage = Evaluator(
-        job.weights, job.layout.layers, base, job.held_out, job.selection, (), None, None
+        job.weights, job.layout.layers, job.base, job.held_out, job.selection, (), None, None
     )
-    states = stage.run("original", DEVICE)
+    states, _ = stage.run("original", DEVICE)
     found = stage.compare(dict.fromkeys(VARIANTS, states), DEVICE)["original"]
 
     model, inputs = tiny.load(checkpoint(name)), {"input_ids": held_out(job)}
@@ -95,7 +95,7 @@ def test_the_streaming_engine_holds_one_layer_and_gives_the_same_statistics(
     advance, held = StreamedModel.advance, set()
 
     def watched(self, *args):
-        held.add(sum(not next(m.parameters()).is_meta for m in self._layers.values()))
+        held.add(sum(not next(m.parameters()).is_meta for m in self.layers.values()))
         advance(self, *args)
 
     monkeypatch.setattr(StreamedModel, "advance", watched)

@@ -122,8 +122,6 @@ def test_a_layer_with_a_missing_tensor_is_not_checked_on_random_weights(checkpoi
     tensors = tiny.tensors(source)
     del tensors["model.layers.0.post_feedforward_layernorm.weight"]
     save_file(tensors, source / "model.safetensors")
-    job = planned(source)
-    site = site_of(job, "down")
 
     with pytest.raises(GateError, match=r"lacks.*post_feedforward_layernorm"):
-        convert(job, site, random_scale(site), tmp_path / "model")
+        planned(source)

@@ -101,6 +101,7 @@ ALONE = {
     "stats": "earlier/stats",
     "scales": "smooth_alpha_search.json",
     "self_test": True,
+    "evaluate.require_gain": True,
     "engine.tensor_parallel_size": 2,
     "engine.vllm_args": {"max_num_seqs": 64},
     **{f"calibrate.{group}": False for group in ("norms", "attention", "down", "experts")},

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -145,6 +146,13 @@ def test_experts_statistics_and_rows_match_transformers(name, ranks, checkpoint,
         found, calibrate(checkpoint(name), tmp_path / "oracle", "transformers"), checkpoint(name)
     )
     assert sum(".experts." in tap for tap in load_stats(found)) == 12
+
+
+def test_vllm_reads_no_stray_weights(calibrated, checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint(), tmp_path / "source")
+    shutil.copy(checkpoint(seed=1) / "model.safetensors", source / "model_old.safetensors")
+    found = calibrate(source, tmp_path / "out", "vllm")
+    assert_same_statistics(load_stats(found), load_stats(calibrated("transformers")))
 
 
 def test_a_rank_killed_in_mid_run_changes_no_byte(calibrated, checkpoint, tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
@@ -19,6 +18,7 @@ from ray_smooth.actors.waiting import ActorLost, ReducerLost, results
 from ray_smooth.settings.schema import Cluster
 from ray_smooth.stages.calibrate import Calibration
 from ray_smooth.stages.tasks import Done, Task, Workers
+from ray_smooth.utils.scratch import scratch
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +70,11 @@ def collect(
 ) -> int:
     """Run a calibration, and return the reducer's number of messages. Lost actors are replaced."""
     spec, folder, timeout = calibration.engine, calibration.folder, cluster.timeout_seconds
-    with TemporaryDirectory(prefix="ray-smooth-") as scratch, ExitStack() as stack:
+    with scratch("ranks") as meetings, ExitStack() as stack:
         shared = [ray.put(spec)]
 
         def start(replica: Replica) -> list[Any]:
-            meeting = f"{scratch}/{uuid.uuid4().hex}"
+            meeting = f"{meetings}/{uuid.uuid4().hex}"
             calls = (actor.start.options(name=f"load {spec.name}") for actor in replica.actors)
             return [call.remote(shared, folder, meeting) for call in calls]
 

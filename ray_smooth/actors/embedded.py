@@ -3,10 +3,11 @@
 import os
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from ray_smooth.utils.scratch import scratch
 
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
 _TOKEN = ".ray/auth_token"
@@ -21,19 +22,18 @@ def private_environment() -> Iterator[dict[str, str]]:
     rest: caches, tokens and the user's packages stay where they are.
     """
     real = Path.home()
-    with tempfile.TemporaryDirectory(prefix="ray-smooth-home-") as folder:
-        home = Path(folder)
+    with scratch("home") as home:
         with suppress(OSError):  # a service account may have no home
             (real / ".cache").mkdir(exist_ok=True)
         with suppress(OSError):
             for entry in real.iterdir():
-                if entry.name not in (_BOOTSTRAP, ".ray"):
+                if entry.name not in (_BOOTSTRAP, ".ray") and not (home / entry.name).exists():
                     (home / entry.name).symlink_to(entry)
         with suppress(OSError):
             _share_token(real / _TOKEN, home / _TOKEN)
         (home / _BOOTSTRAP).write_text("{}\n")
         yield {
-            "HOME": folder,
+            "HOME": str(home),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "",  # or a head may report that reporting is off
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes Ray use 127.0.0.1, on Linux too

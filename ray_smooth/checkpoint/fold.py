@@ -58,6 +58,7 @@ class Folds:
     def __init__(
         self, sites: Iterable[Site] = (), scales: Mapping[str, Tensor] | None = None
     ) -> None:
+        self.sites: list[Site] = []
         self.edits: dict[str, list[Edit]] = {}
         self.scales: dict[str, Tensor] = {}
         self._powers: dict[str, list[tuple[Site, int]]] = {}  # of the scales that divide a tap
@@ -65,6 +66,7 @@ class Folds:
             self.add(site, (scales or {})[site.name])
 
     def add(self, site: Site, scale: Tensor) -> None:
+        self.sites.append(site)
         self.scales[site.name] = scale
         for tensor, edits in edits_by_tensor([site]).items():
             self.edits.setdefault(tensor, []).extend(edits)
@@ -73,11 +75,12 @@ class Folds:
         if site.kind == "logits":
             self._powers.setdefault(site.taps[0], []).append((site, -1))
 
-    def apply(self, name: str, tensor: Tensor) -> Tensor:
-        """The tensor in float32 or wider. It may be `tensor` itself, where no site touches it."""
+    def apply(self, name: str, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The folded tensor, in float32 or wider. If no site touches it, it may be `tensor`."""
+        wide = torch.promote_types(dtype, torch.float32)
         if name not in self.edits:
-            return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
-        return fold(tensor, self.edits[name], self.scales)
+            return tensor.to(torch.promote_types(tensor.dtype, wide)).contiguous()
+        return fold(tensor, self.edits[name], self.scales, wide)
 
     def apply_in_blocks(self, name: str, weights: Weights) -> Iterator[tuple[int, Tensor]]:
         """A folded matrix in its own dtype, in runs of rows, each with the number of its first.

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,16 +22,13 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def as_safetensors(source: Source, folder: Path | None) -> Iterator[Source]:
+def as_safetensors(source: Source, folder: Path) -> Iterator[Source]:
     """The same model in `folder`, which is removed afterwards."""
-    folder = folder or Path(tempfile.mkdtemp(prefix="ray-smooth-"))
     shutil.rmtree(folder, ignore_errors=True)
     try:
         source.fetch_weights()
         log.info("Converting .bin weights to safetensors, in %s.", folder)
-        for name in source.other_files()[0]:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).symlink_to(source.folder / name)
+        source.link_into(folder, source.other_files()[0])
         _convert(source, folder)
         yield replace(source, folder=folder, repo=None, remote_files=())
     finally:

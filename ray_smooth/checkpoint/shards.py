@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from ray_smooth.utils.records import digest
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 _BLOCK_BYTES = 1 << 22
+_SAMPLED_BYTES, _SAMPLED_TENSORS = 1 << 26, 4096
 _PIECES = 64  # between these sizes:
 _MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 1 << 25, 1 << 31
 
@@ -126,11 +128,25 @@ class Shards:
         return digest([config, headers, [(file, s.st_size, s.st_mtime_ns) for file, s in stats]])
 
     def sample_digest(self) -> str:
-        """A digest of a little of each part of the weights, which survives copying the files."""
+        """A digest of a very little of the weights, which is all that format 1 recorded."""
         names = sorted(self.entries)
         sample = hashlib.sha256()
         for name in names[:: len(names) // 256 + 1]:
             sample.update(self.read_bytes(name, limit=1024).numpy().tobytes())
+        return sample.hexdigest()[:16]
+
+    def content_digest(self) -> str:
+        """A digest of both ends of each tensor, up to 64 MB in all. It survives copying the files.
+
+        Of very many tensors it takes a pseudo-random few thousand, since each costs two seeks.
+        """
+        names = sorted(self.entries, key=lambda name: (zlib.crc32(name.encode()), name))
+        names, sample = names[:_SAMPLED_TENSORS], hashlib.sha256()
+        length = _SAMPLED_BYTES // (2 * len(names))
+        for name in names:
+            last = max(self.entries[name].size - length, 0)
+            for offset in sorted({0, last}):
+                sample.update(self.read_bytes(name, offset, length).numpy().data)
         return sample.hexdigest()[:16]
 
 

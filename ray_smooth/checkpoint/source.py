@@ -1,9 +1,8 @@
 """Finds the user's model, on disk or on the hub, and knows which of its files are weights."""
 
-import fnmatch
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from huggingface_hub.errors import HFValidationError, NotASafetensorsRepoError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.utils.files import matches
 from ray_smooth.utils.text import read_json
 
 log = logging.getLogger(__name__)
@@ -42,20 +42,32 @@ class Source:
     trusted: bool = False  # its remote code
 
     def check_config(self) -> None:
-        if not (self.folder / "config.json").is_file():
-            raise SmoothError(f"{self.repo or self.folder} has no config.json, so it is no model.")
-        config = read_json(self.folder / "config.json")
+        """Refuse a folder that is no plain model, before anything slow is imported."""
+        name = self.repo or self.folder
         if (self.folder / "adapter_config.json").exists():
             raise SmoothError(
-                f"{self.repo or self.folder} has an adapter, which smoothing would break. "
-                "Merge it into the model first."
+                f"{name} has an adapter, which smoothing would break. "
+                "Merge it into the model first, as with peft's merge_and_unload."
             )
+        for file in self._local_files():
+            if not (self.folder / file).exists() and not _is_other_weights(file):
+                raise SmoothError(
+                    f"{self.folder / file} is a link to nothing. Restore its target, or remove it."
+                )
+        if not (self.folder / "config.json").is_file():
+            raise SmoothError(f"{name} has no config.json, so it is no model.")
+        config = read_json(self.folder / "config.json")
         parts = (config, config.get("text_config"))
         keys = ("quantization_config", "compression_config", "quantization")
         quantized = any(isinstance(part, dict) and part.get(key) for part in parts for key in keys)
         if quantized or (self.folder / "hf_quant_config.json").exists():
+            raise SmoothError(f"{name} is already quantized. Smooth the original model.")
+        usual = SINGLE if self.shards() == [SINGLE] else INDEX
+        if (named := config.get("transformers_weights")) not in (None, usual):
             raise SmoothError(
-                f"{self.repo or self.folder} is already quantized. Smooth the original model."
+                f"The config of {name} sets transformers_weights={named!r}, so transformers and "
+                f"vLLM would load different files. Name the weights {SINGLE}, or their index "
+                f"{INDEX}, and remove that key."
             )
 
     def shards(self) -> list[str]:
@@ -117,19 +129,26 @@ class Source:
 
     def other_files(self) -> tuple[list[str], list[str]]:
         """Beside the shards: the files to copy, and the other weight files."""
-        shards = self.shards()
-        local = set()
-        for root, folders, files in os.walk(self.folder, followlinks=True):
-            folders[:] = [name for name in folders if name not in (".git", ".cache")]
-            local |= {(Path(root) / file).relative_to(self.folder).as_posix() for file in files}
-        names = {*local, *self.remote_files}
+        shards, local = self.shards(), self._local_files()
         own = {*shards, *([] if shards == [SINGLE] else [INDEX])}
-        leave = {n for n in names - own if _matches(n, _WEIGHTS) and not _matches(n, _PARTS)}
+        leave = set(filter(_is_other_weights, {*local, *self.remote_files} - own))
         return sorted(local - leave - set(shards)), sorted(leave)
 
+    def link_into(self, folder: Path, names: Iterable[str]) -> None:
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(self.folder / name)
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+    def _local_files(self) -> set[str]:
+        found = set()
+        for root, folders, files in os.walk(self.folder, followlinks=True):
+            folders[:] = [name for name in folders if name not in (".git", ".cache")]
+            found |= {(Path(root) / file).relative_to(self.folder).as_posix() for file in files}
+        return found
+
+
+def _is_other_weights(name: str) -> bool:
+    return matches(name, _WEIGHTS) and not matches(name, _PARTS)
 
 
 def find_source(model: str, trusted: bool = False) -> Source:
@@ -156,7 +175,7 @@ def find_source(model: str, trusted: bool = False) -> Source:
     files: list[str] = []
     with suppress(SmoothError), _hub_errors(model):  # offline, the cache has all that there is
         files = huggingface_hub.list_repo_files(model, revision=folder.name)
-    if parts := [name for name in files if _matches(name, _PARTS)]:
+    if parts := [name for name in files if matches(name, _PARTS)]:
         with _hub_errors(model):
             huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=parts)
     return Source(folder, model, tuple(files), trusted)

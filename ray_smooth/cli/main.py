@@ -16,9 +16,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ray_smooth import api
+from ray_smooth.cli.arguments import as_typed
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings import schema
 from ray_smooth.settings.validation import keys_of, unknown_key
+from ray_smooth.utils.patching import replaced
 from ray_smooth.utils.process import collect_garbage_rarely
 from ray_smooth.utils.version import VERSION
 
@@ -36,7 +38,8 @@ def _composed() -> tuple[list[tuple[list[str], dict[str, Any]]], bool]:
         points.append((list(HydraConfig.get().overrides.task), tree))
         modes.add(HydraConfig.get().mode)
 
-    with tempfile.TemporaryDirectory() as scratch:
+    arguments = [sys.argv[0], *as_typed(sys.argv[1:])]
+    with tempfile.TemporaryDirectory() as scratch, replaced(sys, "argv", arguments):
         os.environ["RAY_SMOOTH_SCRATCH"] = scratch  # for the file that Hydra writes in a sweep
         collect()
     return points, RunMode.MULTIRUN in modes

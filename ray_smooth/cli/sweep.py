@@ -11,6 +11,7 @@ from ray_smooth import api, pipeline
 from ray_smooth.errors import SmoothError
 from ray_smooth.report import ranking
 from ray_smooth.run.output import Output
+from ray_smooth.run.ownership import refuse_foreign
 from ray_smooth.settings import schema
 from ray_smooth.utils.records import digest
 
@@ -35,6 +36,7 @@ def sweep(points: Sequence[Point]) -> tuple[str, int]:
         output.locked(),
         pipeline.sharing(output.root / "calibration") as shared,
     ):
+        refuse_foreign([output.root / "sweep.json", output.root / "sweep.html"])
         for number, (name, (overrides, tree)) in enumerate(_named(points, common).items(), 1):
             own = [override for override in overrides if override not in common]
             log.info("Run %d of %d: %s", number, len(points), " ".join(own))

@@ -84,3 +84,20 @@ def make_chunks(streams: Streams) -> tuple[Chunk, ...]:
         Chunk(number, {name: stream[run] for name, stream in streams.items()})
         for number, run in enumerate(runs(lengths, size))
     )
+
+
+def excerpt(corpus: Corpus, tokens: int, length: int) -> Corpus:
+    """The starts of the longest sequences, as one chunk. All those of a stream are equally long."""
+    names = list(corpus.chunks[0].streams)
+    examples = [one for chunk in corpus.chunks for one in zip(*chunk.streams.values(), strict=True)]
+    examples.sort(key=lambda example: -len(example[0]))
+
+    def cut(count: int) -> int:
+        return min(len(examples[count - 1][0]), length, tokens // count)
+
+    count = max(range(1, len(examples) + 1), key=lambda count: count * cut(count))
+    streams = {}
+    for name, sequences in zip(names, zip(*examples[:count], strict=True), strict=True):
+        shortest = min(cut(count), *map(len, sequences))
+        streams[name] = [ids[:shortest] for ids in sequences]
+    return Corpus((Chunk(0, streams),), corpus.origin)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ray_smooth.corpus.chunks import Corpus, make_chunks
+from ray_smooth.corpus.chunks import Corpus, excerpt, make_chunks
 from ray_smooth.corpus.encode import Encoder, Example
 from ray_smooth.corpus.sample import sample
 from ray_smooth.errors import SmoothError
@@ -14,6 +14,8 @@ from ray_smooth.settings.schema import Data, Settings
 
 SHIPPED = Path(__file__).with_name("sample.jsonl")
 SHIPPED_HELD_OUT = Path(__file__).with_name("held_out.jsonl")
+
+_CHECK_TOKENS, _CHECK_LENGTH = 256, 128
 
 
 class Texts:
@@ -47,7 +49,31 @@ class Texts:
             self.calibration = self._corpus(used, str(data.path))
         if evaluates:
             self.held_out = self._held_out(used, spare)
-        self.notes = list(dict.fromkeys(self._notes))
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(self._notes))
+
+    def for_check(self) -> Corpus:
+        """A little text for the whole-model check: the run's own, or else the shipped one."""
+        if own := self.held_out or self.calibration:
+            return excerpt(own, _CHECK_TOKENS, _CHECK_LENGTH)
+        shipped = {"path": str(SHIPPED_HELD_OUT), "column": None, "samples": 4}
+        data = self._settings.data.model_copy(update=shipped | {"length": _CHECK_LENGTH})
+        notes = list(self._notes)
+        try:
+            text = self._corpus(self._sample("data.path", data, 0)[0], "the shipped held-out text")
+        except SmoothError as error:  # the model may have come with token ids alone
+            notes.append(f"The whole-model check runs on random tokens. {error}")
+            length = min(_CHECK_LENGTH, self._longest or _CHECK_LENGTH)
+            ids = np.random.default_rng(0).integers(self._config.vocab_size, size=(2, length))
+            text = self._corpus([(row, None) for row in ids.tolist()], "random tokens")
+        self._notes = notes  # how a shipped text is read is no news to the user
+        return excerpt(text, _CHECK_TOKENS, _CHECK_LENGTH)
+
+    @property
+    def _longest(self) -> int | None:
+        return getattr(self._config, "max_position_embeddings", None)
 
     def _held_out(self, used: Sequence[Example], spare: Sequence[Example]) -> Corpus:
         data, evaluate = self._settings.data, self._settings.evaluate
@@ -77,7 +103,7 @@ class Texts:
 
     def _sample(self, key: str, data: Data, spare: int) -> tuple[list[Example], list[Example]]:
         config = self._config
-        length = min(data.length, getattr(config, "max_position_embeddings", None) or data.length)
+        length = min(data.length, self._longest or data.length)
         if length < data.length:
             self._notes.append(
                 f"The model takes at most {length} tokens, so sequences are cut to that."

@@ -51,8 +51,11 @@ class Engine(Protocol):
     def run(self, chunk: Chunk, recorder: Recorder) -> None: ...
 
 
-def choose_engine(settings: "EngineSettings", served: bool) -> str:
-    """The name of the engine to use. `served` says whether vLLM can generate with the model."""
+def choose_engine(settings: "EngineSettings", served: bool, own_code: bool) -> str:
+    """The name of the engine to use. `served` says whether vLLM can generate with the model.
+
+    vLLM would run its own class in place of the model's `own_code`, so that is not the default.
+    """
     installed = importlib.util.find_spec("vllm") is not None
     needs_vllm = settings.tensor_parallel_size > 1 or bool(settings.vllm_args)
     if settings.name == "transformers" and needs_vllm:
@@ -71,4 +74,8 @@ def choose_engine(settings: "EngineSettings", served: bool) -> str:
                 "Install ray-smooth with its vllm extra, or use engine=transformers."
             )
         return "vllm"
-    return "vllm" if settings.name == "auto" and installed and served else "transformers"
+    return (
+        "vllm"
+        if settings.name == "auto" and installed and served and not own_code
+        else "transformers"
+    )

@@ -15,8 +15,9 @@ from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import INPUT_NAMES, Chunk, runs
 from ray_smooth.engines.base import Engine, EngineSpec
 from ray_smooth.modeling.hooks import Modules, StopForward, attach
-from ray_smooth.modeling.loading import base_class, load_config, quiet
-from ray_smooth.modeling.streamed import State, StreamedModel, require_whole
+from ray_smooth.modeling.loading import load_config, model_class, quiet
+from ray_smooth.modeling.one_layer import require_whole
+from ray_smooth.modeling.streamed import State, StreamedModel
 from ray_smooth.plan.configs import attention_kernel
 from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.plan.sizes import engine_memory
@@ -42,7 +43,7 @@ class TransformersEngine:
         config = load_config(spec.model, spec.trusted)
         with quiet():
             # The base model, since calibration has no use for lm_head.
-            model, report = base_class(config).from_pretrained(
+            model, report = model_class(config, head=False).from_pretrained(
                 spec.model,
                 config=config,
                 dtype=spec.dtype,
@@ -68,7 +69,7 @@ class StreamingEngine:
     def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
         self.device, self._weights = device, weights
         dtype = getattr(torch, spec.dtype)
-        self._model = StreamedModel(weights, spec.layers, spec.base, "AutoModel", dtype, device)
+        self._model = StreamedModel(weights, spec.layers, spec.base, dtype, device, head=False)
         last = spec.layers.index(spec.taps[-1].layer)
         self._taps: dict[Layer, list[Tap]] = {layer: [] for layer in spec.layers[: last + 1]}
         for tap in spec.taps:

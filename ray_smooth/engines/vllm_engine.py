@@ -1,9 +1,10 @@
 """One rank of a vLLM engine, in this process. Every rank runs the same prompts at once."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from ray_smooth.plan.configs import language_config
 from ray_smooth.plan.site import Layer, Slice
 from ray_smooth.plan.sizes import kv_bytes
 from ray_smooth.stats.recorder import Recorder
+from ray_smooth.utils.scratch import scratch
 
 ExpertTap = Callable[[experts.Feed], AbstractContextManager[None]]
 
@@ -51,21 +53,22 @@ class VllmEngine:
             defaults["moe_backend"] = "triton"  # the one whose activation can be read
         # A prompt must be shorter than max_model_len. The one token generated is never run.
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
-        self._llm = LLM(
-            str(spec.model),
-            **defaults | spec.vllm_args | {"max_num_batched_tokens": self._tokens},
-            dtype=spec.dtype,
-            tensor_parallel_size=spec.ranks,
-            max_model_len=spec.longest + 1,
-            distributed_executor_backend="external_launcher",
-            config_format="hf",
-            load_format="safetensors",
-            generation_config="vllm",
-            skip_tokenizer_init=True,
-            trust_remote_code=spec.trusted,
-            enforce_eager=True,
-            enable_prefix_caching=False,
-        )
+        with _without_other_weights(spec.model) as folder:
+            self._llm = LLM(
+                str(folder),
+                **defaults | spec.vllm_args | {"max_num_batched_tokens": self._tokens},
+                dtype=spec.dtype,
+                tensor_parallel_size=spec.ranks,
+                max_model_len=spec.longest + 1,
+                distributed_executor_backend="external_launcher",
+                config_format="hf",
+                load_format="safetensors",
+                generation_config="vllm",
+                skip_tokenizer_init=True,
+                trust_remote_code=spec.trusted,
+                enforce_eager=True,
+                enable_prefix_caching=False,
+            )
         self._model: nn.Module = self._llm.apply_model(lambda model: model)[0]
         self.device = next(self._model.parameters()).device
         self._modules = Modules(self._model, spec.taps[0].layer.stack, spec.base)
@@ -120,6 +123,16 @@ class VllmEngine:
                     tap_experts(partial(recorder.feed_experts, layer, sample=sample))
                 )
             return hooks.pop_all()
+
+
+@contextmanager
+def _without_other_weights(model: Path) -> Iterator[Path]:
+    """A folder that has only the weights that we convert. vLLM would load stray ones over them."""
+    source = Source(model, None)
+    small = [name for name in source.other_files()[0] if not name.endswith(".safetensors")]
+    with scratch("model") as folder:
+        source.link_into(folder, [*small, *source.shards()])
+        yield folder
 
 
 def _gate_up(

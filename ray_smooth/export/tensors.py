@@ -9,6 +9,7 @@ from torch import Tensor
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.checkpoint.writer import TensorSpec
+from ray_smooth.errors import SmoothError
 from ray_smooth.export.formats import StoredFormat
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection, Tap
@@ -29,6 +30,12 @@ def static_ranges(selection: Selection, stats: Path, folds: Folds) -> dict[str, 
     }
     for taps in selection.shared_ranges:
         ranges |= dict.fromkeys(taps, max(ranges[tap] for tap in taps))
+    if silent := [tap for tap, largest in ranges.items() if not largest > 0]:
+        raise SmoothError(
+            f"The activation {silent[0]} was zero for every calibration token, so it gives no "
+            "static scale. Calibrate on other text, name its module in quant.ignore, or choose a "
+            "dynamic scheme."
+        )
     return ranges
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ray_smooth.checkpoint.fold import Edit, edits_by_tensor, fold
+from ray_smooth.checkpoint.fold import Folds, edits_by_tensor, fold
 from ray_smooth.checkpoint.weights import all_finite, require_finite
 from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.in_memory.observe import Batch, Call, evaluating, observe
@@ -20,7 +20,7 @@ from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import unstack
 from ray_smooth.quality import gate
 from ray_smooth.search.choose import scheme_of, search_sites
-from ray_smooth.search.inputs import SearchData
+from ray_smooth.search.inputs import SearchData, taps_read
 from ray_smooth.settings.rules import SmoothQuantConfig
 from ray_smooth.settings.schema import compose
 from ray_smooth.stats.recorder import FIRST_ROWS, Sampling
@@ -65,8 +65,7 @@ def smooth_module(
     }
     _check_tensors(tensors, [name for some in edits.values() for name in some])
 
-    needed = {name for planned in plan.applied for name in planned.site.taps}
-    taps = {tap.name: tap for tap in plan.taps if tap.name in needed}
+    taps = taps_read([one.site for one in plan.applied], {tap.name: tap for tap in plan.taps})
     rows = options.calibrate
     sampling = Sampling(FIRST_ROWS, rows.rows, options.seed, expert_rows=rows.expert_rows)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
@@ -80,8 +79,9 @@ def smooth_module(
                 applied, data, shapes, options.search, scheme_of(options.quant)
             ):
                 scales[result.site] = torch.from_numpy(result.scale)
+            folds = Folds([planned.site for planned in applied], scales)
             original = module.get_submodule(layer.name)
-            _check_layer(original, layer, layout.stacked, seen.calls[layer], edits[layer], scales)
+            _check_layer(original, layer, layout.stacked, seen.calls[layer], folds)
         for some in edits.values():
             for name, changes in some.items():
                 tensors[name].copy_(fold(tensors[name], changes, scales))
@@ -111,31 +111,24 @@ def _check_tensors(tensors: Mapping[str, Tensor], changed: Sequence[str]) -> Non
 
 
 def _check_layer(
-    original: nn.Module,
-    layer: Layer,
-    stacked: Collection[str],
-    call: Call,
-    edits: Mapping[str, Sequence[Edit]],
-    scales: Mapping[str, Tensor],
+    original: nn.Module, layer: Layer, stacked: Collection[str], call: Call, folds: Folds
 ) -> None:
-    def run(dtype: torch.dtype) -> tuple[gate.Outputs, gate.Outputs]:
+    stored = _tensors(original, layer.name, stacked)
+    for name in folds.edits:
+        if not all_finite(folds.apply(name, stored[name]).to(stored[name].dtype)):
+            raise GateError(f"The gate failed: the smoothed {name} holds a NaN or an infinity.")
+
+    def run(applied: Folds, dtype: torch.dtype) -> gate.Outputs:
         twin = copy.deepcopy(original).to(dtype)
         if layer.experts:  # the grouped kernel takes no float64
             experts: Any = twin.get_submodule(layer.experts.module)
             experts.config._experts_implementation = "eager"
+        tensors = _tensors(twin, layer.name, stacked)
+        for name in applied.edits:
+            tensors[name].copy_(applied.apply(name, stored[name], dtype))
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: x.to(dtype, copy=True) if x.is_floating_point() else x, call
+        )
+        return gate.observe(twin, layer, lambda: twin(*args, **kwargs))
 
-        def outputs() -> gate.Outputs:
-            args, kwargs = tree_map_only(
-                Tensor, lambda x: x.to(dtype, copy=True) if x.is_floating_point() else x, call
-            )
-            return gate.observe(twin, layer, lambda: twin(*args, **kwargs))
-
-        before = outputs()
-        stored, tensors = (_tensors(part, layer.name, stacked) for part in (original, twin))
-        for name, changes in edits.items():
-            tensors[name].copy_(fold(tensors[name], changes, scales, dtype))
-            if not all_finite(tensors[name].to(stored[name].dtype)):
-                raise GateError(f"The gate failed: the smoothed {name} holds a NaN or an infinity.")
-        return before, outputs()
-
-    gate.check(layer.name, run)
+    gate.check(layer.name, run, folds, {stored[name].dtype for name in folds.edits}, stress=True)

@@ -10,9 +10,11 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.configs import language_config, make_hookable
+from ray_smooth.plan.configs import language_config, make_hookable, own_classes
 from ray_smooth.plan.families import unknown_architecture
 from ray_smooth.utils.text import read_json
+
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
 
 
 @contextmanager
@@ -29,19 +31,28 @@ def quiet() -> Iterator[None]:
 
 
 def load_config(folder: Path, trusted: bool = False) -> Any:
-    """Load a config with transformers' own class, or else with the model's if it is `trusted`."""
+    """Load a config. One that names the model's own code is refused unless that is `trusted`."""
     saved = read_json(folder / "config.json")
     model_type = saved.get("model_type")
-    remote = not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING
-    if remote and not saved.get("auto_map"):
+    unknown = not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING
+    own = own_classes(model_type, saved.get("auto_map"))
+    if unknown and not saved.get("auto_map"):
         raise unknown_architecture(model_type)
-    if remote and not trusted:
+    if unknown and not trusted:
         raise SmoothError(
             f"{folder} brings its own code for {model_type!r}. If you have read and trust it, set "
             "trust_remote_code=true, and describe the model in smooth.architecture."
         )
+    if own and not trusted:
+        raise SmoothError(
+            f"The auto_map in {folder / 'config.json'} names the model's own class, "
+            f"{next(iter(own.values()))}. A fold that is exact in transformers' {model_type} may "
+            "break it. If you have read and trust that code, set trust_remote_code=true to check "
+            "the folds against it. If you will never run it, remove auto_map."
+        )
     try:
         with quiet():
+            remote = unknown or bool(own)
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
     except Exception as error:  # each config class validates in its own way
         raise SmoothError(f"transformers refuses {folder / 'config.json'}: {error}") from None
@@ -49,25 +60,35 @@ def load_config(folder: Path, trusted: bool = False) -> Any:
     return config
 
 
-def model_class(config: Any, auto: str) -> Any:
-    """The class that one of transformers' Auto classes takes for a config."""
-    mapping = getattr(transformers, auto)._model_mapping
-    # Only a trusted config is of a class from outside transformers.
-    if type(config).__module__.startswith("transformers."):
-        return mapping[type(config)]
-    if auto not in config.auto_map:
-        raise SmoothError(f"The auto_map in the model's config.json names no {auto}.")
-    return get_class_from_dynamic_module(config.auto_map[auto], config.name_or_path)
+def own_class_name(config: Any) -> str | None:
+    """The class in the model's own code that it was saved from, if it has such code."""
+    classes = own_classes(config.model_type, getattr(config, "auto_map", None))
+    saved = [n for n in classes.values() if n.rpartition(".")[2] in (config.architectures or ())]
+    usual = [classes[auto] for auto in _AUTO_CLASSES if auto in classes]
+    return next(iter([*saved, *usual, *classes.values()]), None)
 
 
-def generator_auto(config: Any) -> str:
-    if language_config(config) is not config:
-        return "AutoModelForImageTextToText"
-    return "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+def model_class(config: Any, head: bool) -> Any:
+    """The class to build a config from `load_config` with: the generator, or else its base.
 
-
-def base_class(config: Any) -> Any:
-    return model_class(config, "AutoModel")
+    A model's own class always comes whole, since its constructor may change the base.
+    """
+    if name := own_class_name(config):
+        try:
+            return get_class_from_dynamic_module(name, config.name_or_path)
+        except Exception as error:  # its code may raise anything
+            raise SmoothError(f"Cannot load the model's own class {name}: {error!r}") from error
+    if not head:
+        mapping: Any = transformers.MODEL_MAPPING
+    elif language_config(config) is not config:
+        mapping = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    elif config.is_encoder_decoder:
+        mapping = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    else:
+        mapping = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in mapping:
+        raise SmoothError(f"transformers has no class for {config.model_type!r}, nor has auto_map.")
+    return mapping[type(config)]
 
 
 def load_tokenizer(folder: Path, trusted: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""Builds one layer of a checkpoint, with transformers' own class and weight conversion."""
+"""Builds one layer of a checkpoint, or all but its layers, with the model's own class."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,45 +6,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ray_smooth.errors import GateError
-from ray_smooth.modeling.loading import base_class, quiet
+from ray_smooth.errors import GateError, SmoothError
+from ray_smooth.modeling.loading import model_class, own_class_name, quiet
+from ray_smooth.plan.configs import without_layers
+from ray_smooth.plan.names import is_buffer
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import restack
 
 
 def build_layer(
-    config: Any,
-    layer: Layer,
-    tensors: Mapping[str, Tensor],
-    needed: Collection[str],
-    dtype: torch.dtype,
+    config: Any, layer: Layer, tensors: Mapping[str, Tensor], dtype: torch.dtype
 ) -> Any:
-    """A model of that one layer and a tiny vocabulary. `tensors` are named as in the checkpoint.
+    """A base model of that one layer. Raises unless the layer has exactly these tensors.
 
-    `config` is the result of `one_layer`. The model must use the `needed` tensors.
+    `config` is the result of `one_layer`, and `tensors` are named as in the checkpoint.
     """
-    path, used = layer.first, {layer.as_first(name) for name in needed if name in tensors}
+    kind, path = model_class(config, head=False), layer.first
     state = {layer.as_first(name): x for name, x in restack(tensors, torch.stack).items()}
-    with quiet(), torch.random.fork_rng([]):
+    with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # for the tensors around the layer
-        model, report = base_class(config).from_pretrained(
-            None,
-            config=config,
-            state_dict=state,
-            dtype=dtype,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            ignore_mismatched_sizes=True,  # they are reported below
-            output_loading_info=True,
+        model, report = _load(
+            kind, config, state, dtype, attn_implementation="eager", experts_implementation="eager"
         )
+
+    def in_layer(names: Collection[str]) -> list[str]:
+        own = (name.removeprefix(f"{kind.base_model_prefix}.") for name in names)
+        return sorted(layer.name + n.removeprefix(path) for n in own if n.startswith(f"{path}."))
+
     found = {
-        "lacks": [n for n in report["missing_keys"] if n.startswith(f"{path}.")],
-        "expects other shapes for": [n for n, *_ in report["mismatched_keys"]],
-        "does not use": [n for n in report["unexpected_keys"] if n in used],
+        "lacks": in_layer(report["missing_keys"]),
+        "has other shapes than its config gives for": in_layer(
+            [name for name, *_ in report["mismatched_keys"]]
+        ),
+        "has weights that the class does not use:": [
+            name for name in in_layer(report["unexpected_keys"]) if not is_buffer(name)
+        ],
     }
     for problem, names in found.items():
         if names:
             raise GateError(
-                f"transformers cannot build {layer.name}: as {path}, it {problem} {sorted(names)}."
+                f"{kind.__name__} cannot build {layer.name}, so no fold in it can be proved. "
+                f"The checkpoint {problem} {', '.join(names[:4])}."
             )
+    return model.base_model if own_class_name(config) else model
+
+
+def build_ends(config: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype, head: bool) -> Any:
+    """The model without its layers: embeddings, last norm, head and any other towers."""
+    model, report = _load(model_class(config, head), without_layers(config), tensors, dtype)
+    require_whole(report)
     return model
+
+
+def require_whole(report: Mapping[str, Any]) -> None:
+    """Raise if transformers has filled a missing or misshapen tensor with random values."""
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise SmoothError(f"The checkpoint lacks {missing[0]}{more}, which its config needs.")
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        raise SmoothError(
+            f"{name} has the shape {tuple(stored)}, and the config gives {tuple(expected)}. "
+            "Make config.json agree with the tensors. An embedding's rows are its vocab_size."
+        )
+
+
+def _load(
+    kind: Any, config: Any, state: Mapping[str, Tensor], dtype: torch.dtype, **options: Any
+) -> tuple[Any, Mapping[str, Any]]:
+    with quiet():
+        return kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=dict(state),
+            dtype=dtype,
+            ignore_mismatched_sizes=True,  # the caller reports them
+            output_loading_info=True,
+            **options,
+        )

@@ -1,9 +1,14 @@
 """What the families' configs mean: which fields count layers and experts, and what runs them."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
+from ray_smooth.plan.site import Layer, Site
+
 _VOCABULARY = 8
+_ADOPTED = ("phi3", "falcon")
+_EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 _DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
@@ -28,9 +33,13 @@ def attention_kernel(config: Any) -> str | None:
 
 
 def make_hookable(config: Any) -> None:
-    """Switch off the options under which a model would get past our hooks."""
-    if getattr(config, "slow_but_exact", False):
-        config.slow_but_exact = False  # BLOOM would use its weights without calling their modules
+    """Switch off the options that would get past our hooks, or that need every layer's outputs."""
+    for part in (config, language_config(config)):
+        # With slow_but_exact, BLOOM uses its weights without calling their modules.
+        for name in ("slow_but_exact", *_EXTRA_OUTPUTS):
+            if getattr(part, name, False):
+                setattr(part, name, False)
+        part.return_dict = True
 
 
 def some_layers(config: Any, indices: range) -> Any:
@@ -81,3 +90,32 @@ def without_layers(config: Any) -> Any:
     wrapper = copy.deepcopy(config)
     wrapper.text_config = bare
     return wrapper
+
+
+def own_classes(model_type: object, auto_map: object) -> dict[str, str]:
+    """The model classes that a config takes from the checkpoint's own code, by Auto class.
+
+    Phi-3 and Falcon still ship the code that transformers has since adopted. That does not count.
+    """
+    named = auto_map.items() if isinstance(auto_map, dict) else ()
+    classes = {auto: str(name) for auto, name in named if auto.startswith("AutoModel")}
+    files = {name.rpartition("--")[2].partition(".")[0] for name in classes.values()}
+    adopted = model_type in _ADOPTED and files == {f"modeling_{model_type}"}
+    return {} if adopted else classes
+
+
+def layer_kind(config: Any, index: int) -> str:
+    """Equal for two layers that the config builds alike."""
+    return repr(one_layer(config, index).to_dict())
+
+
+def first_of_each_kind(config: Any, sites: Iterable[Site]) -> set[Layer]:
+    """One layer for each set of layers that are built alike and folded alike."""
+    forms: dict[Layer, list[object]] = {}
+    for site in sites:
+        slices = [(site.layer.as_first(p.tensor), p.axis, p.span, p.offset) for p in site.slices]
+        forms.setdefault(site.layer, []).append((site.ties, len(site.sources), *slices))
+    first: dict[object, Layer] = {}
+    for layer, form in forms.items():
+        first.setdefault((layer_kind(config, layer.index), *form), layer)
+    return set(first.values())

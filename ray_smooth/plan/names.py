@@ -61,3 +61,8 @@ def in_any_layer(name: str, layer: Layer) -> str:
     """A name with stars in place of the numbers of its layer and its expert."""
     starred = f"{layer.name.rpartition('.')[0]}.*{name.removeprefix(layer.name)}"
     return re.sub(r"\.experts\.\d+", ".experts.*", starred)
+
+
+def is_buffer(tensor: str) -> bool:
+    """Whether a tensor is a mask or a table that older checkpoints store, and no class loads."""
+    return tensor.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq"))

@@ -113,10 +113,16 @@ class Site:
     ties: Ties | None = None
     divides: tuple[str, ...] = ()  # the taps whose activations shrink by the scale
     expert: int | None = None
+    source_tap: str | None = None  # what the source reads, if it is a linear layer
 
     @property
     def slices(self) -> tuple[Slice, ...]:
         return self.sources + self.sinks
+
+    @property
+    def width(self) -> int:
+        """The length of its scale. Where heads are tied, that holds one head of each group."""
+        return self.ties.groups * self.ties.head_dim if self.ties else self.sinks[0].span.width
 
     @property
     def kind(self) -> Literal["logits", "attention", "experts", "linear"]:
@@ -189,3 +195,4 @@ class Projection:
     fused: str  # the first of the projections that vLLM serves as one matrix
     expert: int | None = None
     aliases: tuple[str, ...] = ()
+    share: float = 1.0  # of the tokens that it sees, on average

@@ -1,17 +1,20 @@
 """What a plan will take, in bytes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.experts import GROUP_ELEMENTS, expert_of
+from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.names import numbered
 from ray_smooth.plan.policy import Plan, PlannedSite
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import Shapes
 
 LIBRARIES = 1 << 30  # what torch and transformers take in each process
+LOGITS_BLOCK = 1 << 23  # the evaluation compares this many logits at a time
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
 
 
@@ -49,10 +52,28 @@ def converter_memory(plan: Plan, shapes: Shapes) -> int:
     return 12 * max(own + min(routed, 2 * GROUP_ELEMENTS) for own, routed in layers)
 
 
-def evaluator_memory(layers: Sequence[Layer], shapes: Shapes) -> int:
-    """A whole layer twice, as transformers stacks its experts, and all that lies around them."""
-    sizes = [sum(pair) for pair in layer_elements(layers, shapes).values()]
-    return 8 * max(sizes) + 4 * (sum(map(math.prod, shapes.values())) - sum(sizes))
+def evaluator_memory(
+    layout: Layout, shapes: Shapes, config: Any, lengths: Sequence[int], checked: int, eager: bool
+) -> int:
+    """The peak of a worker that evaluates sequences of these `lengths`, and checks some tokens.
+
+    `eager` says that attention holds its logits, as a fused kernel does not.
+    """
+    layers = [sum(pair) for pair in layer_elements(layout.layers, shapes).values()]
+    around = sum(map(math.prod, shapes.values())) - sum(layers)
+    # In float32, and as stored for the check. A layer is also held as read and restacked.
+    weights = (6 if checked else 4) * around + 10 * max(layers)
+    longest = max([*lengths, checked])
+    outputs: Counter[Layer] = Counter()  # of a layer's linear layers, for one token
+    for projection in layout.projections:
+        outputs[projection.layer] += math.ceil(projection.share * shapes[projection.tensor][0])
+    activations = 12 * longest * max(outputs.values())  # each is rounded in two more copies
+    if eager:
+        activations += 12 * config.num_attention_heads * longest**2
+    states = 4 * config.hidden_size * sum(lengths)  # one variant's; the comparison holds three
+    logits = 20 * min(LOGITS_BLOCK, max(lengths, default=0) * config.vocab_size)
+    checked_logits = 16 * checked * config.vocab_size
+    return int(weights + max(states + max(activations, checked_logits), 3 * states + logits))
 
 
 def rows_size(plan: Plan, rows: int, expert_rows: int, dtype: str) -> int:

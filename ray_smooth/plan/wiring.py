@@ -44,6 +44,7 @@ class Wiring:
         self.taps: dict[str, Tap] = {}
         self.sites: list[Site | Skipped] = []
         self.projections: dict[str, Projection] = {}
+        self._input_taps: dict[str, str] = {}  # by each module that reads one
         self._value_taps: dict[str, str] = {}  # by the module that projects v
         for part in parts:
             match part:
@@ -103,6 +104,7 @@ class Wiring:
             ties=ties,
             divides=tuple(divides),
             expert=tap.expert,
+            source_tap=self._input_taps.get(sources[0].module),
         )
         width = ties.groups * ties.head_dim if ties else tap.width
         for part in site.slices:
@@ -118,11 +120,8 @@ class Wiring:
 
     def _input_of(self, linears: Sequence[Linear]) -> str:
         """The tap that the first of these layers reads. It is added if no block has declared it."""
-        reader = self._tensors.name(linears[0].module)
-        for tap in self.taps.values():
-            if tap.address.point == "input" and reader in tap.readers:
-                return tap.name
-        return self._add_input(Input([[linear] for linear in linears], "norms"))
+        known = self._input_taps.get(self._tensors.name(linears[0].module))
+        return known or self._add_input(Input([[linear] for linear in linears], "norms"))
 
     def _add_input(self, read: Input) -> str:
         tensors, name, first = self._tensors, self._tap_name(read), read.linears[0]
@@ -144,6 +143,9 @@ class Wiring:
             vllm = self._in_vllm(module, "experts")
             tap = replace(tap, address=address, vllm=vllm, expert=first.expert)
         self.taps[name] = tap
+        if tap.expert is None:
+            for reader in tap.readers:
+                self._input_taps.setdefault(reader, name)
         for fused in read.matrices:
             for linear in fused:
                 if linear.quantized:
@@ -164,6 +166,7 @@ class Wiring:
             fused=fused,
             expert=expert,
             aliases=part.aliases,
+            share=part.share,
         )
 
     def _add_heads(self, heads: Heads) -> None:

@@ -3,16 +3,20 @@
 It takes nothing from the sites but their result, so a wrong site table cannot hide from it.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.weights import all_finite
 from ray_smooth.errors import GateError
+from ray_smooth.modeling.widening import WideProducts
 from ray_smooth.plan.site import Layer
+from ray_smooth.scales.channels import pool
 from ray_smooth.utils.patching import replaced
 
 TOLERANCE = 1e-4
@@ -20,28 +24,69 @@ LAYER, ROUTER, EXPERTS = "layer", "router", "experts"
 
 _NAMED = 4
 _EXPERT_TOKENS = 16
+_EXPONENT = 10  # random scales lie within 2^±10
+_OFFSET_EXPONENT = 4  # a norm of 1 + w would lose too many bits at that
 
 Outputs = Mapping[str, Tensor]
+Run = Callable[[Folds, torch.dtype], Outputs]  # runs the layer with these folds, in this dtype
 
 
-def check(name: str, run: Callable[[torch.dtype], tuple[Outputs, Outputs]]) -> dict[str, float]:
-    """Each output's error. `run` gives the outputs before and after, computed in a dtype."""
+def check(
+    name: str, run: Run, folds: Folds, stored: Collection[torch.dtype], stress: bool
+) -> dict[str, float]:
+    """Raise unless the folds keep what a layer computes, and return each output's error.
+
+    With `stress`, the same sites must also be exact under random scales.
+    """
+    before = cache(partial(run, Folds()))
+    errors = _compare(name, before, partial(run, folds), "smoothing changes")
+    if stress:
+        what = "with scales large enough to reach any clamp, the folds change"
+        _compare(name, before, partial(run, _at_random(folds)), what)
+    # The other dtypes have float32's range.
+    if torch.float16 in stored:
+        with WideProducts():
+            for output, values in run(folds, torch.float16).items():
+                if not all_finite(values) and all_finite(before(torch.float16)[output]):
+                    raise GateError(
+                        f"The gate failed: once smoothed, {name} overflows float16 at {output}. "
+                        "Lower smooth.alpha, or store the model in bfloat16."
+                    )
+    return errors
+
+
+def _compare(
+    name: str,
+    before: Callable[[torch.dtype], Outputs],
+    after: Callable[[torch.dtype], Outputs],
+    what: str,
+) -> dict[str, float]:
     # Very large attention logits magnify float32's own rounding. A wrong fold fails in both.
     for dtype in (torch.float32, torch.float64):
-        before, after = run(dtype)
-        errors = {output: _error(before[output], after[output]) for output in before}
+        found = after(dtype)
+        errors = {output: _error(values, found[output]) for output, values in before(dtype).items()}
         failed = {output: error for output, error in errors.items() if not error <= TOLERANCE}
         if not failed:
             return errors
     named = [f"{error:.2g} at {output}" for output, error in failed.items()]
-    found = ", ".join(named[:_NAMED])
+    places = ", ".join(named[:_NAMED])
     if len(named) > _NAMED:
-        found += f" and {len(named) - _NAMED} more"
+        places += f" and {len(named) - _NAMED} more"
     raise GateError(
-        f"The gate failed: smoothing changes what {name} computes, by {found} (the limit is "
+        f"The gate failed: {what} what {name} computes, by {places} (the limit is "
         f"{TOLERANCE:g}). A fold does not fit this model: check its architecture file, or leave "
         "the applier out with smooth.skip_appliers."
     )
+
+
+def _at_random(folds: Folds) -> Folds:
+    """The same sites with random powers of two as scales, which an exact fold also survives."""
+    random, stressed = torch.Generator().manual_seed(0), Folds()
+    for site in folds.sites:
+        most = _OFFSET_EXPONENT if any(part.offset for part in site.slices) else _EXPONENT
+        exponents = torch.randint(-most, most + 1, folds.scales[site.name].shape, generator=random)
+        stressed.add(site, pool(exponents, site.ties, "max").float().exp2())
+    return stressed
 
 
 def worst(results: Iterable[Mapping[str, float]]) -> dict[str, float]:

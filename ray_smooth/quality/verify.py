@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ray_smooth.checkpoint.fold import Folds, fold
+from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.weights import Weights, all_finite
 from ray_smooth.errors import GateError
@@ -19,7 +19,12 @@ from ray_smooth.quality.probe import run_layer
 
 
 def verify_layer(
-    layer: Layer, source: Weights, written: Shards | None, folds: Folds, device: torch.device
+    layer: Layer,
+    source: Weights,
+    written: Shards | None,
+    folds: Folds,
+    stress: bool,
+    device: torch.device,
 ) -> dict[str, float]:
     """Gate one layer's folds, and check that the files hold their rounding.
 
@@ -27,27 +32,24 @@ def verify_layer(
     """
     config = language_config(load_config(source.folder, source.trusted))
 
-    def folded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        result = fold(tensor, folds.edits.get(name, ()), folds.scales, dtype)
-        if name in folds.edits and dtype == torch.float32:
-            _verify_rounding(name, result.to(tensor.dtype), written)
-        return result
-
     def check(names: Sequence[str], experts: range | None) -> dict[str, float]:
         original = {name: source.read(name) for name in names}
         small = one_layer(config, layer.index, None if experts is None else len(experts))
 
-        def outputs(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> gate.Outputs:
+        def run(applied: Folds, dtype: torch.dtype) -> gate.Outputs:
+            tensors = {}
+            for name, stored in original.items():
+                folded = applied.apply(name, stored, dtype)
+                if applied is folds and name in folds.edits and dtype == torch.float32:
+                    _verify_rounding(name, folded.to(stored.dtype), written)
+                tensors[name] = folded.to(dtype)
             if layer.experts and experts:
                 tensors = renumbered(tensors, layer.experts, experts)
-            model = build_layer(small, layer, tensors, folds.edits, dtype).to(device)
+            model = build_layer(small, layer, tensors, dtype).to(device)
             return run_layer(model, layer, experts.start if experts else 0)
 
-        def run(dtype: torch.dtype) -> tuple[gate.Outputs, gate.Outputs]:
-            after = outputs({n: folded(n, t, dtype) for n, t in original.items()}, dtype)
-            return outputs({n: t.to(dtype) for n, t in original.items()}, dtype), after
-
-        return gate.check(layer.name, run)
+        stored_dtypes = {tensor.dtype for tensor in original.values()}
+        return gate.check(layer.name, run, folds, stored_dtypes, stress)
 
     names = source.layer(layer.name)
     # All of a large layer's experts would not fit in memory.

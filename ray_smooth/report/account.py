@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ray_smooth.quality.predictions import NOISE, is_worse
 from ray_smooth.scales.limits import TRUSTED_TOKENS
 
-_NOISE = 1.1  # KL figures within this factor count as equal
 _LOW_COVERAGE = 0.9
 
 
@@ -23,6 +23,10 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     if gate := summary.get("gate"):
         worst = f"{gate['worst_error']:.1e} (limit {gate['tolerance']:.0e})"
         lines.append(("Gate", f"{gate['layers']} layers passed, with a worst error of {worst}"))
+    if check := summary.get("whole_model"):
+        error = f"{check['error']:.1e} (limit {check['limit']:.1e})"
+        text = f"the whole model passed in {check['dtype']}, with an error of {error}"
+        lines.append(("Check", f"{text}, on {check['tokens']:,} tokens"))
     if left_out := summary.get("left_out"):
         lines.append(("Left out", f"other weight files: {', '.join(left_out)}"))
     lines += [(key.title(), paths[key]) for key in ("report", "quantized", "model") if key in paths]
@@ -37,15 +41,16 @@ def verdict(quality: Mapping[str, Any], quant: Mapping[str, Any]) -> str:
     before, after = quality["quantized"]["kl"], quality["smoothed"]["kl"]
     kinds = dict.fromkeys(quant[side]["type"] for side in ("weights", "activations"))
     change = f"the KL divergence of {'/'.join(kinds)} from {before:.3g} to {after:.3g}"
-    if before > _NOISE * after:
+    if before > NOISE * after:
         text = f"smoothing cut {change} ({before / max(after, 1e-12):.1f}x lower)"
-    elif after > _NOISE * before:
+    elif is_worse(quality):
         text = f"smoothing made the model WORSE, and raised {change}"
     else:
         dynamic_fp8 = "int8" not in kinds and quant["activations"]["granularity"] != "tensor"
         usual = ", as is usual for dynamic FP8" if dynamic_fp8 else ""
         text = f"smoothing gained nothing{usual}: it moved {change}"
-    return f"{text}, on {quality['tokens']:,} held-out tokens."
+    cure = " evaluate.require_gain=true would fail such a job." if is_worse(quality) else ""
+    return f"{text}, on {quality['tokens']:,} held-out tokens.{cure}"
 
 
 def _coverage(experts: Mapping[str, int]) -> list[tuple[str, str]]:

@@ -7,6 +7,7 @@ from ray_smooth.run.output import Output
 from ray_smooth.stages.calibrate import Calibrate
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.evaluate import Evaluate
+from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.search import Search
 
 
@@ -18,3 +19,4 @@ class FinishedRun:
     scales: Search
     evaluation: Evaluate
     shards: Convert
+    publication: Publish

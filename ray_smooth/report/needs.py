@@ -29,13 +29,14 @@ def needs(job: Job) -> str:
     memory = {
         "searcher": sizes.searcher_memory(plan, job.shapes),
         "converter": sizes.converter_memory(plan, job.shapes),
-        "evaluator": job.held_out and sizes.evaluator_memory(job.layout.layers, job.shapes),
+        "evaluator": job.evaluator_memory,
     }
     asked = {"stats": True, "model": settings.write_model, "quantized": settings.export}
     parts = [folder for folder, wanted in asked.items() if wanted]
     lines += [
         "  memory       "
-        + ", ".join(f"{size(n)} for each {who}" for who, n in memory.items() if n),
+        + ", ".join(f"{size(n)} for each {who}" for who, n in memory.items() if n)
+        + f", and up to {size(sizes.LIBRARIES)} more in each for its libraries",
         "  disk         "
         + ", ".join(f"{size(n)} for {what}" for what, n in disk(job, parts).items()),
     ]

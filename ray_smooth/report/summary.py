@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,8 @@ from typing import Any
 from ray_smooth.quality.gate import TOLERANCE
 from ray_smooth.report.account import account
 from ray_smooth.report.finished import FinishedRun
+from ray_smooth.run.folders import ResultFolder
+from ray_smooth.run.ownership import is_ours
 from ray_smooth.scales.limits import TRUSTED_TOKENS
 from ray_smooth.search.results import NONE
 from ray_smooth.stats.store import read_column, read_manifest
@@ -40,20 +42,17 @@ def conclude(
 ) -> Result:
     """Write summary.json and the report, from what the output folder now holds."""
     job, output = run.job, run.output
-    notes, ran = [*job.notes, *run.scales.notes], {n for n in times if not times[n]["reused"]}
-    stale = [
-        result.folder for result, inputs in run.shards.inputs.items() if result.conflict(inputs)
-    ]
+    ran = {name for name, entry in times.items() if not entry["reused"]}
+    whole = [result for result in run.shards.saved if run.publication.is_whole(result)]
+    logged = [*job.notes, *run.scales.notes]  # as they arose
+    notes = [*run.stats.notes, *run.publication.notes, *_checkpoint_notes(run, whole)]
     paths = {"stats": run.stats.folder, "scales": output.scales}
     summary: dict[str, Any] = {
         "settings": job.settings.model_dump(mode="json"),
         "versions": _versions(),
         "stages": {name: times[name] for name in _STAGES if name in times},
         "retries": retries,
-        "notes": [
-            *notes,
-            *(f"{path} is of earlier settings until a run replaces it." for path in stale),
-        ],
+        "notes": [*logged, *notes],
     }
     if run.stats.is_saved():
         manifest = read_manifest(run.stats.folder)
@@ -66,17 +65,18 @@ def conclude(
     if run.scales.is_saved():
         summary["sites"] = _sites(read_record(output.winners)["sites"], len(job.plan.skipped))
     layers = {}
-    for result in (result for result, inputs in run.shards.inputs.items() if result.holds(inputs)):
-        record = read_record(result.record)
+    for result in whole:
+        record = run.shards.saved[result].record
+        assert record
         paths[result.folder.name], layers = result.folder, record["layers"]
         worst = max(error for outputs in layers.values() for error in outputs.values())
         summary["gate"] = {"layers": len(layers), "worst_error": worst, "tolerance": TOLERANCE}
-        summary["left_out"] = record["left_out"]
-    if job.held_out and run.evaluation.is_saved():
-        record = read_record(output.evaluation)
-        summary["quality"] = {
-            k: v for k, v in record.items() if k not in ("inputs", "format_version")
-        }
+        summary["left_out"] = job.source.other_files()[1]
+        if "whole_model" in record:
+            summary["whole_model"] = record["whole_model"]
+    if job.held_out and (figures := run.evaluation.record()):
+        origin = ("format_version", "inputs", "built_from")
+        summary["quality"] = {key: value for key, value in figures.items() if key not in origin}
     if job.settings.stage == "all" and run.scales.is_saved():
         paths["report"] = output.report
     summary["paths"] = {name: str(path) for name, path in paths.items()}
@@ -85,13 +85,24 @@ def conclude(
         from ray_smooth.report.page import write_report  # matplotlib takes a second to import
 
         write_report(run, summary, layers)
-    elif ran:
+    elif ran and is_ours(output.report):
         output.report.unlink(missing_ok=True)  # it describes an earlier run
     output.write_plan(job.plan)
     write_record(output.summary, summary)
-    lines = [*(("Note", note) for note in summary["notes"][len(notes) :]), *account(summary)]
+    lines = [*(("Note", note) for note in notes), *account(summary)]
     text = "\n".join(f"{label + ':':<12}{line}" for label, line in lines)
     return Result(paths.get("model"), paths.get("quantized"), summary, text)
+
+
+def _checkpoint_notes(run: FinishedRun, whole: Sequence[ResultFolder]) -> Iterator[str]:
+    for result, saved in run.shards.saved.items():
+        if result not in whole and result.folder.exists():
+            yield f"{result.folder} is of earlier settings or files until a run replaces it."
+        elif result in whole and saved.is_format_1:
+            yield (
+                f"{result.folder} is from a release that had no whole-model check. Delete it to "
+                "have it written and checked again."
+            )
 
 
 def _versions() -> dict[str, str]:

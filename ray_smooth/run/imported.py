@@ -10,7 +10,7 @@ from ray_smooth.plan.layout import Layout
 from ray_smooth.run import angelslim
 from ray_smooth.search.results import SiteResult
 from ray_smooth.settings.schema import Settings
-from ray_smooth.stats.store import read_manifest, stats_folder
+from ray_smooth.stats.store import read_manifest, require_intact, stats_folder
 from ray_smooth.stats.table import Stats
 from ray_smooth.utils.records import file_digest
 
@@ -66,6 +66,7 @@ def _from_angelslim(path: Path, layout: Layout) -> Imported:
 
 def _from_run(path: Path, settings: Settings, layout: Layout) -> Imported:
     folder = stats_folder(path)
+    require_intact(folder, rows=False)
     manifest, widths = read_manifest(folder), {tap.name: tap.width for tap in layout.taps}
     for name, width in manifest["taps"].items():
         if widths.get(name) != width:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
@@ -10,9 +11,10 @@ from ray_smooth.corpus.load import Texts
 from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.selection import Selection, check_exportable, select
-from ray_smooth.modeling.loading import load_config, load_tokenizer
+from ray_smooth.modeling.fit import check_fit
+from ray_smooth.modeling.loading import load_config, load_tokenizer, model_class, own_class_name
 from ray_smooth.plan import sizes
-from ray_smooth.plan.configs import language_config
+from ray_smooth.plan.configs import attention_kernel, language_config, own_classes
 from ray_smooth.plan.families import find_architecture
 from ray_smooth.plan.layout import Layout, lay_out
 from ray_smooth.plan.policy import Plan, make_plan
@@ -21,6 +23,7 @@ from ray_smooth.plan.site import Site
 from ray_smooth.plan.stacked import Shapes, unstack_shapes
 from ray_smooth.run.imported import Imported, read_imported
 from ray_smooth.settings.schema import Settings
+from ray_smooth.utils.records import digest, file_digest
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -31,6 +34,7 @@ class Job:
 
     settings: Settings
     source: Source
+    config: Any  # transformers'
     shapes: Shapes
     size: int  # of the weights, in bytes
     dtype: str  # to calibrate in
@@ -40,6 +44,7 @@ class Job:
     selection: Selection
     corpus: Corpus | None  # None when statistics or scales are given
     held_out: Corpus | None  # None without an evaluation
+    check_text: Corpus | None  # for the whole-model check; None if nothing is published
     imported: Imported | None
     notes: tuple[str, ...]
 
@@ -52,8 +57,37 @@ class Job:
     @property
     def publishes(self) -> bool:
         """Whether the run ends in a checkpoint."""
-        settings = self.settings
-        return settings.stage in ("convert", "all") and (settings.write_model or settings.export)
+        return _publishes(self.settings)
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """Tells this model from one whose files have the same sizes and times."""
+        content, source = self.weights.shards.content_digest(), self.source
+        code = sorted(source.folder.glob("*.py")) if own_class_name(self.config) else []
+        return digest([content, *map(file_digest, code)])
+
+    @property
+    def base(self) -> str:
+        """transformers' name for the base model."""
+        return self.layout.base.removesuffix(".")
+
+    @cached_property
+    def evaluator_memory(self) -> int:
+        """What a worker takes for the evaluation and the whole-model check. 0 without either."""
+        lengths = [
+            [sum(one) for chunk in text.chunks for one in zip(*chunk.lengths.values(), strict=True)]
+            if text
+            else []
+            for text in (self.held_out, self.check_text)
+        ]
+        if not any(lengths):
+            return 0
+        fused = model_class(self.config, self.generates)._supports_sdpa
+        eager = not fused or attention_kernel(self.config) == "eager"
+        config = language_config(self.config)
+        return sizes.evaluator_memory(
+            self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager
+        )
 
     @property
     def depth(self) -> int:
@@ -77,11 +111,12 @@ class Job:
     def engine(self) -> EngineSpec:
         assert self.corpus
         options, taps = self.settings.engine, self.plan.taps
+        served = self.generates and all(tap.vllm for tap in taps)
         return EngineSpec(
-            name=choose_engine(options, served=self.generates and all(tap.vllm for tap in taps)),
+            name=choose_engine(options, served, own_code=bool(own_class_name(self.config))),
             model=self.source.folder,
             taps=taps,
-            base=self.layout.base.removesuffix("."),
+            base=self.base,
             dtype=self.dtype,
             ranks=options.tensor_parallel_size,
             longest=self.corpus.longest,
@@ -126,12 +161,19 @@ def prepare(settings: Settings, source: Source) -> Job:
 
     generates = all(str(name).endswith(_GENERATORS) for name in config.architectures or ())
     generates &= not (source.folder / "modules.json").exists()
+    check_fit(config, layout.layers, shapes, head=generates)
     notes = [*plan.warnings, *(imported.notes if imported else ())]
     obstacle = selection.unobserved(observed) if generates else "The model predicts no tokens."
     evaluates = _evaluates(settings, obstacle, notes)
     tokenizer = cache(lambda: load_tokenizer(source.folder, source.trusted))
     texts = Texts(settings, tokenizer, language, calibrates=not imported, evaluates=evaluates)
+    check_text = texts.for_check() if _publishes(settings, "plan") else None
     notes += texts.notes
+    if own_classes(None, getattr(config, "auto_map", None)) and not own_class_name(config):
+        notes.append(
+            f"The folds are checked against transformers' {config.model_type}, which has replaced "
+            "the code that the model's auto_map names."
+        )
     if language is not config:
         notes.append(
             "Only text calibrates this multimodal model, so its scales may not suit image tokens. "
@@ -143,6 +185,7 @@ def prepare(settings: Settings, source: Source) -> Job:
     return Job(
         settings=settings,
         source=source,
+        config=config,
         shapes=shapes,
         size=sum(size for _, size in headers.values()),
         dtype=dtype,
@@ -152,6 +195,7 @@ def prepare(settings: Settings, source: Source) -> Job:
         selection=selection,
         corpus=texts.calibration,
         held_out=texts.held_out,
+        check_text=check_text,
         imported=imported,
         notes=tuple(notes),
     )
@@ -165,14 +209,19 @@ def _headers(source: Source) -> dict[str, tuple[tuple[int, ...], int]]:
     return {name: (shape, weights.shards.size([name])) for name, shape in weights.shapes.items()}
 
 
+def _publishes(settings: Settings, *more_stages: str) -> bool:
+    writes = settings.write_model or settings.export
+    return writes and settings.stage in ("convert", "all", *more_stages)
+
+
 def _evaluates(settings: Settings, obstacle: str | None, notes: list[str]) -> bool:
     options = settings.evaluate
     # No checkpoint is published before its limit is checked.
-    stages = ("plan", "all", "convert") if options.max_kl else ("plan", "all")
+    stages = ("plan", "all", "convert") if options.requirement else ("plan", "all")
     if not options.samples or settings.stage not in stages:
         return False
-    if obstacle and options.max_kl:
-        raise SmoothError(f"evaluate.max_kl cannot be checked. {obstacle}")
+    if obstacle and options.requirement:
+        raise SmoothError(f"evaluate.{options.requirement} cannot be checked. {obstacle}")
     if obstacle:
         notes.append(f"There will be no evaluation. {obstacle}")
     return not obstacle

@@ -1,78 +1,39 @@
-"""The output folder: what is saved in it, for which inputs, and how a result is published."""
+"""The output folder: the paths of what is saved in it, and its lock."""
 
 import os
-import shutil
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.policy import Plan
+from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.journal import Journal
-from ray_smooth.search.results import SCALES, WINNERS
-from ray_smooth.stats.store import MANIFEST
-from ray_smooth.utils.records import read_record, write_record
+from ray_smooth.run.ownership import foreign, refuse_foreign
+from ray_smooth.search.results import CANDIDATES, SCALES, WINNERS
+from ray_smooth.stats.store import FILES, MANIFEST
+from ray_smooth.utils.records import write_record
 
 Inputs = Mapping[str, Any]
 
-
-@dataclass(frozen=True)
-class ResultFolder:
-    """A folder that appears whole, and the record of what it was made from."""
-
-    folder: Path
-    record: Path
-
-    def holds(self, inputs: Inputs) -> bool:
-        return self.folder.exists() and not self.conflict(inputs)
-
-    def conflict(self, inputs: Inputs) -> str | None:
-        """Why the folder is not the one that these inputs give."""
-        if self.folder.exists() and (changed := differences(saved_inputs(self.record), inputs)):
-            return f"{self.folder} holds a finished model of other settings ({changed})."
-        return None
-
-    def publish(self, staged: Path, record: dict[str, Any] | None = None) -> None:
-        """An earlier result goes only once its replacement is in place."""
-        earlier = self._earlier
-        if self.folder.is_symlink():
-            self.folder.unlink()
-        if self.folder.exists():
-            earlier.mkdir()
-            shutil.copyfile(self.record, earlier / self.record.name)
-            self.folder.rename(earlier / self.folder.name)
-        if record is not None:
-            write_record(self.record, record)
-        staged.rename(self.folder)
-        self.recover()
-
-    def recover(self) -> None:
-        """Finish or undo a `publish` that was cut short."""
-        folder, record = (self._earlier / path.name for path in (self.folder, self.record))
-        if folder.exists() and not self.folder.exists():
-            if self.record.parent != self.folder:
-                shutil.copyfile(record, self.record)
-            folder.rename(self.folder)
-        if self._earlier.exists():
-            shutil.rmtree(self._earlier)
-
-    @property
-    def _earlier(self) -> Path:
-        return self.folder.with_name(f".replaced-{self.folder.name}")
+_SHARDS = ("model*.safetensors", INDEX)
 
 
 class Output:
     def __init__(self, output_dir: str | Path, model: Path) -> None:
+        _refuse_url(str(output_dir))
         self.root = root = Path(output_dir).expanduser().resolve()
-        self.model = ResultFolder(root / "model", root / "gate.json")
-        self.quantized = ResultFolder(root / "quantized", root / "export.json")
-        self.stats = ResultFolder(root / "stats", root / "stats" / MANIFEST)
+        self.model = ResultFolder(root / "model", root / "gate.json", _SHARDS)
+        self.quantized = ResultFolder(root / "quantized", root / "export.json", _SHARDS)
+        self.stats = ResultFolder(root / "stats", root / "stats" / MANIFEST, FILES)
         self.staging, self.converted = root / ".unverified", root / ".converted"
         self.scales, self.winners = root / SCALES, root / WINNERS
+        self.candidates = root / CANDIDATES
         self.plan, self.evaluation = root / "plan.json", root / "evaluation.json"
         self.summary, self.report = root / "summary.json", root / "report.html"
         self._results = self.model, self.quantized, self.stats
@@ -108,13 +69,10 @@ class Output:
             yield
 
     def refuse_foreign_folders(self) -> None:
-        """Not even `overwrite` removes what ray-smooth did not write."""
+        """Raise if a result's folder is the user's. Not even `overwrite` replaces such a folder."""
         for result in self._results:
             if result.folder.exists() and not result.record.is_file():
-                raise SmoothError(
-                    f"{result.folder} exists, and ray-smooth has no record of writing it. "
-                    "Move it, or choose another output_dir."
-                )
+                raise foreign(result.folder)
 
     def journal(self, stage: str, inputs: Inputs, *parts: str) -> Journal:
         return Journal(self.staging / stage, inputs, parts)
@@ -124,6 +82,7 @@ class Output:
         return sum(path.lstat().st_blocks * 512 for path in self.staging.rglob("*"))
 
     def write_plan(self, plan: Plan) -> None:
+        refuse_foreign([self.plan])
         write_record(self.plan, plan.record())
 
     def link_stats(self, shared: Path) -> None:
@@ -135,11 +94,10 @@ class Output:
             link.symlink_to(os.path.relpath(shared, self.root))
 
 
-def saved_inputs(record: Path) -> Inputs:
-    inputs = read_record(record).get("inputs") if record.is_file() else None
-    return inputs if isinstance(inputs, dict) else {}
-
-
-def differences(saved: Inputs, wanted: Inputs) -> str:
-    changed = sorted(key for key in {*saved, *wanted} if saved.get(key) != wanted.get(key))
-    return f"changed: {', '.join(changed)}" if changed else ""
+def _refuse_url(output_dir: str) -> None:
+    """Raise if `output_dir` is a URL, which a Path would turn into a local folder named s3:."""
+    if re.match(r"\w[\w+.-]*://|(s3|gs|az|abfss?|hdfs|https?):/", output_dir):
+        raise SmoothError(
+            f"output_dir={output_dir} is a URL. Give a folder on storage that all nodes share, "
+            "and copy the results from there."
+        )

@@ -24,6 +24,12 @@ def factor_range(
     return low_C.clamp(1 / _WIDEST, 1), high_C.clamp(1, _WIDEST)
 
 
+def within_range(bound_C: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The factors that keep channels from overflowing, given a bound that needs no margin."""
+    high_C = (torch.finfo(dtype).max / bound_C).clamp(1, _WIDEST)
+    return torch.full_like(high_C, 1 / _WIDEST), high_C
+
+
 def least_gain(dtype: torch.dtype, snapped: bool) -> float:
     """How near to 0 a norm's `1 + w` may come. It loses bits there, which `snap` can offset."""
     return 1 / 32 if snapped else max(1 / 32, 64 * torch.finfo(dtype).eps)

@@ -14,7 +14,7 @@ from ray_smooth.plan.site import Layer, Site, Slice, Tap
 from ray_smooth.plan.sizes import SAMPLED_SINK_ROWS
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.scales.channels import absmax, as_matrix, pool
-from ray_smooth.scales.limits import factor_range, least_gain
+from ray_smooth.scales.limits import factor_range, least_gain, within_range
 from ray_smooth.scales.problem import Problem, Rows, first_token_weight
 from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
@@ -41,7 +41,7 @@ class SiteReader:
     """Serves one batch of sites. It reads each tensor once, and keeps no expert's."""
 
     def __init__(self, data: SearchData, shapes: Shapes, earlier: Folds, use_ema: bool) -> None:
-        self._evidence, self._shapes, self._earlier = data, shapes, earlier
+        self._data, self._shapes, self._earlier = data, shapes, earlier
         self._use_ema = use_ema
         self._tensors: dict[str, Tensor] = {}
         self._sizes: dict[Slice, Tensor] = {}
@@ -50,10 +50,10 @@ class SiteReader:
     def matrix(self, part: Slice) -> Tensor:
         tensor = self._tensors.get(part.tensor)
         if tensor is None:
-            stored = self._evidence.tensor(part.tensor)
+            stored = self._data.tensor(part.tensor)
             require_finite(part.tensor, stored)
             self.dtypes[part.tensor] = stored.dtype
-            tensor = self._earlier.apply(part.tensor, stored.to(self._evidence.device)).float()
+            tensor = self._earlier.apply(part.tensor, stored.to(self._data.device)).float()
             if part.share == 1 or part.axis == -2:
                 self._tensors[part.tensor] = tensor
         matrix = as_matrix(tensor, part.axis, part.span)
@@ -73,20 +73,20 @@ class SiteReader:
     def vectors(self, taps: Sequence[str], name: str) -> Tensor:
         if name == "magnitude":
             name = "ema" if self._use_ema else "clipped"
-        values_BC = np.stack([getattr(self._evidence.stats[tap], name) for tap in taps])
-        rows = torch.from_numpy(values_BC).to(self._evidence.device)
+        values_BC = np.stack([getattr(self._data.stats[tap], name) for tap in taps])
+        rows = torch.from_numpy(values_BC).to(self._data.device)
         power = 2 if name.endswith("square") else 1
         return torch.stack(
             [self._earlier.shrink(*pair, power) for pair in zip(taps, rows, strict=True)]
         )
 
     def counts(self, taps: Sequence[str], name: str) -> Tensor:
-        counts = [float(getattr(self._evidence.stats[tap], name)) for tap in taps]
-        return torch.tensor(counts, dtype=torch.float32, device=self._evidence.device)
+        counts = [float(getattr(self._data.stats[tap], name)) for tap in taps]
+        return torch.tensor(counts, dtype=torch.float32, device=self._data.device)
 
     def sample(self, tap: str, limit: int) -> Sample:
-        sample = self._evidence.rows(self._evidence.taps[tap], limit)
-        parts = (x.to(self._evidence.device).float() for x in (sample.first_RC, sample.later_RC))
+        sample = self._data.rows(self._data.taps[tap], limit)
+        parts = (x.to(self._data.device).float() for x in (sample.first_RC, sample.later_RC))
         return Sample(*(self._earlier.shrink(tap, x) for x in parts))
 
     def problem(self, sites: Sequence[Site], fit: int, probe: int, with_source: bool) -> Problem:
@@ -142,7 +142,7 @@ class SiteReader:
 
     def _spikes(self, layer: Layer) -> bool:
         """Whether this layer's experts give first tokens the huge values that mark them later."""
-        data = self._evidence
+        data = self._data
         taps = [t for t in data.taps.values() if t.layer == layer and t.group in _HIDDEN]
         largest, later = (
             max((getattr(data.stats[tap.name], name).max() for tap in taps), default=0)
@@ -192,6 +192,10 @@ class SiteReader:
                     low = torch.zeros_like(low)  # it matters only beside its weights: it may flush
                 (divided if index < len(site.sources) else multiplied).append((low, high))
         dtype = self.dtypes[site.sinks[0].tensor]
+        if dtype == torch.float16 and all(s.source_tap in self._data.stats for s in sites):
+            # No tap sees this output. In a gated MLP it can be far larger than what down reads.
+            bound_BC = torch.stack([self._output_bound(site) for site in sites])
+            divided.append(within_range(bound_BC, dtype))
         for side, ranges in zip(
             reversed(range(len(site.taps))), (divided, multiplied), strict=False
         ):
@@ -202,6 +206,23 @@ class SiteReader:
         low = torch.stack([pool(low, site.ties, "max") for low, _ in ranges]).amax(0)
         high = torch.stack([-pool(-high, site.ties, "max") for _, high in ranges]).amin(0)
         return low, high
+
+    def _output_bound(self, site: Site) -> Tensor:
+        """The most that each output of a linear source can reach: |W| · absmax(x) + |b|."""
+        assert site.source_tap
+        weight, *bias = (self.matrix(part).abs() for part in site.sources)
+        return self.vectors([site.source_tap], "absmax")[0] @ weight + sum(b[0] for b in bias)
+
+
+def taps_read(sites: Sequence[Site], observed: Mapping[str, Tap]) -> dict[str, Tap]:
+    """The taps whose statistics a search of these sites reads."""
+    names = {name for site in sites for name in (*site.taps, site.source_tap)}
+    routed = {site.layer.name for site in sites if site.kind == "experts"}  # see `_spikes`
+    return {
+        name: tap
+        for name, tap in observed.items()
+        if name in names or (tap.group in _HIDDEN and tap.layer.name in routed)
+    }
 
 
 def scored(site: Site) -> list[Slice]:

@@ -1,7 +1,7 @@
 """The search's results, and their three files. See docs/formats.md."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,8 @@ from safetensors.numpy import load_file, save
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Site
-from ray_smooth.utils.records import FORMAT_VERSION, atomic, check_version, write_record
+from ray_smooth.utils.files import changed_files, list_files
+from ray_smooth.utils.records import DATA_VERSION, atomic, check_version, read_record, write_record
 
 SCALES, CANDIDATES, WINNERS = "scales.safetensors", "search.parquet", "search.json"
 NONE, LEVEL = "none", "level"
@@ -31,7 +32,7 @@ _SCHEMA = pa.schema(
         "loss": pa.float64(),
         "chosen": pa.bool_(),
     },
-    metadata={"format_version": str(FORMAT_VERSION)},
+    metadata={"format_version": str(DATA_VERSION)},
 )
 
 
@@ -65,13 +66,14 @@ class SiteResult:
 def save_results(
     folder: Path,
     results: Sequence[SiteResult],
-    inputs: dict[str, Any],
+    origin: Mapping[str, Any],
     survey: Sequence[SiteResult] = (),
 ) -> None:
+    """Write the three files. `origin` goes into the record, and says what they depend on."""
     (folder / WINNERS).unlink(missing_ok=True)
     with atomic(folder / SCALES) as temporary:
         scales = {result.site: result.scale for result in results}
-        temporary.write_bytes(save(scales, {"format_version": str(FORMAT_VERSION)}))
+        temporary.write_bytes(save(scales, {"format_version": str(DATA_VERSION)}))
     rows = [
         dict(
             zip(
@@ -87,8 +89,9 @@ def save_results(
         pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), temporary)
     winners = {result.site: result.winner() for result in results}
     curves = [{"site": o.site, "applier": o.applier, "losses": _by_alpha(o)} for o in survey]
+    record = {**origin, "files": list_files(folder, [SCALES, CANDIDATES])}
     # Last, since it marks the stage as done.
-    write_record(folder / WINNERS, {"inputs": inputs, "sites": winners, "survey": curves})
+    write_record(folder / WINNERS, record | {"sites": winners, "survey": curves})
 
 
 def _by_alpha(result: SiteResult) -> list[tuple[float | None, float]]:
@@ -106,6 +109,9 @@ def load_candidates(folder: Path) -> dict[str, list[dict[str, Any]]]:
 
 
 def load_results(folder: Path) -> list[SiteResult]:
+    """Read back what one task of the search has saved."""
+    for name in changed_files(folder, read_record(folder / WINNERS).get("files", {})):
+        raise SmoothError(f"{folder / name} is damaged. Delete {folder.parent} to search again.")
     with _reading(folder / SCALES):
         scales = load_file(folder / SCALES)
     return [
@@ -122,7 +128,7 @@ def load_results(folder: Path) -> list[SiteResult]:
 
 def load_scales(path: Path, sites: Collection[str]) -> dict[str, torch.Tensor]:
     with _reading(path), safe_open(path, "pt") as file:
-        check_version((file.metadata() or {}).get("format_version"), path)
+        check_version((file.metadata() or {}).get("format_version"), path, DATA_VERSION)
         return {site: file.get_tensor(site) for site in sites}
 
 
@@ -135,6 +141,4 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, pa.ArrowException) as error:
-        raise SmoothError(
-            f"{path} is damaged ({error}). Delete {WINNERS} to search again."
-        ) from None
+        raise SmoothError(f"{path} is damaged ({error}). Delete it to search again.") from None

@@ -77,9 +77,10 @@ class SmoothQuantConfig(Section):
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
         """Read the fields from a file. A relative `architecture` starts from the file's folder."""
-        fields = read_yaml(Path(path))
+        path = Path(path).expanduser()
+        fields = read_yaml(path)
         if isinstance(fields.get("architecture"), str):
-            fields["architecture"] = Path(path).parent / fields["architecture"]
+            fields["architecture"] = path.parent / Path(fields["architecture"]).expanduser()
         return cls(**fields)
 
     @field_validator("per_module", mode="before")

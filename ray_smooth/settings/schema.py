@@ -138,11 +138,17 @@ class Evaluate(Section):
     length: Annotated[int, Field(ge=2)]
     path: PathName | None
     max_kl: PositiveFloat | None
+    require_gain: bool
+
+    @property
+    def requirement(self) -> str | None:
+        """The setting by which the evaluation can fail a job, if one is set."""
+        return "max_kl" if self.max_kl else "require_gain" if self.require_gain else None
 
     @model_validator(mode="after")
     def _has_text(self) -> Self:
-        if self.max_kl and not self.samples:
-            raise ValueError("max_kl needs an evaluation, so samples must be above 0")
+        if self.requirement and not self.samples:
+            raise ValueError(f"{self.requirement} needs an evaluation, so samples must be above 0")
         return self
 
 

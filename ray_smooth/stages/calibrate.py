@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +14,14 @@ from ray_smooth.engines.rank import Rank
 from ray_smooth.run.imported import calibration_inputs
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
-from ray_smooth.run.output import Output, differences
+from ray_smooth.run.origin import Origin
+from ray_smooth.run.output import Output
 from ray_smooth.settings.schema import Settings
 from ray_smooth.stages.tasks import Done, Stage, Task, Workers, progress
 from ray_smooth.stats.recorder import FIRST_ROWS, NonFiniteActivation, Sampling
-from ray_smooth.stats.store import read_manifest, save_stats
+from ray_smooth.stats.store import MANIFEST, MANIFEST_KEYS, damaged_file, require_intact, save_stats
 from ray_smooth.stats.table import Stats
-from ray_smooth.utils.records import remove_unfinished
+from ray_smooth.utils.records import Record, digest, remove_unfinished, saved_record
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,24 @@ def fingerprint(job: Job) -> dict[str, Any]:
     assert job.corpus
     return {
         "model": job.weights.shards.stamp(),
+        "weights": job.weights_digest,
         "data": job.corpus.digest(),
         "engine.dtype": job.dtype,
         "seed": job.settings.seed,
         **calibration_inputs(job.settings),
     }
+
+
+def format_1_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs that format 1 knew. Stored digests and folder names are made from these."""
+    return {name: value for name, value in inputs.items() if name != "weights"}
+
+
+def sweep_folder(job: Job, root: Path) -> Path:
+    """Where a sweep keeps this job's statistics, for all the runs that can share them."""
+    inputs = fingerprint(job)
+    earlier = root / digest([format_1_inputs(inputs), job.tap_widths])
+    return earlier if earlier.exists() else root / digest([inputs, job.tap_widths])
 
 
 class Calibrate(Stage):
@@ -48,6 +62,7 @@ class Calibrate(Stage):
         self._job, self._store = job, store
         self.folder = (job.imported and job.imported.folder) or store.stats.folder
         self.messages = 0  # that the reducer got
+        self._manifest, self._problem = self._inspect()
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
@@ -57,24 +72,40 @@ class Calibrate(Stage):
         return bool(self._job.plan.taps)
 
     def is_goal(self) -> bool:
-        return self.is_wanted() and self._job.settings.stage == "calibrate"
+        damaged = self.folder.exists() and self._manifest is None
+        return self.is_wanted() and (self._job.settings.stage == "calibrate" or damaged)
 
     def is_saved(self) -> bool:
-        imported = self._job.imported
-        if imported and not imported.stats:
-            return bool(imported.folder)
-        return self.folder.exists() and not self.conflict(runs=True)
+        return self._manifest is not None and not self._problem
+
+    def files(self) -> list[Path]:
+        return [self.folder / MANIFEST]
 
     def conflict(self, runs: bool) -> str | None:
-        if not runs or not self.folder.exists():
-            return None
-        manifest = read_manifest(self.folder)
-        changed = differences(manifest["inputs"], self.inputs)
-        if not changed and self._job.tap_widths.items() <= manifest["taps"].items():
-            return None
+        return self._problem if runs else None
+
+    def require_rows(self) -> None:
+        """Raise if the sampled rows are damaged. They are large, so only their reader checks."""
+        require_intact(self.folder, rows=True)
+
+    def _inspect(self) -> tuple[Record | None, str | None]:
+        """The saved manifest, and why its statistics cannot serve this run."""
+        job, imported = self._job, self._job.imported
+        if imported and not imported.stats and not imported.folder:
+            return None, None
+        manifest = saved_record(self.folder / MANIFEST, MANIFEST_KEYS)
+        if manifest is None or (imported and imported.folder):
+            return manifest, None
+        changed = Origin(self.inputs).changes(manifest, job, self._store)
+        if changed or not job.tap_widths.items() <= manifest["taps"].items():
+            return manifest, (
+                f"{self.folder} holds statistics of other settings ({changed or 'fewer taps'}). "
+                "To use them as they are, name that folder in stats=."
+            )
+        path = damaged_file(self.folder, rows=job.settings.overwrite)
         return (
-            f"{self.folder} holds statistics of other settings ({changed or 'fewer taps'}). "
-            "To use them as they are, name that folder in stats=."
+            manifest,
+            f"{path} is missing or damaged, so calibration must run again." if path else None,
         )
 
     def run(self, workers: Workers) -> None:
@@ -89,7 +120,8 @@ class Calibrate(Stage):
         else:
             journal = self._collect(workers, manifest)
         remove_unfinished(journal.folder / "stats")
-        self._store.stats.publish(journal.folder / "stats")
+        self.notes = self._store.stats.publish(journal.folder / "stats")
+        self._manifest, self._problem = self._inspect()
         journal.discard()
 
     def _save_imported(self, stats: Stats, manifest: dict[str, Any]) -> Journal:

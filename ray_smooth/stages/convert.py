@@ -5,26 +5,33 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.shards import Shards
+from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.checkpoint.weights import Weights, require_finite
 from ray_smooth.checkpoint.writer import ShardWriter
 from ray_smooth.errors import GateError
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel, static_ranges
+from ray_smooth.modeling.loading import load_config
+from ray_smooth.plan.configs import first_of_each_kind, language_config
 from ray_smooth.plan.site import Layer, Site
 from ray_smooth.quality import verify
+from ray_smooth.run.checkpoints import SavedCheckpoint
+from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
-from ray_smooth.run.output import Inputs, Output, ResultFolder
+from ray_smooth.run.origin import Origin
+from ray_smooth.run.output import Output
 from ray_smooth.search.results import load_folds
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
-from ray_smooth.utils.records import file_digest
+from ray_smooth.utils.files import Listing, describe, list_files
 
 GateErrors = dict[str, dict[str, float]]  # by layer, and then by compared output
 
@@ -35,6 +42,7 @@ class Gated:
 
     journal: Journal
     shards: Mapping[ResultFolder, Shards]
+    files: Mapping[ResultFolder, Listing]
     errors: GateErrors
 
 
@@ -44,18 +52,47 @@ class Convert(Stage):
     def __init__(self, job: Job, output: Output, scales: Search) -> None:
         self._job, self._output, self._scales = job, output, scales
         self.gated: Gated | None = None
+        self._copies = list_files(job.source.folder, job.source.other_files()[0])
+        self.inspect()
 
-    @property
-    def inputs(self) -> dict[ResultFolder, Inputs]:
-        """All that each checkpoint depends on."""
-        output, scales = self._output, self._scales
-        return {output.model: scales.inputs, output.quantized: scales.quantized_inputs}
+    def origin(self, result: ResultFolder) -> Origin:
+        """All that a checkpoint depends on."""
+        scales = self._scales
+        return (
+            scales.smoothed_origin() if result == self._output.model else scales.quantized_origin()
+        )
 
-    def missing(self) -> list[ResultFolder]:
-        """The checkpoints that the run asks for, and that the output folder lacks."""
+    def inspect(self) -> None:
+        """Look at the published checkpoints, anew."""
+        output, files = self._output, self._job.weights.shards.files
+        self.saved = {
+            output.model: SavedCheckpoint(output.model, files, self._copies, ()),
+            output.quantized: SavedCheckpoint(
+                output.quantized, files, self._copies, ("config.json", INDEX)
+            ),
+        }
+
+    def has_shards(self, result: ResultFolder) -> bool:
+        """Whether a published checkpoint's shards are whole, and are those of this run."""
+        saved = self.saved[result]
+        if not saved.record:
+            return False
+        return (
+            self.origin(result).is_that_of(saved.record, self._job, self._output)
+            and saved.has_shards
+        )
+
+    def asked(self) -> list[ResultFolder]:
         settings, output = self._job.settings, self._output
         asked = {output.model: settings.write_model, output.quantized: settings.export}
-        return [one for one, inputs in self.inputs.items() if asked[one] and not one.holds(inputs)]
+        return [result for result, wanted in asked.items() if wanted]
+
+    def missing(self) -> list[ResultFolder]:
+        """The checkpoints whose shards the run has to write."""
+        if all(map(self.has_shards, self.asked())):
+            return []
+        # Format 1 did not record its scales, so such a checkpoint might not match a new one.
+        return [r for r in self.asked() if self.saved[r].is_format_1 or not self.has_shards(r)]
 
     def is_wanted(self) -> bool:
         return self._job.publishes
@@ -71,14 +108,20 @@ class Convert(Stage):
         return [self._scales, self._scales.stats] if static else [self._scales]
 
     def conflict(self, runs: bool) -> str | None:
-        conflicts = (result.conflict(inputs) for result, inputs in self.inputs.items())
-        return next(filter(None, conflicts), None)
+        for result, saved in self.saved.items():
+            record, origin = saved.record, self.origin(result)
+            if record is None:  # then the search's record says what the folder was made for
+                record, origin = self._scales.record, self.origin(self._output.model)
+            changed = record and origin.changes(record, self._job, self._output)
+            if changed and result.folder.exists():
+                return f"{result.folder} holds a finished model of other settings ({changed})."
+        return None
 
     def run(self, workers: Workers) -> None:
         job, output, missing = self._job, self._output, self.missing()
         names = sorted(result.folder.name for result in missing)
-        inputs = {"folders": names, "file": file_digest(output.scales)}
-        journal = output.journal("convert", self._scales.quantized_inputs | inputs, *names)
+        inputs = self.origin(output.quantized).record() | {"folders": names}
+        journal = output.journal("convert", inputs, *names)
         shards = {result: self._empty_shards(result, journal) for result in missing}
         journal.mark("shards")
         export = None
@@ -91,10 +134,14 @@ class Convert(Stage):
         pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
         try:
             write_shards(workers, converter, pool, journal)
-            self.gated = Gated(journal, shards, gate_shards(workers, converter, pool))
+            errors = gate_shards(workers, converter, pool)
         except GateError:
             journal.discard()
             raise
+        files = {
+            result: _list_shards(workers, converter, pool, one) for result, one in shards.items()
+        }
+        self.gated = Gated(journal, shards, files, errors)
 
     def _empty_shards(self, result: ResultFolder, journal: Journal) -> Shards:
         """The shards to fill. Those of an interrupted run are taken as they are."""
@@ -124,7 +171,13 @@ def write_shards(
 def gate_shards(workers: Workers, converter: "Converter", pool: Pool) -> GateErrors:
     """Gate each changed layer, and read back all that was written, even before a crash."""
     layers = dict.fromkeys(site.layer for site in converter.sites)
-    tasks = [Task(f"gate {layer.name}", Converter.verify_layer, (layer,)) for layer in layers]
+    config = load_config(converter.source.folder, converter.source.trusted)
+    # Random scales test the site table, so one layer of each kind is enough.
+    stressed = first_of_each_kind(language_config(config), converter.sites)
+    tasks = [
+        Task(f"gate {layer.name}", Converter.verify_layer, (layer, layer in stressed))
+        for layer in layers
+    ]
     tasks += [
         Task(f"verify {piece}", Converter.verify_piece, (names,))
         for piece, names in converter.source.shards.pieces().items()
@@ -138,6 +191,18 @@ def gate_shards(workers: Workers, converter: "Converter", pool: Pool) -> GateErr
 
     found = run_tasks(workers, converter, tasks, pool, label="gate", unit="checks", watch=watch)
     return {layer.name: found[f"gate {layer.name}"] for layer in layers}
+
+
+def _list_shards(workers: Workers, converter: "Converter", pool: Pool, shards: Shards) -> Listing:
+    """Each shard's entry for the record. The workers read them, side by side."""
+    tasks = [
+        Task(f"digest {file}", Converter.describe, (shards.folder / file,)) for file in shards.files
+    ]
+    listing: Listing = {}
+    workers.run(
+        converter, tasks, pool, lambda task, entry: listing.update({task.args[0].name: entry})
+    )
+    return listing
 
 
 @dataclass(frozen=True)
@@ -205,8 +270,12 @@ class Converter:
             for own, values in exported.items():
                 export.put(own, values)
 
-    def verify_layer(self, layer: Layer, device: torch.device) -> dict[str, float]:
-        return verify.verify_layer(layer, self.source, self.model, self._folds, device)
+    def describe(self, path: Path, device: torch.device) -> dict[str, Any]:
+        return describe(path, with_time=True)
+
+    def verify_layer(self, layer: Layer, stress: bool, device: torch.device) -> dict[str, float]:
+        folds = Folds([site for site in self.sites if site.layer == layer], self._folds.scales)
+        return verify.verify_layer(layer, self.source, self.model, folds, stress, device)
 
     def verify_piece(self, names: Sequence[str], device: torch.device) -> None:
         """Check all that `verify_layer` does not read back: the copies, and the export."""

@@ -1,6 +1,5 @@
-"""Compares the original model with its quantized forms, unsmoothed and smoothed, in float32."""
+"""The evaluate stage: compares the original with its quantized forms, unsmoothed and smoothed."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,19 +16,30 @@ from ray_smooth.corpus.chunks import INPUT_NAMES, Corpus
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel, static_ranges
-from ray_smooth.modeling.loading import generator_auto, load_config
 from ray_smooth.modeling.streamed import State, StreamedModel
 from ray_smooth.plan import sizes
 from ray_smooth.plan.site import Layer, Site
+from ray_smooth.quality.predictions import (
+    ORIGINAL,
+    QUANTIZED,
+    SMOOTHED,
+    VARIANTS,
+    Comparison,
+    Figures,
+    NonFinitePredictions,
+    is_worse,
+)
 from ray_smooth.quality.simulate import ActivationRounding
+from ray_smooth.quality.whole_model import CheckResult, WholeModelCheck
 from ray_smooth.run.job import Job
-from ray_smooth.run.output import Output, saved_inputs
+from ray_smooth.run.origin import Origin
+from ray_smooth.run.output import Output
 from ray_smooth.search.results import load_folds
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
-from ray_smooth.utils.records import digest, read_record, write_record
+from ray_smooth.utils.records import Record, digest, saved_record, write_record
 
-VARIANTS = ORIGINAL, QUANTIZED, SMOOTHED = "original", "quantized", "smoothed"
+_RECORD_KEYS = {"inputs": dict, "tokens": int, **dict.fromkeys(VARIANTS, dict)}
 
 
 class Evaluate(Stage):
@@ -39,11 +49,19 @@ class Evaluate(Stage):
 
     def __init__(self, job: Job, output: Output, scales: Search, baselines: dict[str, Any]) -> None:
         self._job, self._output, self._scales, self._baselines = job, output, scales, baselines
+        self.checked: CheckResult | None = None  # the whole-model check, if it shared the reading
 
     @property
-    def inputs(self) -> dict[str, Any]:
-        text = self._job.held_out
-        return self._scales.quantized_inputs | {"evaluate": text and text.digest()}
+    def origin(self) -> Origin:
+        text, origin = self._job.held_out, self._scales.quantized_origin()
+        return Origin({**origin.inputs, "evaluate": text and text.digest()}, origin.built_from)
+
+    def record(self) -> Record | None:
+        """The saved evaluation, if it is this run's."""
+        record = saved_record(self._output.evaluation, _RECORD_KEYS)
+        return (
+            record if record and self.origin.is_that_of(record, self._job, self._output) else None
+        )
 
     def is_wanted(self) -> bool:
         return self._job.held_out is not None
@@ -52,48 +70,103 @@ class Evaluate(Stage):
         return self.is_wanted()
 
     def is_saved(self) -> bool:
-        return saved_inputs(self._output.evaluation) == self.inputs
+        record = self.record()
+        # Format 1 did not record its scales, so its figures cannot vouch for the present ones.
+        required = self._job.settings.evaluate.requirement
+        return record is not None and not (required and record["format_version"] == 1)
 
     def needs(self) -> list[Stage]:
         static = self._job.selection.static_taps
         return [self._scales, self._scales.stats] if static else [self._scales]
 
+    def files(self) -> list[Path]:
+        return [self._output.evaluation]
+
     def run(self, workers: Workers) -> None:
         job, text, known = self._job, self._job.held_out, self._baselines
         assert text
-        layers, base = job.layout.layers, job.layout.base.removesuffix(".")
-        stats = self._scales.stats.folder
         evaluator = Evaluator(
-            job.weights, layers, base, text, job.selection, job.sites, self._output.scales, stats
+            source=job.weights,
+            layers=job.layout.layers,
+            base=job.base,
+            text=text,
+            selection=job.selection,
+            sites=job.sites,
+            scales=self._output.scales,
+            stats=self._scales.stats.folder,
+            check=whole_model_check(job, self._output) if job.publishes else None,
         )
-        pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
-        # A pool of its own only where the workers' share would not do.
-        if (memory := sizes.evaluator_memory(layers, job.shapes)) > max(pool.memory, 2**31):
-            pool = Pool(pool.wanted, len(VARIANTS), sizes.LIBRARIES + memory, gpu=True)
-        keys = {variant: evaluator.key(variant) for variant in VARIANTS}
-        tasks = [
-            Task(f"evaluate {v}", Evaluator.run, (v,)) for v in VARIANTS if keys[v] not in known
-        ]
+        keys = {variant: self._key(variant) for variant in (ORIGINAL, QUANTIZED)}
+        # The smoothed model goes first, since its task also runs the check and takes longest.
+        left = [SMOOTHED, *(variant for variant, key in keys.items() if key not in known)]
+        tasks = [Task(f"evaluate {variant}", Evaluator.run, (variant,)) for variant in left]
+        pool = evaluation_pool(job)
         ran = run_tasks(workers, evaluator, tasks, pool, label="evaluate", unit="models")
-        states = {v: ran.get(f"evaluate {v}") or known[keys[v]] for v in VARIANTS}
-        known |= {keys[variant]: states[variant] for variant in (ORIGINAL, QUANTIZED)}
-        record = {"inputs": self.inputs, "tokens": text.tokens, "text": text.origin}
+        smoothed, self.checked = ran[f"evaluate {SMOOTHED}"]
+        known |= {keys[variant]: ran[f"evaluate {variant}"][0] for variant in left[1:]}
+        states = {variant: known[key] for variant, key in keys.items()} | {SMOOTHED: smoothed}
+
+        record = self.origin.record() | {"tokens": text.tokens, "text": text.origin}
         compare = Task("compare predictions", Evaluator.compare, (states,))
-        workers.run(evaluator, [compare], pool, lambda _, figures: record.update(figures))
+        try:
+            workers.run(evaluator, [compare], pool, lambda _, figures: record.update(figures))
+        except NonFinitePredictions:
+            job.weights.require_all_finite()  # a damaged weight is the likelier cause
+            raise
         write_record(self._output.evaluation, record | {"digest": text.digest()})
 
     def enforce(self) -> None:
-        limit, path = self._job.settings.evaluate.max_kl, self._output.evaluation
-        if limit and (kl := read_record(path)[SMOOTHED]["kl"]) > limit:
-            raise SmoothError(
-                f"The quantized smoothed model's KL divergence is {kl:.4g}, above "
-                f"evaluate.max_kl={limit:g}, so this run published no checkpoint. "
-                f"{path} has the figures."
-            )
+        options, record = self._job.settings.evaluate, self.record()
+        assert record
+        kl, unsmoothed = record[SMOOTHED]["kl"], record[QUANTIZED]["kl"]
+        if options.max_kl and kl > options.max_kl:
+            cause = f"above evaluate.max_kl={options.max_kl:g}"
+        elif options.require_gain and is_worse(record):
+            cause = f"against {unsmoothed:.4g} without smoothing, and evaluate.require_gain is set"
+        else:
+            return
+        raise SmoothError(
+            f"The quantized smoothed model's KL divergence is {kl:.4g}, {cause}, so this run "
+            f"published no checkpoint. {self._output.evaluation} has the figures."
+        )
+
+    def _key(self, variant: str) -> str:
+        """Equal for two runs in which an unsmoothed variant gives the same outputs."""
+        job, chosen = self._job, self._job.selection
+        assert job.held_out
+        inputs = [variant, job.weights.shards.stamp(), job.weights_digest, job.held_out.digest()]
+        if variant != ORIGINAL:
+            inputs += [repr(chosen.scheme), *(p.module for p in chosen.projections)]
+            stats = str(self._scales.stats.folder) if chosen.static_taps else ""
+            inputs += [str(len(chosen.caches)), stats]
+        return digest(inputs)
+
+
+def whole_model_check(job: Job, output: Output) -> WholeModelCheck:
+    assert job.check_text
+    return WholeModelCheck(
+        source=job.weights,
+        layers=job.layout.layers,
+        base=job.base,
+        head=job.generates,
+        text=job.check_text,
+        sites=job.sites,
+        scales=output.scales,
+    )
+
+
+def evaluation_pool(job: Job) -> Pool:
+    """The search's workers, unless they have too little memory to hold a whole layer."""
+    wanted = job.settings.cluster.searchers
+    if job.evaluator_memory <= max(job.worker_memory, 2**31):
+        return Pool(wanted, job.depth, job.worker_memory, gpu=True)
+    return Pool(wanted, len(VARIANTS), sizes.LIBRARIES + job.evaluator_memory, gpu=True)
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Runs the variants in float32, one layer at a time, from the source and the scales."""
+
     source: Weights
     layers: Sequence[Layer]
     base: str
@@ -102,75 +175,44 @@ class Evaluator:
     sites: Sequence[Site]
     scales: Path
     stats: Path
-
-    def key(self, variant: str) -> str:
-        """Equal for two evaluations in which an unsmoothed variant gives the same result."""
-        inputs = [variant, self.source.shards.stamp(), self.text.digest()]
-        if variant != ORIGINAL:
-            chosen = self.selection
-            inputs += [repr(chosen.scheme), *(p.module for p in chosen.ignored)]
-            inputs += [str(len(chosen.caches)), str(self.stats) if chosen.static_taps else ""]
-        return digest(inputs)
+    check: WholeModelCheck | None = None  # it goes through the layers with the smoothed variant
 
     @torch.no_grad()
-    def run(self, variant: str, device: torch.device) -> list[State]:
-        """What the last layer gives for each sequence."""
+    def run(self, variant: str, device: torch.device) -> tuple[list[State], CheckResult | None]:
+        """What the last layer gives for each sequence, and the result of any check."""
         folds = load_folds(self.scales, self.sites) if variant == SMOOTHED else Folds()
         ranges = static_ranges(self.selection, self.stats, folds)
-        weights = QuantizedModel(self.source, self.selection, folds, ranges)
+        quantized = QuantizedModel(self.source, self.selection, folds, ranges)
         rounding, exact = ActivationRounding(self.selection, ranges), variant == ORIGINAL
         model, batches = self._model(device), self._batches(device)
         states: list[State] = [{} for _ in batches]
-        for layer in self.layers:
-            tensors = self.source.read_layer(layer.name)
-            if not exact:
-                tensors = {n: weights.served(n, x.to(device)) for n, x in tensors.items()}
-            with (
-                model.loaded(layer, tensors),
-                nullcontext() if exact else rounding.attach(model.modules.get, layer),
-            ):
-                for inputs, state in zip(batches, states, strict=True):
-                    model.advance(layer, inputs, state)
-        return tree_map_only(Tensor, Tensor.cpu, states)
+        check = self.check if variant == SMOOTHED else None
+        with check.passes(model) if check else nullcontext() as passes:
+            for layer in self.layers:
+                tensors = self.source.read_layer(layer.name)
+                if passes:
+                    passes.run_layer(layer, tensors)
+                if not exact:
+                    tensors = {n: quantized.served(n, x.to(device)) for n, x in tensors.items()}
+                with (
+                    model.loaded(layer, tensors),
+                    nullcontext() if exact else rounding.attach(model.modules.get, layer),
+                ):
+                    del tensors
+                    for inputs, state in zip(batches, states, strict=True):
+                        model.advance(layer, inputs, state)
+            return tree_map_only(Tensor, Tensor.cpu, states), passes.result() if passes else None
 
     @torch.no_grad()
-    def compare(
-        self, states: Mapping[str, list[State]], device: torch.device
-    ) -> dict[str, dict[str, float]]:
-        model = self._model(device)
-        sums = {variant: torch.zeros(3, dtype=torch.float64, device=device) for variant in VARIANTS}
-        positions = predicted = 0
+    def compare(self, states: Mapping[str, list[State]], device: torch.device) -> Figures:
+        comparison = Comparison(self._model(device))
         for number, inputs in enumerate(self._batches(device)):
-            next_T = inputs.get("decoder_input_ids", inputs["input_ids"])[0, 1:]
-            positions, predicted = positions + len(next_T) + 1, predicted + len(next_T)
-            for variant in VARIANTS:
-                state = tree_map_only(Tensor, lambda x: x.to(device), states[variant][number])
-                log_TV = model.finish(inputs, state).logits[0].log_softmax(-1)
-                if variant == ORIGINAL:
-                    expected_TV, chance_TV, best_T = log_TV, log_TV.exp(), log_TV.argmax(-1)
-                sums[variant] += torch.stack(
-                    [
-                        (expected_TV - log_TV).mul_(chance_TV).sum(-1).sum(),
-                        -log_TV[:-1].gather(1, next_T[:, None]).sum(),
-                        (log_TV.argmax(-1) == best_T).sum(),
-                    ]
-                )
-        found = {}
-        for variant, total in sums.items():
-            kl, surprise, same = total.tolist()
-            if not math.isfinite(kl + surprise):
-                raise SmoothError(f"The {variant} model's predictions are not finite.")
-            perplexity = math.exp(min(surprise / predicted, 700))
-            found[variant] = {
-                "kl": kl / positions,
-                "perplexity": perplexity,
-                "top1": same / positions,
-            }
-        return found
+            own = {variant: some[number] for variant, some in states.items()}
+            comparison.add(inputs, tree_map_only(Tensor, lambda x: x.to(device), own))
+        return comparison.figures()
 
     def _model(self, device: torch.device) -> StreamedModel:
-        auto = generator_auto(load_config(self.source.folder, self.source.trusted))
-        return StreamedModel(self.source, self.layers, self.base, auto, torch.float32, device)
+        return StreamedModel(self.source, self.layers, self.base, torch.float32, device, head=True)
 
     def _batches(self, device: torch.device) -> list[dict[str, Tensor]]:
         return [

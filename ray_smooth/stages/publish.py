@@ -1,19 +1,30 @@
-"""The publish stage: adds the small files to the gated shards, and moves them into place."""
+"""The publish stage: adds the small files to the checked shards, and moves them into place."""
+
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from ray_smooth.checkpoint import writer
-from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.export.config import quantization_config, write_config
+from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
-from ray_smooth.stages.convert import Convert
+from ray_smooth.stages.check import Check
+from ray_smooth.stages.convert import Convert, Gated
 from ray_smooth.stages.tasks import Stage, Workers
+from ray_smooth.utils.files import Listing, list_files
+from ray_smooth.utils.records import Record
 
 
 class Publish(Stage):
     name = "convert"
 
-    def __init__(self, job: Job, output: Output, shards: Convert) -> None:
-        self._job, self._output, self._shards = job, output, shards
+    def __init__(self, job: Job, output: Output, shards: Convert, check: Check) -> None:
+        self._job, self._output, self._shards, self._check = job, output, shards, check
+
+    def is_whole(self, result: ResultFolder) -> bool:
+        """Whether a published checkpoint is, in every file, what this run would publish."""
+        return self._shards.has_shards(result) and self._shards.saved[result].has_small_files
 
     def is_wanted(self) -> bool:
         return self._job.publishes
@@ -22,29 +33,66 @@ class Publish(Stage):
         return self.is_wanted()
 
     def is_saved(self) -> bool:
-        return not self._shards.missing()
+        return all(map(self.is_whole, self._shards.asked()))
 
     def needs(self) -> list[Stage]:
-        return [self._shards]
+        return [self._shards, self._check]
+
+    def files(self) -> list[Path]:
+        return [result.record for result in self._shards.asked()]
 
     def run(self, workers: Workers) -> None:
-        job, output, gated = self._job, self._output, self._shards.gated
-        assert gated
-        others, left_out = job.source.other_files()
-        for result, shards in gated.shards.items():
-            record: dict[str, object] = {
-                "inputs": self._shards.inputs[result],
-                "layers": gated.errors,
-            }
-            record["left_out"] = left_out
-            if result == output.model:
-                writer.copy_files(job.source.folder, shards.folder, others)
-            else:
-                copied = [name for name in others if name not in ("config.json", INDEX)]
-                writer.copy_files(job.source.folder, shards.folder, copied)
-                writer.write_index(shards)
-                config = quantization_config(job.selection, job.layout, job.shapes)
-                write_config(shards.folder, job.source.folder, config)
-                record["modules"] = len(job.selection.projections)
-            result.publish(shards.folder, record)
-        gated.journal.discard()
+        gated = self._shards.gated
+        for result in self._shards.asked():
+            if gated and result in gated.shards:
+                self._publish_new(result, gated)
+            elif not self.is_whole(result):
+                self._refresh(result)
+        if gated:
+            gated.journal.discard()
+        self._shards.inspect()
+
+    def _publish_new(self, result: ResultFolder, gated: Gated) -> None:
+        assert self._check.result
+        record = self._shards.origin(result).record() | {"layers": gated.errors}
+        record["whole_model"] = asdict(self._check.result)
+        if result == self._output.quantized:
+            record["modules"] = len(self._job.selection.projections)
+        staged = gated.shards[result].folder
+        self._publish(result, staged, staged, record, gated.files[result])
+
+    def _refresh(self, result: ResultFolder) -> None:
+        """Write the small files again, beside shards that are still right."""
+        saved, journal = self._shards.saved[result], self._output.journal("publish", {})
+        assert saved.record
+        shards = {name: saved.record["files"][name] for name in saved.shards}
+        staged = journal.folder / result.folder.name
+        self._publish(result, staged, result.folder, saved.record, shards, reuse=shards)
+        journal.discard()
+
+    def _publish(
+        self,
+        result: ResultFolder,
+        staged: Path,
+        shards_folder: Path,
+        record: Record,
+        shards: Listing,
+        reuse: Collection[str] = (),
+    ) -> None:
+        job = self._job
+        staged.mkdir(exist_ok=True)
+        for name in _files_in(staged) - shards.keys():  # from an interrupted run
+            (staged / name).unlink()
+        writer.copy_files(job.source.folder, staged, list(self._shards.saved[result].copies))
+        if result == self._output.quantized:
+            written = writer.open_shards(job.weights.shards, shards_folder, ())
+            writer.write_index(replace(written, folder=staged))
+            config = quantization_config(job.selection, job.layout, job.shapes)
+            write_config(staged, job.source.folder, config)
+        files = list_files(staged, _files_in(staged) - shards.keys()) | dict(sorted(shards.items()))
+        record = record | {"files": files, "left_out": job.source.other_files()[1]}
+        self.notes = [*self.notes, *result.publish(staged, record, reuse)]
+
+
+def _files_in(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}

@@ -11,28 +11,38 @@ from typing import Any
 import torch
 
 from ray_smooth.checkpoint.weights import Weights
-from ray_smooth.errors import SmoothError
+from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.plan.policy import PlannedSite
 from ray_smooth.plan.site import Tap
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
-from ray_smooth.run.output import Output, saved_inputs
+from ray_smooth.run.origin import Origin
+from ray_smooth.run.output import Output
 from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.search.batches import shards
 from ray_smooth.search.choose import search_sites
-from ray_smooth.search.inputs import SearchData
-from ray_smooth.search.results import SiteResult, load_results, save_results
+from ray_smooth.search.inputs import SearchData, taps_read
+from ray_smooth.search.results import (
+    CANDIDATES,
+    SCALES,
+    SiteResult,
+    load_results,
+    load_scales,
+    save_results,
+)
 from ray_smooth.settings import schema
-from ray_smooth.stages.calibrate import Calibrate
+from ray_smooth.stages.calibrate import Calibrate, format_1_inputs
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
 from ray_smooth.stats.rows import RowReader
-from ray_smooth.stats.store import read_channels, read_manifest
-from ray_smooth.utils.records import digest
+from ray_smooth.stats.store import read_channels, read_column, read_manifest
+from ray_smooth.utils.files import changed_files
+from ray_smooth.utils.records import Record, digest, file_digest, saved_record
 
 log = logging.getLogger(__name__)
 
 _SURVEY = {"mode": "grid", "min": 0.0, "max": 1.0, "steps": 11}
 _SURVEY_ROWS = 256
+_RECORD_KEYS = {"inputs": dict, "sites": dict, "survey": list}
 
 
 class Search(Stage):
@@ -40,7 +50,8 @@ class Search(Stage):
 
     def __init__(self, job: Job, output: Output, stats: Calibrate) -> None:
         self._job, self._output, self.stats = job, output, stats
-        self.notes: list[str] = []
+        self._taps = {tap.name: tap for tap in job.plan.taps}
+        self._scales_digest = self._saved_digest()
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
@@ -48,7 +59,8 @@ class Search(Stage):
         job = self._job
         inputs = self.stats.inputs | {
             "model": job.weights.shards.stamp(),
-            "statistics": digest(self.stats.inputs),
+            "weights": job.weights_digest,
+            "statistics": digest(format_1_inputs(self.stats.inputs)),
             "smooth": digest([_spelt_out(planned) for planned in job.plan.applied]),
             "search": job.settings.search.model_dump(),
             "quant": job.settings.quant.model_dump(exclude={"ignore"}),
@@ -58,32 +70,100 @@ class Search(Stage):
         return inputs
 
     @cached_property
-    def quantized_inputs(self) -> dict[str, Any]:
+    def _origin(self) -> Origin:
+        taps = digest(list(taps_read(self._job.sites, self._taps)))
+        return Origin(self.inputs, {"statistics": self.stats.inputs.get("weights"), "taps": taps})
+
+    def smoothed_origin(self) -> Origin:
+        """All that the smoothed model depends on."""
+        return Origin(self.inputs, {**self._origin.built_from, "scales": self._scales_digest})
+
+    def quantized_origin(self) -> Origin:
         """All that the quantized smoothed model depends on."""
-        ignored = [projection.module for projection in self._job.selection.ignored]
-        return self.inputs | {"quant.ignore": digest(ignored)}
+        inputs = self.inputs | {"quant.ignore": self._selection_digests[0]}
+        built_from = {**self.smoothed_origin().built_from, "modules": self._selection_digests[1]}
+        return Origin(inputs, built_from)
+
+    @cached_property
+    def _selection_digests(self) -> list[str]:
+        """Of the modules that are ignored, and of those that are quantized."""
+        selection = self._job.selection
+        return [
+            digest([p.module for p in some]) for some in (selection.ignored, selection.projections)
+        ]
+
+    @cached_property
+    def record(self) -> Record | None:
+        """The record that the run found, if it is whole."""
+        return saved_record(self._output.winners, _RECORD_KEYS)
 
     def is_wanted(self) -> bool:
         return self._job.settings.stage != "calibrate"
 
     def is_goal(self) -> bool:
-        return self.is_wanted() and not self._job.publishes and not self._job.held_out
+        """Whether the run ends here, or the folder has a search of its own to mend."""
+        job, output = self._job, self._output
+        ours = output.winners.exists() and not (
+            self.record and self._origin.changes(self.record, job, output)
+        )
+        return self.is_wanted() and (ours or not (job.publishes or job.held_out))
 
     def is_saved(self) -> bool:
-        return self._output.scales.is_file() and saved_inputs(self._output.winners) == self.inputs
+        return self._scales_digest is not None
+
+    def files(self) -> list[Path]:
+        output = self._output
+        # A record of ours vouches for the other two, even if they are damaged past recognition.
+        return (
+            [output.winners] if self.record else [output.winners, output.scales, output.candidates]
+        )
+
+    def _saved_digest(self) -> str | None:
+        """The digest of the saved scales, if they are this run's and can be used."""
+        job, output = self._job, self._output
+        record = saved_record(output.winners, _RECORD_KEYS)
+        if not record or not self._origin.is_that_of(record, job, output):
+            return None
+        changed = changed_files(output.root, record.get("files", {}))
+        if CANDIDATES in changed or not output.candidates.is_file():
+            return None
+        try:
+            scales = load_scales(output.scales, [site.name for site in job.sites])
+        except SmoothError:
+            return None
+        for site in job.sites:
+            scale = scales[site.name]
+            if scale.shape != (site.width,) or not scale.is_floating_point():
+                return None
+            if not (scale.isfinite() & (scale > 0)).all():
+                raise GateError(
+                    f"In {output.scales}, {site.name} holds a NaN, an infinity or a scale that is "
+                    "not above 0. Mend the file, or delete it to search again."
+                )
+        if SCALES in changed:
+            self._note(
+                f"{output.scales} has changed since the search, and is used as it is. "
+                "Delete it to search again."
+            )
+        return file_digest(output.scales)
+
+    def _note(self, note: str) -> None:
+        log.warning(note)
+        self.notes = [*self.notes, note]
 
     def needs(self) -> list[Stage]:
         return [self.stats] if self.stats.is_wanted() else []
 
     def run(self, workers: Workers) -> None:
-        job, journal = self._job, self._output.journal("search", self.inputs)
+        job, journal = self._job, self._output.journal("search", self._origin.record())
         found = dict(job.imported.scales) if job.imported else {}
         survey: list[SiteResult] = []
         if left := [planned for planned in job.plan.applied if planned.site.name not in found]:
             searched, survey = self._search(workers, left, journal)
             found |= {result.site: result for result in searched}
         ordered = [found[site.name] for site in job.sites]
-        save_results(self._output.root, ordered, self.inputs, survey)
+        save_results(self._output.root, ordered, self._origin.record(), survey)
+        self._scales_digest = self._saved_digest()
         self._output.write_plan(job.plan)
         journal.discard()
 
@@ -94,13 +174,16 @@ class Search(Stage):
         job, folder = self._job, self.stats.folder
         manifest = read_manifest(folder)
         if manifest["weights"] != job.weights.shards.sample_digest():
-            note = f"{folder} was collected on other weights, so the scales may fit badly."
-            log.warning(note)
-            self.notes.append(note)
-        taps = {tap.name: tap for tap in job.plan.taps}
+            self._note(f"{folder} was collected on other weights, so the scales may fit badly.")
+        self.stats.require_rows()
+        if not any(absmax.any() for absmax in read_column(folder, "absmax").values()):
+            raise SmoothError(
+                f"Every activation in {folder} is zero, so there is nothing to choose scales by. "
+                "Check that the calibration data is not only padding."
+            )
 
         def task(name: str, function: Any, some: Sequence[PlannedSite], size: int) -> Task:
-            own = {tap: taps[tap] for planned in some for tap in planned.site.taps}
+            own = taps_read([planned.site for planned in some], self._taps)
             return Task(name, function, (some, own, journal.folder / name), size)
 
         searches = [

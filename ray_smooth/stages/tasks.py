@@ -67,6 +67,7 @@ class Stage(Resumable):
     """One part of the job. It knows its inputs' fingerprint, its tasks and how it is saved."""
 
     name: str  # in summary.json
+    notes: Sequence[str] = ()  # for the user, once it has run
 
     @abstractmethod
     def is_wanted(self) -> bool:
@@ -75,6 +76,10 @@ class Stage(Resumable):
     @abstractmethod
     def run(self, workers: Workers) -> None:
         """Do the work, and save its result."""
+
+    def files(self) -> Sequence[Path]:
+        """The files in the output folder that it may replace."""
+        return ()
 
     def enforce(self) -> None:
         """Raise if the run must not go on from this stage's result, new or saved."""

@@ -13,9 +13,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor
 
+from ray_smooth.checkpoint.weights import all_finite
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Tap
-from ray_smooth.utils.records import FORMAT_VERSION, atomic
+from ray_smooth.utils.records import DATA_VERSION, atomic
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    metadata = {"format_version": str(FORMAT_VERSION)}
+    metadata = {"format_version": str(DATA_VERSION)}
     path.touch()
     mode = path.stat().st_mode
     try:
@@ -114,6 +115,10 @@ class RowReader:
         ranks = range(0, self._ranks, tap.replication(self._ranks))
         first = [self._tensor(chunk, rank, f"{name}/first") for rank in ranks]
         later = [self._tensor(chunk, rank, f"{name}/later")[:limit] for rank in ranks]
+        for rank, *parts in zip(ranks, first, later, strict=True):
+            if not all(map(all_finite, parts)):
+                path = _path(self._folder, chunk, rank)
+                raise SmoothError(f"{path} is damaged: {name} is not finite. Calibrate again.")
         return torch.cat(first, -1), torch.cat(later, -1)
 
     def _tensor(self, chunk: int, rank: int, name: str) -> Tensor:

@@ -15,11 +15,13 @@ import pyarrow.parquet as pq
 from ray_smooth.errors import SmoothError
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.table import Stats, TapStats
-from ray_smooth.utils.records import FORMAT_VERSION, atomic, read_record, write_record
+from ray_smooth.utils.files import changed_files, list_files
+from ray_smooth.utils.records import DATA_VERSION, atomic, read_record, write_record
 
 MANIFEST = "manifest.json"
-_CHANNELS = "channels.parquet"
-_MANIFEST_KEYS = {
+_CHANNELS, _ROWS = "channels.parquet", "rows/chunk-*.safetensors"
+FILES = (MANIFEST, _CHANNELS, _ROWS)
+MANIFEST_KEYS = {
     "inputs": dict,
     "weights": str,
     "engine": str,
@@ -36,7 +38,7 @@ _VECTORS = tuple(field.name for field in fields(TapStats) if field.name not in _
 def load_stats(path: str | os.PathLike[str]) -> Stats:
     """Read the statistics of a run, given its output folder or its stats/ folder."""
     folder = stats_folder(Path(path))
-    read_manifest(folder)
+    require_intact(folder, rows=False)
     return read_channels(folder)
 
 
@@ -48,11 +50,21 @@ def stats_folder(path: Path) -> Path:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_record(folder / MANIFEST)
-    for key, kind in _MANIFEST_KEYS.items():
-        if not isinstance(manifest.get(key), kind):
-            raise SmoothError(f"{folder / MANIFEST} is damaged: it lacks a valid {key}.")
-    return manifest
+    return read_record(folder / MANIFEST, MANIFEST_KEYS)
+
+
+def damaged_file(folder: Path, rows: bool) -> Path | None:
+    """A file that is not what calibration wrote. The `rows` are large, so they may be left out."""
+    listing = read_manifest(folder).get("files", {})
+    checked = {name: entry for name, entry in listing.items() if rows or name == _CHANNELS}
+    return next((folder / name for name in changed_files(folder, checked)), None)
+
+
+def require_intact(folder: Path, rows: bool) -> None:
+    if path := damaged_file(folder, rows):
+        raise SmoothError(
+            f"{path} is missing or damaged. Restore it, or calibrate again with overwrite=true."
+        )
 
 
 def save_stats(folder: Path, stats: Stats, manifest: dict[str, Any]) -> None:
@@ -63,12 +75,14 @@ def save_stats(folder: Path, stats: Stats, manifest: dict[str, Any]) -> None:
         columns[name] = pa.array(
             [getattr(tap, name) for tap in stats.values()], pa.list_(pa.float32())
         )
-    table = pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
+    table = pa.table(columns, metadata={"format_version": str(DATA_VERSION)})
     with atomic(folder / _CHANNELS) as temporary:
         pq.write_table(
             table, temporary, row_group_size=256, use_dictionary=False, write_page_checksum=True
         )
-    write_record(folder / MANIFEST, manifest)  # last, so that it marks the folder as whole
+    rows = [path.relative_to(folder).as_posix() for path in folder.glob(_ROWS)]
+    files = list_files(folder, [_CHANNELS, *rows])
+    write_record(folder / MANIFEST, manifest | {"files": files})  # last: the folder is then whole
 
 
 def save_totals(path: Path, totals: Totals) -> None:

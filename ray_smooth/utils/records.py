@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,14 @@ from typing import Any
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.text import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of the JSON records. Those of version 1 list no files and have no checksum.
+DATA_VERSION = 1  # of the Parquet and safetensors files
+
+Record = dict[str, Any]
+
+
+class NewerFormat(SmoothError):
+    """A later release wrote this file, so it must not be taken for a damaged one."""
 
 
 @contextmanager
@@ -36,25 +43,43 @@ def remove_unfinished(folder: Path) -> None:
             path.unlink()
 
 
-def write_record(path: Path, content: dict[str, Any]) -> None:
+def write_record(path: Path, content: Mapping[str, Any]) -> None:
+    record = {"format_version": FORMAT_VERSION, **content}
+    text = json.dumps(record | {"checksum": digest(record)}, indent=1, allow_nan=False)
     with atomic(path) as temporary:
-        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, allow_nan=False)
         temporary.write_text(text + "\n")
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    check_version(content.get("format_version"), path)
-    return content
+def read_record(path: Path, required: Mapping[str, type] | None = None) -> Record:
+    """Read a record of any format version. Raises if it is damaged, or lacks a `required` key."""
+    record = read_json(path)
+    checksum = record.pop("checksum", None)
+    check_version(record.get("format_version"), path, FORMAT_VERSION)
+    for key, kind in (required or {}).items():
+        if not isinstance(record.get(key), kind):
+            raise SmoothError(f"{path} is damaged: it lacks a valid {key}.")
+    if (checksum or record["format_version"] != 1) and checksum != digest(record):
+        raise SmoothError(f"{path} is damaged: it does not match its checksum.")
+    return record
 
 
-def check_version(version: object, path: Path) -> None:
-    if version is None:
+def saved_record(path: Path, required: Mapping[str, type]) -> Record | None:
+    """The record, or None if it is missing or damaged."""
+    try:
+        return read_record(path, required)
+    except NewerFormat:
+        raise
+    except SmoothError:
+        return None
+
+
+def check_version(version: object, path: Path, newest: int) -> None:
+    if not str(version).isdecimal() or not int(str(version)):
         raise SmoothError(f"{path} was not written by ray-smooth: it has no format version.")
-    if str(version) != str(FORMAT_VERSION):
-        raise SmoothError(
-            f"{path} has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade ray-smooth."
+    if int(str(version)) > newest:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{newest}. Upgrade ray-smooth."
         )
 
 

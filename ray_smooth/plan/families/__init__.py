@@ -49,10 +49,11 @@ def unknown_architecture(model_type: object) -> SmoothError:
 
 
 def load_architecture(file: str) -> Architecture:
-    if not Path(file).is_file():
+    path = Path(file).expanduser()
+    if not path.is_file():
         raise SmoothError(f"smooth.architecture: there is no file {file}.")
     try:
-        architecture = runpy.run_path(file).get("ARCHITECTURE")
+        architecture = runpy.run_path(str(path)).get("ARCHITECTURE")
     except Exception as error:
         raise SmoothError(f"The architecture file {file} failed: {error!r}") from error
     if not isinstance(architecture, Architecture):

@@ -1,0 +1,70 @@
+"""Compares models by their predictions: KL divergence, perplexity and the likeliest token."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.modeling.streamed import State, StreamedModel
+from ray_smooth.plan.sizes import LOGITS_BLOCK
+
+VARIANTS = ORIGINAL, QUANTIZED, SMOOTHED = "original", "quantized", "smoothed"
+NOISE = 1.1  # KL figures within this factor count as equal
+
+Figures = dict[str, dict[str, float]]  # kl, perplexity and top1, by variant
+
+
+class NonFinitePredictions(SmoothError):
+    """A model predicts NaN. The caller should first look for a damaged weight."""
+
+
+def is_worse(figures: Mapping[str, Any]) -> bool:
+    """Whether smoothing has raised the KL divergence by more than noise."""
+    return bool(figures[SMOOTHED]["kl"] > NOISE * figures[QUANTIZED]["kl"])
+
+
+class Comparison:
+    """Sums each variant's figures against the original's, a block of positions at a time."""
+
+    def __init__(self, model: StreamedModel) -> None:
+        self._model, self._head = model, model.model.get_output_embeddings()
+        self._sums = {v: torch.zeros(3, dtype=torch.float64, device=model.device) for v in VARIANTS}
+        self._positions = self._predicted = 0
+
+    def add(self, inputs: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
+        """Add one sequence, given what each variant's last layer made of it."""
+        ids_T = inputs.get("decoder_input_ids", inputs["input_ids"])[0]
+        self._positions += len(ids_T)
+        self._predicted += len(ids_T) - 1
+        length = max(LOGITS_BLOCK // len(self._head.weight), 1)
+        for start in range(0, len(ids_T), length):
+            block, next_T = slice(start, start + length), ids_T[start + 1 : start + length + 1]
+            for variant in VARIANTS:
+                log_TV = self._logits(inputs, states[variant], block).log_softmax(-1)
+                if variant == ORIGINAL:
+                    expected_TV, chance_TV, best_T = log_TV, log_TV.exp(), log_TV.argmax(-1)
+                kl = (expected_TV - log_TV).mul_(chance_TV).sum(-1).sum()  # Σ p (log p - log q)
+                surprise = -log_TV[: len(next_T)].gather(1, next_T[:, None]).sum()
+                same = (log_TV.argmax(-1) == best_T).sum()
+                self._sums[variant] += torch.stack([kl, surprise, same])
+
+    def figures(self) -> Figures:
+        found = {}
+        for variant, total in self._sums.items():
+            kl, surprise, same = total.tolist()
+            if not math.isfinite(kl + surprise):
+                raise NonFinitePredictions(f"The {variant} model's predictions are not finite.")
+            found[variant] = {
+                "kl": kl / self._positions,
+                "perplexity": math.exp(min(surprise / self._predicted, 700)),
+                "top1": same / self._positions,
+            }
+        return found
+
+    def _logits(self, inputs: Mapping[str, Tensor], state: State, block: slice) -> Tensor:
+        """The model's own logits, with whatever it does to them, for these positions alone."""
+        with self._head.register_forward_pre_hook(lambda _, args: (args[0][:, block],)):
+            return self._model.finish(inputs, state).logits[0]

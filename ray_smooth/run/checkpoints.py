@@ -1,0 +1,72 @@
+"""Finds out how much of a published checkpoint still stands."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+from ray_smooth.checkpoint.shards import read_header
+from ray_smooth.errors import SmoothError
+from ray_smooth.run.folders import ResultFolder, is_document
+from ray_smooth.utils.files import Listing, changed_files
+from ray_smooth.utils.records import Record, saved_record
+from ray_smooth.utils.text import read_json
+
+_RECORD_KEYS = {"inputs": dict, "layers": dict}
+
+
+class SavedCheckpoint:
+    """The files of `model/` or `quantized/`, compared with its record and with the source.
+
+    It should hold the `shards`, the `copies` of the source's files, and the `generated` ones.
+    """
+
+    def __init__(
+        self,
+        result: ResultFolder,
+        shards: Collection[str],
+        copies: Listing,
+        generated: Collection[str],
+    ) -> None:
+        self.result, self.shards, self._generated = result, shards, generated
+        self.copies = {name: entry for name, entry in copies.items() if name not in generated}
+
+    @cached_property
+    def record(self) -> Record | None:
+        """None if there is no checkpoint, or if its record is damaged."""
+        exists = self.result.folder.exists()
+        return saved_record(self.result.record, _RECORD_KEYS) if exists else None
+
+    @property
+    def is_format_1(self) -> bool:
+        return self.record is not None and self.record["format_version"] == 1
+
+    @cached_property
+    def has_shards(self) -> bool:
+        if self.record is None:
+            return False
+        if self.is_format_1:  # it has no digests to carry over, so it stands whole or not at all
+            return self._opens() and self.has_small_files
+        listing = self.record["files"]
+        shards = {name: listing[name] for name in self.shards if name in listing}
+        return len(shards) == len(self.shards) and not changed_files(self.result.folder, shards)
+
+    @cached_property
+    def has_small_files(self) -> bool:
+        """Whether they are as written, and as the source has them now."""
+        if self.record is None:
+            return False
+        listing = self.record.get("files", self.copies)
+        small = {name: entry for name, entry in listing.items() if name not in self.shards}
+        if {n: entry for n, entry in small.items() if n not in self._generated} != self.copies:
+            return False
+        folder = self.result.folder
+        changed = changed_files(folder, small)
+        return all(is_document(name) and (folder / name).exists() for name in changed)
+
+    def _opens(self) -> bool:
+        try:
+            read_json(self.result.folder / "config.json")
+            for name in self.shards:
+                read_header(self.result.folder / name)
+        except SmoothError:
+            return False
+        return True

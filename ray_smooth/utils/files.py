@@ -1,0 +1,47 @@
+"""Lists files with their sizes and digests, and finds those that have changed since."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ray_smooth.utils.records import file_digest
+
+Listing = dict[str, dict[str, Any]]  # by each file's name within its folder
+
+_TRUSTED_BYTES = 1 << 26  # a file of this size is read again only if its time has changed
+_THREADS = 8
+
+
+def describe(path: Path, with_time: bool = False) -> dict[str, Any]:
+    """A file's entry in a listing. With its time, a large one is cheap to check later."""
+    status = path.stat()
+    entry = {"size": status.st_size, "digest": file_digest(path)}
+    if with_time and status.st_size >= _TRUSTED_BYTES:
+        entry["mtime_ns"] = status.st_mtime_ns
+    return entry
+
+
+def list_files(folder: Path, names: Iterable[str]) -> Listing:
+    ordered = sorted(names)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        entries = threads.map(describe, [folder / name for name in ordered])
+        return dict(zip(ordered, entries, strict=True))
+
+
+def changed_files(folder: Path, listing: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The listed files that are missing, or no longer hold the same bytes."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        same = threads.map(is_unchanged, [folder / name for name in listing], listing.values())
+        return [name for name, unchanged in zip(listing, same, strict=True) if not unchanged]
+
+
+def is_unchanged(path: Path, entry: Mapping[str, Any]) -> bool:
+    if not path.is_file() or (status := path.stat()).st_size != entry["size"]:
+        return False
+    return status.st_mtime_ns == entry.get("mtime_ns") or file_digest(path) == entry["digest"]
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
