@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import venv
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -23,7 +23,9 @@ from ray_smooth.run.job import prepare
 from ray_smooth.settings.schema import compose
 
 RIVAL = "llmcompressor==0.15.0"
+RIVAL_RECIPES = ("plain", "down", "gptq")
 RIVAL_ALPHAS = (0.5, 0.6, 0.7, 0.8, 0.9)
+RIVAL_GPTQ_ALPHAS = {"int8_dynamic": 0.7, "int8_static": 0.9}
 SCHEMES = ("int8_dynamic", "int8_static")
 MODES = {
     "solve": {},
@@ -59,25 +61,39 @@ def rival_python(environment: Path) -> Path:
     return python
 
 
-def rival(model: Path, ids_BT: torch.Tensor, scratch: Path, environment: Path) -> Iterator[Run]:
-    python = rival_python(environment)
-    runs = {
-        f"llm-compressor, alpha {alpha}{', with a down mapping' * down}": {
-            "alpha": alpha,
-            "down": down,
-            "folder": str(scratch / f"rival-{alpha}-{down}"),
-        }
-        for down in (False, True)
-        for alpha in RIVAL_ALPHAS
-    }
-    request = {"model": str(model), "input_ids": ids_BT.tolist(), "runs": list(runs.values())}
-    (scratch / "request.json").write_text(json.dumps(request))
-    script = Path(__file__).with_name("llm_compressor_smooth.py")
-    subprocess.run(
-        [python, script, scratch / "request.json"], check=True, stdout=sys.stderr, cwd=scratch
-    )
-    for label, run in runs.items():
-        yield from ((label, scheme, Path(str(run["folder"]))) for scheme in SCHEMES)
+def run_rival(request: Mapping[str, object], scratch: Path, environment: Path) -> None:
+    """Has llm_compressor_smooth.py write the checkpoints that the request asks for."""
+    path = scratch / "request.json"
+    path.write_text(json.dumps(request))
+    line = [rival_python(environment), Path(__file__).with_name("llm_compressor_smooth.py"), path]
+    subprocess.run(line, check=True, stdout=sys.stderr, cwd=scratch)
+
+
+def rival(
+    model: Path, ids_BT: torch.Tensor, scratch: Path, args: argparse.Namespace
+) -> Iterator[Run]:
+    """Yields llm-compressor's checkpoints for the chosen recipes, row by row.
+
+    It loads the model in float32, so that no step's result is rounded to bfloat16.
+    """
+    runs: list[dict[str, object]] = []
+    rows: list[Run] = []
+    for recipe in args.rivals:
+        if recipe == "gptq":
+            for scheme in args.schemes:
+                folder, alpha = scratch / f"gptq-{scheme}", RIVAL_GPTQ_ALPHAS[scheme]
+                runs.append({"alpha": alpha, "down": True, "scheme": scheme, "folder": str(folder)})
+                rows.append(("llm-compressor, rotation, SmoothQuant, GPTQ", scheme, folder))
+            continue
+        down = recipe == "down"
+        for alpha in RIVAL_ALPHAS:
+            folder = scratch / f"{recipe}-{alpha}"
+            label = f"llm-compressor, alpha {alpha}{', with a down mapping' if down else ''}"
+            runs.append({"alpha": alpha, "down": down, "folder": str(folder)})
+            rows += [(label, scheme, folder) for scheme in args.schemes]
+    request = {"model": str(model), "input_ids": ids_BT.tolist(), "dtype": "float32", "runs": runs}
+    run_rival(request, scratch, args.rival_env)
+    yield from rows
 
 
 def main() -> None:
@@ -93,6 +109,14 @@ def main() -> None:
         "--parts", action="store_true", help="a window starts each equal part, not end to end"
     )
     parser.add_argument("--ranks", type=int, help="calibrate on vLLM, at this tensor-parallel size")
+    parser.add_argument(
+        "--rivals",
+        nargs="*",
+        choices=RIVAL_RECIPES,
+        default=RIVAL_RECIPES,
+        help="llm-compressor's rows: SmoothQuant at five alphas (plain), the same with a mapping "
+        "for down_proj (down), and rotation, SmoothQuant and GPTQ (gptq)",
+    )
     parser.add_argument("--no-rival", action="store_true", help="leave llm-compressor out")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
     args = parser.parse_args()
@@ -124,9 +148,8 @@ def main() -> None:
             iter([("none", scheme, source.folder) for scheme in args.schemes]),
             ours(source.folder, settings, scratch, args),
         ]
-        if not args.no_rival:
-            runs = rival(source.folder, ids_BT, scratch, args.rival_env)
-            groups.append(run for run in runs if run[1] in args.schemes)
+        if args.rivals and not args.no_rival:
+            groups.append(rival(source.folder, ids_BT, scratch, args))
         cells: list[float] = []
         for label, scheme, checkpoint in chain(*groups):
             cells += judge(checkpoint, static=scheme == "int8_static").values()

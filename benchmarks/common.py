@@ -1,11 +1,13 @@
 """What the speed benchmarks share."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import ray
 import torch
 
 from ray_smooth.checkpoint.source import find_source
@@ -36,3 +38,10 @@ def side_by_side(works: Mapping[str, Callable[[], object]], rounds: int) -> list
     for name, seconds in zip(works, medians, strict=True):
         print(f"{name}: {seconds:.3f} s ({seconds / medians[0]:.2f}x)", flush=True)
     return medians
+
+
+def peak_actor_memory() -> int:
+    """The most bytes that any living actor on this machine has held."""
+    actors = ray._private.state.actors(actor_state_name="ALIVE").values()
+    texts = (Path(f"/proc/{actor['Pid']}/status").read_text() for actor in actors)
+    return 1024 * max(int(re.findall(r"VmHWM:\s+(\d+)", text)[0]) for text in texts)

@@ -10,12 +10,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import ray
 import torch
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.common import planned, timed
+from benchmarks.common import peak_actor_memory, planned, timed
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import INDEX
@@ -74,14 +73,10 @@ def measure(workers: RayWorkers, root: Path, layers: int) -> None:
         convert = timed(partial(write_shards, workers, converter, pool, None))
         gate = timed(partial(gate_shards, workers, converter, pool))
         shutil.rmtree(target.folder)
-    peaks = [
-        int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{actor['Pid']}/status").read_text())[1])
-        for actor in ray._private.state.actors(actor_state_name="ALIVE").values()
-    ]
     print(
         f"{layers} layers, {job.size / 1e9:.1f} GB: cp and sync {copying:.1f} s, conversion "
         f"{convert:.1f} s ({convert / copying:.2f}x), gate {gate:.1f} s ({gate / convert:.2f}x the "
-        f"conversion), peak memory of a worker {max(peaks) / 2**20:.2f} GiB",
+        f"conversion), peak memory of a worker {peak_actor_memory() / 2**30:.2f} GiB",
         flush=True,
     )
 

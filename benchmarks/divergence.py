@@ -1,4 +1,4 @@
-"""KL divergence after round-to-nearest int8, written without any of ray-smooth's own maths."""
+"""KL divergence after int8, written without any of ray-smooth's own maths."""
 
 import weakref
 from collections.abc import Mapping
@@ -24,7 +24,11 @@ def windows(tokenizer: Any, path: Path, count: int, length: int, parts: bool = F
 
 
 class Judge:
-    """Compares quantized checkpoints with the original model, all in float32."""
+    """Compares quantized checkpoints with the original model, all in float32.
+
+    An export is judged with its stored weights and static activation scales. Any other checkpoint
+    is rounded to nearest, with static ranges from the calibration windows.
+    """
 
     def __init__(self, original: Path, calibration_BT: Tensor, texts: Mapping[str, Tensor]) -> None:
         self._calibration_BT, self._texts = calibration_BT, texts
@@ -39,12 +43,16 @@ class Judge:
             "quantization_config" in (folder / "config.json").read_text(),
         )
         linears = [m for m in model.base_model.modules() if isinstance(m, nn.Linear | Conv1D)]
-        ranges = self._ranges(model, linears) if static else {}
+        scales = _input_scales(folder, model) if static and exported else {}
+        ranges = self._ranges(model, linears) if static and not exported else {}
         for linear in linears:
             inputs = 0 if isinstance(linear, Conv1D) else 1
             if not exported:
                 linear.weight.copy_(_int8(linear.weight, linear.weight.abs().amax(inputs, True)))
-            linear.register_forward_pre_hook(partial(_round_input, ranges.get(linear)))
+            if static and exported:
+                linear.register_forward_pre_hook(partial(_round_to_scale, scales[linear]))
+            else:
+                linear.register_forward_pre_hook(partial(_round_input, ranges.get(linear)))
         for experts in (m for m in model.modules() if type(m).__name__.endswith("Experts")):
             assert not static, "no server takes static int8 experts"
             for weight in (experts.gate_up_proj, experts.down_proj):
@@ -79,13 +87,27 @@ def _load(folder: Path) -> Any:
     if not vars(config).pop("quantization_config", None):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         return model.requires_grad_(False)
-    stored = {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+    stored = _tensors(folder)
     state = {
         k: v.float() * stored.get(f"{k}_scale", 1) for k, v in stored.items() if "_scale" not in k
     }
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = kind.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
     return model.requires_grad_(False)
+
+
+def _tensors(folder: Path) -> dict[str, Tensor]:
+    """Every tensor that a checkpoint stores, by name."""
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def _input_scales(folder: Path, model: nn.Module) -> dict[nn.Module, float]:
+    """The static activation scale that an export stores for each of the model's linears."""
+    return {
+        model.get_submodule(name.removesuffix(".input_scale")): float(tensor)
+        for name, tensor in _tensors(folder).items()
+        if name.endswith(".input_scale")
+    }
 
 
 def _predict(model: Any, ids_T: Tensor) -> Tensor:
@@ -106,6 +128,11 @@ def _round_input(top: float | None, _: nn.Module, args: tuple[Tensor]) -> Tensor
     return _int8(
         args[0], args[0].abs().amax(-1, keepdim=True) if top is None else torch.tensor(top)
     )
+
+
+def _round_to_scale(scale: float, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+    """Rounds a linear's input with a stored scale, to all 256 levels as a server does."""
+    return (args[0] / scale).round_().clamp_(-128, 127).mul_(scale)
 
 
 def _int8(x: Tensor, top: Tensor) -> Tensor:

@@ -1,11 +1,21 @@
-"""Smooths a Llama with llm-compressor. accuracy.py runs this in an environment of its own."""
+"""Smooths or quantizes a Llama with llm-compressor, in an environment of its own.
+
+The one argument is a JSON file with "model", "input_ids", "runs" and optionally "dtype" (to load
+the model in; "auto" by default). Each run is a `Run`.
+"""
 
 import json
 import sys
 from pathlib import Path
+from typing import NotRequired, TypedDict
 
+import torch
+from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
 from datasets import Dataset
 from llmcompressor import oneshot
+from llmcompressor.modifiers import Modifier
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.transform import SpinQuantModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -14,22 +24,50 @@ WITH_DOWN = [
     [["re:.*gate_proj", "re:.*up_proj"], "re:.*post_attention_layernorm"],
     [["re:.*down_proj"], "re:.*up_proj"],
 ]
+# The best observer tried on SmolLM2: about 40% less divergence than the largest value seen gives.
+STATIC_INPUTS = QuantizationArgs(
+    strategy="tensor", observer="mse", observer_kwargs={"maxshrink": 0.9, "grid": 20, "norm": 2.0}
+)
+
+
+class Run(TypedDict):
+    """One checkpoint to write."""
+
+    alpha: float
+    down: bool  # also smooth down_proj's input, into up_proj
+    folder: str
+    scheme: NotRequired[str]  # int8_dynamic or int8_static: rotate first, and export with GPTQ
+
+
+def recipe(run: Run) -> list[Modifier]:
+    """The run's modifiers: SmoothQuant, between rotation and GPTQ if the run names a scheme."""
+    mappings = WITH_DOWN if run["down"] else None
+    smoothing = SmoothQuantModifier(smoothing_strength=run["alpha"], mappings=mappings)
+    if "scheme" not in run:
+        return [smoothing]
+    # Centering the embeddings is exact for LayerNorm, but changes a model with RMSNorm.
+    SpinQuantModifier._center_embeddings = lambda self, model: None
+    rotation = SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard")
+    int8 = preset_name_to_scheme("W8A8", ["Linear"])
+    if run["scheme"] == "int8_static":
+        int8.input_activations = STATIC_INPUTS
+    return [rotation, smoothing, GPTQModifier(config_groups={"int8": int8}, ignore=["lm_head"])]
 
 
 def main() -> None:
     request = json.loads(Path(sys.argv[1]).read_text())
-    ids = request["input_ids"]
+    ids, dtype = request["input_ids"], request.get("dtype", "auto")
     dataset = Dataset.from_dict(
         {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
     )
     for run in request["runs"]:
-        model = AutoModelForCausalLM.from_pretrained(request["model"], dtype="auto")
-        mappings = WITH_DOWN if run["down"] else None
+        torch.manual_seed(0)  # for the rotation's signs
+        model = AutoModelForCausalLM.from_pretrained(request["model"], dtype=dtype)
         oneshot(
             model=model,
             processor=AutoTokenizer.from_pretrained(request["model"]),
             dataset=dataset,
-            recipe=SmoothQuantModifier(smoothing_strength=run["alpha"], mappings=mappings),
+            recipe=recipe(run),
             num_calibration_samples=len(ids),
             max_seq_length=len(ids[0]),
         )

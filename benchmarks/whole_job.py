@@ -1,7 +1,6 @@
 """Times whole processes: the start, a job against llm-compressor's, and a sweep's later runs."""
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -9,7 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.accuracy import rival_python
+from benchmarks.accuracy import rival_python, run_rival
 from benchmarks.common import SMOL, planned, timed
 
 BARE_START = """
@@ -77,9 +76,8 @@ def main() -> None:
             ids = [ids.tolist() for chunk in job.corpus.chunks for ids in chunk.streams["source"]]
             runs = [{"alpha": 0.8, "down": False, "folder": str(scratch / "rival")}]
             request = {"model": str(job.source.folder), "input_ids": ids, "runs": runs}
-            (scratch / "request.json").write_text(json.dumps(request))
-            script = Path(__file__).with_name("llm_compressor_smooth.py")
-            seconds = run(rival_python(args.rival_env), script, scratch / "request.json")
+            rival_python(args.rival_env)  # installing it is not part of the time
+            seconds = timed(lambda: run_rival(request, scratch, args.rival_env))
             print(f"llm-compressor: {seconds:.1f} s", flush=True)
         if "sweep" in args.parts:
             start = time.time()

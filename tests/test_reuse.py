@@ -349,7 +349,7 @@ FILES = 40  # in the finished folder
     ],
 )
 def test_after_any_one_change_a_run_gives_the_fresh_result_or_our_error(seed, fresh):
-    chance = random.Random(seed)
+    chance, first_check = random.Random(seed), fresh[1]["whole_model"]
     files = sorted(path for path in Path().rglob("*.*") if path.is_file() and path.name != ".lock")
     assert len(files) == FILES
     target = [*files, *OTHER_SETTINGS][seed % (FILES + len(OTHER_SETTINGS))]
@@ -378,6 +378,9 @@ def test_after_any_one_change_a_run_gives_the_fresh_result_or_our_error(seed, fr
     for path, text in mine.items():  # an edited model card stays
         assert path.read_bytes() == text
         shutil.copy(SOURCE / path.name, path)
+    if str(target).startswith("evaluate."):  # the checkpoint stands, with the check that it passed
+        assert result.summary["whole_model"] == first_check
+        fresh[1]["whole_model"] = first_check
     assert outcome(result, OUT) == fresh
     if "calibration" in result.summary:
         assert len(load_stats(OUT)) >= 12

@@ -16,6 +16,7 @@ from tests.serving import serve
 pytestmark = pytest.mark.slow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "The committee met on Friday and agreed to repair the old bridge before winter."
 
 
@@ -63,12 +64,24 @@ def test_a_trained_model_keeps_its_predictions(name, sites, limit, settings, tmp
         *settings,
     )
 
-    counts = json.loads((tmp_path / "out/summary.json").read_text())["sites"]
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    counts, check = summary["sites"], summary["whole_model"]
+    assert 0 < check["error"] <= check["limit"] < 0.2
     assert counts["smoothed"] + counts["unchanged"] == sites
     assert counts["smoothed"] > sites / 2
     assert done.stdout.splitlines()[-2].endswith(str(tmp_path / "out/model"))
     assert done.stdout.splitlines()[-1].startswith("Quality: ")
     assert divergence(original, tmp_path / "out/model") < limit
+
+
+@pytest.mark.matrix
+def test_a_trained_mixture_passes_the_whole_model_check(tmp_path):
+    small = {"data.samples": 4, "search.steps": 3, "stage": "convert"}
+    check = stages.run(fetched(GRANITE), tmp_path, **small).summary["whole_model"]
+    print(check)
+    assert check["dtype"] == "bfloat16"
+    assert 0 < check["error"] <= check["limit"] < 0.2
+    assert 0 < check["tipped"] <= check["tipped_limit"]
 
 
 @pytest.fixture(scope="module")

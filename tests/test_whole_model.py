@@ -320,7 +320,8 @@ def test_a_result_that_is_worse_fails_only_if_a_gain_is_required(checkpoint, tmp
     last = str(stages.run(source, tmp_path / "out", harmful, **judged)).splitlines()[-1]
     assert "WORSE" in last
     assert "evaluate.require_gain" in last
-    assert stages.run(source, tmp_path / "good", **judged, **{"evaluate.require_gain": True}).model
+    required = judged | {"evaluate.require_gain": True}
+    assert stages.run(checkpoint(), tmp_path / "good", **required).model
 
 
 def test_an_evaluation_that_fails_leaves_nothing_that_loads(checkpoint, tmp_path):
