@@ -97,6 +97,7 @@ def load_tokenizer(folder: Path, trusted: bool = False) -> Any:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trusted
             )
+            tokenizer("a", verbose=False)  # some damaged settings fail only at the first use
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise SmoothError(f"Cannot load a tokenizer from {folder}: {cause}") from None

@@ -17,7 +17,7 @@ from ray_smooth.run.journal import Journal
 from ray_smooth.run.ownership import foreign, refuse_foreign
 from ray_smooth.search.results import CANDIDATES, SCALES, WINNERS
 from ray_smooth.stats.store import FILES, MANIFEST
-from ray_smooth.utils.records import write_record
+from ray_smooth.utils.records import digest, saved_record, write_record
 
 Inputs = Mapping[str, Any]
 
@@ -83,7 +83,9 @@ class Output:
 
     def write_plan(self, plan: Plan) -> None:
         refuse_foreign([self.plan])
-        write_record(self.plan, plan.record())
+        record, saved = plan.record(), saved_record(self.plan, {}) or {}
+        if digest(record) != digest({key: saved.get(key) for key in record}):
+            write_record(self.plan, record)
 
     def link_stats(self, shared: Path) -> None:
         """A sweep's run points at the statistics that it shares."""

@@ -196,7 +196,8 @@ def gate_shards(workers: Workers, converter: "Converter", pool: Pool) -> GateErr
 def _list_shards(workers: Workers, converter: "Converter", pool: Pool, shards: Shards) -> Listing:
     """Each shard's entry for the record. The workers read them, side by side."""
     tasks = [
-        Task(f"digest {file}", Converter.describe, (shards.folder / file,)) for file in shards.files
+        Task(f"digest {shards.folder.name}/{file}", Converter.describe, (shards.folder / file,))
+        for file in shards.files
     ]
     listing: Listing = {}
     workers.run(
