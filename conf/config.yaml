@@ -43,13 +43,16 @@ calibrate:
   ema_momentum: 0.9
   percentile: null
   percentile_stride: 1
-  rows: 2048
+  rows: null
   expert_rows: 512
 
 quant:
   kv_cache: null
   group_size: 128
   ignore: []
+  experts: null
+  per_module: null
+  rounding: auto
 
 search:
   min: 0.0

@@ -25,6 +25,7 @@ from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.publish import Publish
+from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.tasks import Stage, Workers
 from ray_smooth.utils.scratch import scratch
@@ -77,12 +78,13 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
     """The stages in their order. `store` holds the statistics, and differs only in a sweep."""
     stats = Calibrate(job, store)  # weights + text -> stats/
     scales = Search(job, output, stats)  # stats -> scales.safetensors
-    evaluation = Evaluate(job, output, scales, shared.baselines)  # scales + text -> figures
-    shards = Convert(job, output, scales)  # weights + scales -> gated shards
+    levels = Round(job, output, scales)  # stats + scales -> levels/, for 4 bits or GPTQ
+    evaluation = Evaluate(job, output, levels, shared.baselines)  # scales, levels + text -> figures
+    shards = Convert(job, output, levels)  # weights + scales + levels -> gated shards
     check = Check(job, output, evaluation, shards)  # scales + text -> the same model, or an error
     publication = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
 
-    stages = [stats, scales, evaluation, shards, check, publication]
+    stages = [stats, scales, levels, evaluation, shards, check, publication]
     ours = [output.plan, output.summary, *([output.report] if job.settings.stage == "all" else [])]
     refuse_foreign(ours + [path for stage in stages if stage.is_wanted() for path in stage.files()])
     left = stages_left(stages)
@@ -92,7 +94,7 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
         refuse_conflicts(stages, left)
     if left:
         folders = [result.folder.name for result in shards.missing()] if shards in left else []
-        folders += ["stats"] if stats in left else []
+        folders += [name for name, stage in (("stats", stats), ("levels", levels)) if stage in left]
         staged = sum(place.staged_size() for place in {output, store})
         check_disk(output.root, sum(disk(job, folders).values()) - staged)
         _begin(shared.workers, job, output, stats.folder)
@@ -100,7 +102,7 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
     if store is not output:
         output.link_stats(stats.folder)
     retries = shared.workers.retries if left else 0
-    finished = FinishedRun(job, output, stats, scales, evaluation, shards, publication)
+    finished = FinishedRun(job, output, stats, scales, levels, evaluation, shards, publication)
     return conclude(finished, times, retries)
 
 

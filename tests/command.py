@@ -47,7 +47,7 @@ def contents(folder):
 
 def results(folder):
     """The bytes of all that a run makes, apart from its account of itself."""
-    ours = ("model", "quantized", "stats", "scales.safetensors", "search.parquet")
+    ours = ("model", "quantized", "stats", "levels", "scales.safetensors", "search.parquet")
     found = {path: data for path, data in contents(folder).items() if path.parts[0] in ours}
     assert Path("scales.safetensors") in found
     return found

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests import command
 
-_LOCAL = {
+LOCAL = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -16,12 +16,15 @@ _LOCAL = {
 }
 
 
-def serve(model, sequences, dtype="float32", prompt=None, any_cpu=False):
-    """Each sequence's log-probabilities, and the greedy answer to `prompt`."""
+def serve(model, sequences, dtype="float32", prompt=None, any_cpu=False, logits=None):
+    """Each sequence's log-probabilities, and the greedy answer to `prompt`.
+
+    `logits` names a file for the whole predictions, without those of each last token.
+    """
     with tempfile.NamedTemporaryFile("w+") as file:
-        json.dump([str(model), sequences, dtype, prompt, any_cpu], file)
+        json.dump([str(model), sequences, dtype, prompt, any_cpu, logits and str(logits)], file)
         file.flush()
-        command.succeed(file.name, command=[sys.executable, "-m", "tests.serving"], **_LOCAL)
+        command.succeed(file.name, command=[sys.executable, "-m", "tests.serving"], **LOCAL)
         return json.loads(Path(file.name).read_text())
 
 
@@ -47,10 +50,29 @@ def _plain_int8_experts():
     module.CompressedTensorsW8A8Int8MoEMethod.apply = apply
 
 
+def _save_logits(llm, prompts, path):
+    import torch
+    from vllm import SamplingParams
+
+    seen = []
+
+    def keep(_, args, output):
+        if len(output) > 1:
+            seen.append(output.to(torch.float32, copy=True))
+
+    (hook,) = llm.apply_model(lambda model: model.logits_processor.register_forward_hook(keep))
+    for prompt in prompts:
+        llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    hook.remove()
+    torch.save(torch.cat(seen), path)
+
+
 def _main(path):
     from vllm import LLM, SamplingParams
+    from vllm.model_executor.kernels import linear
 
-    model, sequences, dtype, prompt, any_cpu = json.loads(path.read_text())
+    model, sequences, dtype, prompt, any_cpu, logits = json.loads(path.read_text())
+    linear._POSSIBLE_NVFP4_KERNELS[linear.PlatformEnum.CPU] = [linear.EmulationNvFp4LinearKernel]
     if any_cpu:
         _plain_int8_experts()
     llm = LLM(
@@ -64,6 +86,8 @@ def _main(path):
     prompts = [{"prompt_token_ids": ids} for ids in sequences]
     scored = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     found = [[next(iter(s.values())).logprob for s in one.prompt_logprobs[1:]] for one in scored]
+    if logits:
+        _save_logits(llm, prompts, logits)
     greedy = SamplingParams(max_tokens=16, temperature=0)
     answer = prompt and llm.chat([{"role": "user", "content": prompt}], greedy)[0].outputs[0].text
     path.write_text(json.dumps([found, answer]))

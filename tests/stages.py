@@ -17,6 +17,7 @@ from ray_smooth.settings.schema import compose
 from ray_smooth.stages import convert
 from ray_smooth.stages.calibrate import Calibrate
 from ray_smooth.stages.evaluate import Evaluate
+from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
 from ray_smooth.stats.reduction import Reduction
 from ray_smooth.utils.records import read_record
@@ -97,7 +98,7 @@ def smooth(model, folder, config=None, **settings):
 def _stages(job, folder):
     output = Output(folder, job.source.folder)
     scales = Search(job, output, Calibrate(job, output))
-    return scales.stats, scales, Evaluate(job, output, scales, {})
+    return scales.stats, scales, Evaluate(job, output, Round(job, output, scales), {})
 
 
 def calibrate(job, folder):

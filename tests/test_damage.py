@@ -134,7 +134,7 @@ def stats(model, folder):
 def test_damaged_statistics(stats, folder, chance):
     job, path = stats
     taps, applied = {tap.name: tap for tap in job.plan.taps}, job.plan.applied[-2:]
-    stage = Searcher(job.weights, path, job.settings.search, job.selection.scheme)
+    stage = Searcher(job.weights, path, job.settings.search, job.site_schemes)
 
     def read():
         assert "Worst outliers" in str(load_stats(path))

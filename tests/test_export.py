@@ -16,6 +16,7 @@ from tests.test_checkpoints import edited, files
 from tests.test_evaluation import held_out
 
 EXPORT = {"export": True, "evaluate.samples": 4, "evaluate.length": 128}
+MIXED = {"*.self_attn": "int8_dynamic", "layers.1.mlp": "nvfp4", "layers.0.*.o_proj": None}
 BLOCKS = {"intermediate_size": 256, "hidden_size": 256, "num_key_value_heads": 4}
 
 
@@ -48,7 +49,14 @@ def load_export(folder):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *(("llama", {"quant": preset}) for preset in options("quant")),
+        *(("llama", {"quant": preset}) for preset in options("quant") if preset != "nvfp4_experts"),
+        ("llama", {"quant": "int8_static", "quant.rounding": "gptq"}),
+        ("llama", {"quant": "fp8_static", "quant.rounding": "gptq"}),
+        ("llama", {"quant": "fp8_block", "quant.rounding": "gptq"}),
+        ("llama", {"quant": "w4a16", "quant.rounding": "nearest", "quant.group_size": 32}),
+        ("llama", {"quant": "w4a16", "quant.per_module": MIXED}),
+        ("phi3", {"quant": "nvfp4"}),
+        ("llava", {"quant": "nvfp4a16", "quant.per_module": {"*.o_proj": "fp8_dynamic"}}),
         ("llama", {"quant": "fp8_static", "quant.kv_cache": "fp8"}),
         ("llama", {"quant.ignore": ["layers.0.mlp", "*.o_proj", "lm_head"]}),
         ("llama-tied-biased", {}),
@@ -112,6 +120,10 @@ def test_transformers_runs_an_exported_mixture_as_the_evaluation_does(
         ("fp8_dynamic", "FP8_DYNAMIC"),
         ("fp8_static", "FP8"),
         ("fp8_block", "FP8_BLOCK"),
+        ("w4a16", "W4A16"),
+        ("w4a8", "W4A8"),
+        ("nvfp4", "NVFP4"),
+        ("nvfp4a16", "NVFP4A16"),
     ],
 )
 def test_the_config_is_the_librarys_own_preset(quant, preset, checkpoint, tmp_path):
@@ -119,9 +131,10 @@ def test_the_config_is_the_librarys_own_preset(quant, preset, checkpoint, tmp_pa
     (ours,) = QuantizationConfig.model_validate(config_of(tmp_path)).config_groups.values()
     theirs = preset_name_to_scheme(preset, ["Linear"])
     for side in ("weights", "input_activations"):
-        assert getattr(ours, side).model_dump(exclude={"observer"}) == getattr(
-            theirs, side
-        ).model_dump(exclude={"observer"})
+        found, expected = (getattr(scheme, side) for scheme in (ours, theirs))
+        assert (found and found.model_dump(exclude={"observer"})) == (
+            expected and expected.model_dump(exclude={"observer"})
+        )
 
 
 def test_weights_come_from_the_float32_product_and_shards_keep_their_names(tmp_path):
@@ -246,6 +259,18 @@ def test_an_export_damaged_on_disk_fails_the_gate(checkpoint, tmp_path):
         ("llama", {"quant.ignore": ["*.mpl"]}, "matches no module"),
         ("llama", {"quant.ignore": ["*"]}, "nothing to quantize"),
         ("gpt2", {}, "transposed weights"),
+        ("llama", {"quant": "w4a16"}, r"down_proj has 192 inputs.*Set quant\.group_size=64\."),
+        ("llama", {"quant": "w4a8", "quant.group_size": 16}, r"Set quant\.group_size=32\."),
+        ("llama", {"quant": "nvfp4", "calibrate.down": False}, "not observed"),
+        ("llama", {"quant": "nvfp4_experts"}, "no routed experts. Use quant=nvfp4"),
+        ("llama", {"quant.activations": None}, "vLLM cannot load int8 weights per channel"),
+        ("llama", {"quant.weights.type": "int4"}, "int4 needs the granularity group"),
+        ("llama", {"quant.per_module": {"*.k_proj": "w4a16"}}, "tells apart .* runs as one"),
+        ("mixtral", {"quant.per_module": {"*.w2": "nvfp4"}}, "tells apart .* runs as one"),
+        ("llama", {"quant.per_module": {"*.mpl": "nvfp4"}}, "per_module: .*matches no module"),
+        ("llama", {"quant.per_module": {"*.mlp": "fp4"}}, "choose from .*nvfp4"),
+        ("llama", {"quant.per_module": {"lm_head": "nvfp4"}}, "nothing that is quantized"),
+        ("llama", {"quant.per_module": {"*": None}}, "per_module leaves nothing"),
         (
             "mixtral",
             {"quant": "fp8_block", "quant.ignore": ["*.experts"]},

@@ -19,7 +19,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 ONE_WORKER = {"cluster.searchers": 1, "cluster.converters": 1}
 SETTINGS = stages.SMALL | ONE_WORKER | {"data.samples": 20, "data.length": 400, "export": True}
+SETTINGS |= {"quant.per_module": {"*.experts": "nvfp4"}}
 SEARCH, CONVERT = "search model.layers.4 to 5", "convert model-00003-of-00007.safetensors, piece 2"
+ROUND = "round model.layers.2.experts.0-5"
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +44,13 @@ def test_each_kind_of_actor_is_replaced_and_only_its_task_is_repeated(
     source, undisturbed, tmp_path, monkeypatch
 ):
     plan = {"calibrate chunk 2": kill("Collector"), "calibrate chunk 5": kill("Reducer")}
-    plan |= dict.fromkeys([SEARCH, CONVERT, "gate model.layers.3"], kill("Worker"))
+    plan |= dict.fromkeys([SEARCH, ROUND, CONVERT, "gate model.layers.3"], kill("Worker"))
     taken = sabotage(monkeypatch, plan)
 
     result = smooth(source, tmp_path, settings=SETTINGS)
 
     assert_same_results(tmp_path, undisturbed)
-    assert result.summary["retries"] == 5
+    assert result.summary["retries"] == 6
     # A new reducer also needs the chunks that came since the old one last saved its totals.
     unsaved = {f"calibrate chunk {number}" for number in (1, 3, 4)}
     assert set(repeated(taken)) - unsaved == set(plan)

@@ -102,15 +102,29 @@ ALONE = {
     "scales": "smooth_alpha_search.json",
     "self_test": True,
     "evaluate.require_gain": True,
+    "quant.experts": "nvfp4",
+    "quant.per_module": {"*.self_attn": "w4a16"},
+    "quant.rounding": "gptq",
     "engine.tensor_parallel_size": 2,
     "engine.vllm_args": {"max_num_seqs": 64},
     **{f"calibrate.{group}": False for group in ("norms", "attention", "down", "experts")},
 }
 OPTIONS = {
     "engine": ["auto", "transformers", "vllm"],
-    "quant": ["int8_dynamic", "int8_static", "fp8_dynamic", "fp8_static", "fp8_block"],
+    "quant": [
+        "int8_dynamic",
+        "int8_static",
+        "fp8_dynamic",
+        "fp8_static",
+        "fp8_block",
+        "w4a16",
+        "w4a8",
+        "nvfp4",
+        "nvfp4a16",
+        "nvfp4_experts",
+    ],
     "search": ["solve", "grid", "act_first", "fixed"],
-    "stage": ["plan", "calibrate", "search", "convert", "all"],
+    "stage": ["plan", "calibrate", "search", "round", "convert", "all"],
     "+experiment": ["hy3"],
 }
 

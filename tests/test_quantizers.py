@@ -6,8 +6,8 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization import fake_quantize as their_fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 
+from ray_smooth.export.schemes import scheme_of
 from ray_smooth.scales.quantizers import Quantizer, fake_quantize
-from ray_smooth.search.choose import scheme_of
 from ray_smooth.settings.schema import compose, options
 
 TYPES = ["int8", "fp8"]
@@ -85,7 +85,8 @@ def test_the_presets_and_an_override():
     def described(**settings):
         scheme = scheme_of(compose(settings).quant)
         return tuple(
-            f"{side.type} {side.granularity}" for side in (scheme.activations, scheme.weights)
+            side and f"{side.type} {side.granularity}"
+            for side in (scheme.activations, scheme.weights)
         )
 
     assert {preset: described(quant=preset) for preset in options("quant")} == {
@@ -94,5 +95,10 @@ def test_the_presets_and_an_override():
         "fp8_dynamic": ("fp8 token", "fp8 channel"),
         "fp8_static": ("fp8 tensor", "fp8 tensor"),
         "fp8_block": ("fp8 group", "fp8 block"),
+        "w4a16": (None, "int4 group"),
+        "w4a8": ("int8 token", "int4 group"),
+        "nvfp4": ("nvfp4 group", "nvfp4 group"),
+        "nvfp4a16": (None, "nvfp4 group"),
+        "nvfp4_experts": ("fp8 token", "fp8 channel"),
     }
     assert described(**{"quant.weights.granularity": "group"}) == ("int8 token", "int8 group")

@@ -1,5 +1,6 @@
 """The search on made-up sites, judged by arithmetic written out here."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
+from ray_smooth.export.schemes import scheme_of
 from ray_smooth.plan.policy import PlannedSite
 from ray_smooth.plan.site import Address, Layer, Rope, Site, Slice, Span, Tap, Ties
 from ray_smooth.scales.quantizers import KV_CACHE, fake_quantize
-from ray_smooth.search.choose import scheme_of, search_sites
-from ray_smooth.search.inputs import SearchData
+from ray_smooth.search.activations import SearchData
+from ray_smooth.search.choose import search_sites
 from ray_smooth.settings.schema import compose, options
 from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
@@ -89,7 +91,9 @@ def search(cases, alpha=None, dtype=torch.float32, **given):
     stats = {name: statistics(x) for name, x in seen.items()}
     data = SearchData(taps, stats, rows, tensors.__getitem__, DEVICE)
     shapes, chosen = {name: tuple(t.shape) for name, t in tensors.items()}, compose(given)
-    return search_sites(applied, data, shapes, chosen.search, scheme_of(chosen.quant))
+    return search_sites(
+        applied, data, shapes, chosen.search, defaultdict(lambda: scheme_of(chosen.quant))
+    )
 
 
 def scale_of(case, **given):
@@ -99,11 +103,9 @@ def scale_of(case, **given):
 def unseen_error(case, scale, **given):
     scheme = scheme_of(compose(given).quant)
     x = case.x[SAMPLED:]
-    top = (case.x / scale).abs().max() if scheme.static else None
-    rounded = (
-        fake_quantize(x / scale, scheme.activations, top)
-        @ fake_quantize(case.sink * scale, scheme.weights).T
-    )
+    top = (case.x / scale).abs().max() if scheme.needs_range else None
+    inputs = fake_quantize(x / scale, scheme.activations, top) if scheme.activations else x / scale
+    rounded = inputs @ fake_quantize(case.sink * scale, scheme.weights).T
     error = (rounded - x @ case.sink.T).square().sum()
     if scheme.weights.rows != 1:  # the source's rows share steps, so its error counts too
         source = case.source / scale[:, None]

@@ -107,3 +107,27 @@ def test_vllm_serves_the_export_with_the_perplexity_of_the_evaluation(quant, cal
     print(f"{quant}: vLLM {served:.3f}, {result.summary['quality']}, {answer!r}")
     assert "Paris" in answer
     assert served == pytest.approx(result.summary["quality"]["smoothed"]["perplexity"], rel=0.02)
+
+
+@pytest.mark.matrix
+@torch.no_grad()
+def test_vllm_serves_nvfp4_with_the_divergence_of_the_evaluation(calibrated, tmp_path):
+    settings = {"stats": calibrated, "quant": "nvfp4", "export": True, "write_model": False}
+    result = smooth(fetched(SMOL), tmp_path, settings=settings)
+    text = stages.plan(fetched(SMOL), stats=calibrated, **{"evaluate.samples": 4}).held_out
+    sequences = [ids.tolist() for chunk in text.chunks for ids in chunk.streams["source"]]
+
+    serve(result.quantized, sequences, "float32", logits=tmp_path / "logits.pt")
+
+    model = tiny.load(fetched(SMOL))
+    logits = [model(torch.tensor([ids])).logits[0, :-1] for ids in sequences]
+    expected, found = (
+        x.log_softmax(-1) for x in (torch.cat(logits), torch.load(tmp_path / "logits.pt"))
+    )
+    served, quality = (
+        (expected.exp() * (expected - found)).sum(-1).mean(),
+        result.summary["quality"],
+    )
+    print(f"vLLM {served:.4f}, {quality}")
+    assert float(served) == pytest.approx(quality["smoothed"]["kl"], rel=0.1)
+    assert served < 0.6 * quality["quantized"]["kl"]

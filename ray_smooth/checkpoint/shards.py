@@ -17,6 +17,13 @@ from ray_smooth.plan.stacked import unstack
 from ray_smooth.utils.records import digest
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+DTYPES = FLOATS | {  # all that ray-smooth writes
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 
 _BLOCK_BYTES = 1 << 22
 _SAMPLED_BYTES, _SAMPLED_TENSORS = 1 << 26, 4096
@@ -92,6 +99,11 @@ class Shards:
         """A tensor's bytes, a few megabytes at a time."""
         for offset in range(0, self.entries[name].size, _BLOCK_BYTES):
             yield self.read_bytes(name, offset, _BLOCK_BYTES)
+
+    def read(self, name: str) -> torch.Tensor:
+        """A tensor as it is stored."""
+        entry = self.entries[name]
+        return self.read_bytes(name).view(DTYPES[entry.dtype]).view(entry.shape)
 
     def holds(self, name: str, values: torch.Tensor) -> bool:
         """Whether a stored tensor has exactly the bytes of `values`."""

@@ -15,16 +15,13 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ray_smooth.checkpoint.shards import FLOATS, Shards, read_header
+from ray_smooth.checkpoint.shards import DTYPES, Shards, read_header
 from ray_smooth.checkpoint.source import INDEX, SINGLE
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.plan.stacked import restack, whole_name
 
 _SYNC_BYTES = 1 << 24
-_STORED_NAMES = {dtype: name for name, dtype in FLOATS.items()} | {
-    torch.int8: "I8",
-    torch.float8_e4m3fn: "F8_E4M3",
-}
+_STORED_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)

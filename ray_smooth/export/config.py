@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ray_smooth.export.formats import StoredFormat
+import torch
+
+from ray_smooth.export.formats import format_of
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.layout import Layout
-from ray_smooth.plan.spellings import ignore_list
+from ray_smooth.plan.site import Projection
+from ray_smooth.plan.spellings import ignore_list, target_list
 from ray_smooth.plan.stacked import Shapes
-from ray_smooth.scales.quantizers import KV_CACHE, Quantizer
+from ray_smooth.scales.quantizers import KV_CACHE, Quantizer, Scheme
 from ray_smooth.utils.text import read_json
 
 
@@ -21,40 +24,50 @@ def write_config(folder: Path, original: Path, quantization: dict[str, Any]) -> 
 
 def quantization_config(selection: Selection, layout: Layout, shapes: Shapes) -> dict[str, Any]:
     from compressed_tensors import __version__
-    from compressed_tensors.quantization import (
-        QuantizationArgs,
-        QuantizationConfig,
-        QuantizationScheme,
-    )
+    from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 
-    def described(quantizer: Quantizer, dynamic: bool) -> Any:
-        kind, size = quantizer.granularity, quantizer.group_size
-        fields = {
-            "num_bits": quantizer.numbers.bits,
-            "symmetric": True,
-            "type": "int" if quantizer.numbers.integer else "float",
-            "strategy": kind,
-            "dynamic": dynamic,
-            "group_size": size if kind == "group" else None,
-            "block_structure": [size, size] if kind == "block" else None,
-        }
-        return QuantizationArgs.model_validate(fields)
-
-    scheme = selection.scheme
-    form = StoredFormat(scheme.weights).name
-    group = QuantizationScheme(
-        targets=["Linear"],
-        weights=described(scheme.weights, False),
-        input_activations=described(scheme.activations, not scheme.static),
-        format=form,
-    )
+    members: dict[Scheme, list[Projection]] = {}
+    # transformers decodes the experts by the first group that names any, so they go first.
+    for projection in sorted(selection.projections, key=lambda p: p.expert is None):
+        members.setdefault(selection.schemes[projection.module], []).append(projection)
+    usual = max(members, key=lambda scheme: sum(p.expert is None for p in members[scheme]))
+    groups = [
+        QuantizationScheme(
+            targets=["Linear"] if scheme == usual else target_list(own),
+            weights=arguments(scheme.weights),
+            input_activations=scheme.activations and arguments(scheme.activations, inputs=True),
+            format=format_of(scheme).name,
+        )
+        for scheme, own in members.items()
+    ]
+    formats = {group.format for group in groups}
     config = QuantizationConfig.model_validate(
         {
-            "config_groups": {"group_0": group},
-            "format": form,
+            "config_groups": {f"group_{n}": group for n, group in enumerate(groups)},
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            "kv_cache_scheme": described(KV_CACHE, False) if selection.caches else None,
+            "kv_cache_scheme": arguments(KV_CACHE) if selection.caches else None,
             "ignore": ignore_list(layout, shapes, selection.ignored),
         }
     )
     return config.model_dump(mode="json") | {"version": __version__}
+
+
+def arguments(quantizer: Quantizer, inputs: bool = False) -> Any:
+    """compressed-tensors' description of a quantizer."""
+    from compressed_tensors.quantization import QuantizationArgs
+
+    kind, size = quantizer.granularity, quantizer.group_size
+    fields: dict[str, Any] = {
+        "num_bits": quantizer.numbers.bits,
+        "symmetric": True,
+        "type": "int" if quantizer.numbers.integer else "float",
+        "strategy": kind,
+        "dynamic": inputs and kind != "tensor",
+        "group_size": size if kind == "group" else None,
+        "block_structure": [size, size] if kind == "block" else None,
+    }
+    if quantizer.numbers.global_scale:
+        fields |= {"strategy": "tensor_group", "dynamic": inputs and "local"}
+        fields |= dict.fromkeys(("scale_dtype", "zp_dtype"), torch.float8_e4m3fn)
+    return QuantizationArgs.model_validate(fields)

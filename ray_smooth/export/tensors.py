@@ -1,6 +1,7 @@
 """Quantizes a model's tensors from their float32 folds, for the export and for evaluation alike."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -10,13 +11,14 @@ from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.checkpoint.writer import TensorSpec
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.formats import StoredFormat
+from ray_smooth.export.formats import ONE_SCALE, Rounded, StoredFormat, format_of, in_module
+from ray_smooth.export.levels import LevelReader, row_sums
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.scales.quantizers import KV_CACHE, step_for
 from ray_smooth.stats.store import read_column
 
-_ONE_SCALE = TensorSpec(torch.float32, (1,))
+Lazy = Callable[[], Tensor]  # computes a tensor if it is needed
 
 
 def static_ranges(selection: Selection, stats: Path, folds: Folds) -> dict[str, float]:
@@ -39,19 +41,33 @@ def static_ranges(selection: Selection, stats: Path, folds: Folds) -> dict[str, 
     return ranges
 
 
+def own_rows(projection: Projection, tensor: Tensor) -> Tensor:
+    """A projection's part of its tensor, as outputs by inputs."""
+    w_OC, rows = tensor.T if projection.transposed else tensor, projection.rows
+    return w_OC[rows.start : rows.end] if rows else w_OC
+
+
 class QuantizedModel:
-    """What an export makes of each tensor of `weights`."""
+    """What an export makes of each tensor of `weights`.
+
+    A module that `levels` holds is taken from there, and any other is rounded to nearest.
+    """
 
     def __init__(
-        self, weights: Weights, selection: Selection, folds: Folds, ranges: Mapping[str, float]
+        self,
+        weights: Weights,
+        selection: Selection,
+        folds: Folds,
+        ranges: Mapping[str, float],
+        levels: Path | None = None,
     ) -> None:
-        self._weights, self._scheme = weights, selection.scheme
-        self._format = StoredFormat(selection.scheme.weights)
-        self._folds, self._ranges = folds, ranges
-        self._projections: dict[str, list[Projection]] = {}
+        self._weights, self._schemes = weights, selection.schemes
+        self._folds, self.ranges = folds, ranges
+        self._levels = LevelReader(levels) if levels else None
+        self.projections: dict[str, list[Projection]] = {}  # by their tensor
         self._fused: dict[str, list[str]] = {}
         for projection in selection.projections:
-            self._projections.setdefault(projection.tensor, []).append(projection)
+            self.projections.setdefault(projection.tensor, []).append(projection)
             self._fused.setdefault(projection.fused, []).append(projection.tensor)
         self._caches: dict[str | None, list[Tap]] = {}
         for tap in selection.caches:
@@ -60,56 +76,60 @@ class QuantizedModel:
 
     def __contains__(self, name: object) -> bool:
         """Whether the tensor is quantized."""
-        return name in self._projections
+        return name in self.projections
+
+    def format(self, projection: Projection) -> StoredFormat:
+        return format_of(self._schemes[projection.module], self._weights.dtypes[projection.tensor])
 
     def describe(self, name: str) -> dict[str, TensorSpec]:
         """The tensors that `cache_scales` and `encode` give for a tensor of the source."""
-        found = {f"{tap.name}_scale": _ONE_SCALE for tap in self._caches.get(name, ())}
-        for projection in self._projections.get(name, ()):
-            rows, columns = self._weights.shapes[name]
-            own = self._format.describe(projection.rows.size if projection.rows else rows, columns)
-            if self._scheme.static:
-                own["input_scale"] = _ONE_SCALE
-            found |= {f"{projection.module}.{key}": spec for key, spec in own.items()}
+        found = {f"{tap.name}_scale": ONE_SCALE for tap in self._caches.get(name, ())}
+        for projection in self.projections.get(name, ()):
+            form = self.format(projection)
+            own = form.describe(*projection.shape(self._weights.shapes))
+            own |= dict.fromkeys(form.input_scale(torch.ones(1)), ONE_SCALE)
+            found |= in_module(projection.module, own)
         return found
 
     def cache_scales(self, name: str) -> dict[str, Tensor]:
         """The KV cache's scales for the q, k or v that this tensor projects."""
         return {
-            f"{tap.name}_scale": step_for(torch.tensor([self._ranges[tap.name]]), KV_CACHE)
+            f"{tap.name}_scale": step_for(torch.tensor([self.ranges[tap.name]]), KV_CACHE)
             for tap in self._caches.get(name, ())
         }
 
-    def encode(self, name: str, folded: Tensor) -> dict[str, Tensor]:
-        """The tensors that take the place of a quantized one."""
-        found: dict[str, Tensor] = {}
-        for projection in self._projections[name]:
-            own = self._encode(projection, folded)
-            if self._scheme.static:
-                absmax = torch.tensor([self._ranges[projection.tap]])
-                own["input_scale"] = step_for(absmax, self._scheme.activations)
-            found |= {f"{projection.module}.{key}": values for key, values in own.items()}
-        return found
+    def encode(self, projection: Projection, folded: Lazy) -> tuple[dict[str, Tensor], Lazy]:
+        """The tensors that take a module's place, and a function for its values' `row_sums`."""
+        form = self.format(projection)
+        inputs = form.input_scale(torch.tensor([self.ranges.get(projection.tap, 0.0)]))
+        if self._levels and projection.module in self._levels:
+            stored, sums_O = self._levels.read(projection.module)
+            return stored | inputs, lambda: sums_O
+        rounded = self._nearest(projection, folded())
+        return form.encode(rounded) | inputs, lambda: row_sums(rounded.values())
 
     def served(self, name: str, original: Tensor) -> Tensor:
         """The values that a server computes with in place of `original`."""
-        folded = self._folds.apply(name, original)
         if name not in self:
-            return folded.to(original.dtype)
-        parts = []
-        for projection in self._projections[name]:
-            w_OC = self._format.decode(self._encode(projection, folded))
+            return self._folds.apply(name, original).to(original.dtype)
+        parts, folded = [], cache(lambda: self._folds.apply(name, original))
+        for projection in self.projections[name]:
+            if self._levels and projection.module in self._levels:
+                stored = self._levels.read(projection.module)[0]
+                stored = {key: x.to(original.device) for key, x in stored.items()}
+                w_OC = self.format(projection).decode(stored)
+            else:
+                w_OC = self._nearest(projection, folded()).values()
             parts.append(w_OC.T if projection.transposed else w_OC)
         return torch.cat(parts)
 
-    def _encode(self, projection: Projection, folded: Tensor) -> dict[str, Tensor]:
-        w_OC, rows = folded.T if projection.transposed else folded, projection.rows
-        own_OC = w_OC[rows.start : rows.end] if rows else w_OC
-        return self._format.encode(own_OC, self._shared_absmax(projection, folded))
+    def _nearest(self, projection: Projection, folded: Tensor) -> Rounded:
+        shared_absmax = self._shared_absmax(projection, folded)
+        return self.format(projection).nearest(own_rows(projection, folded), shared_absmax)
 
     def _shared_absmax(self, projection: Projection, folded: Tensor) -> Tensor | None:
-        """Per tensor, the range that fused matrices share. vLLM would otherwise round again."""
-        if self._scheme.weights.rows is not None:
+        """The range that fused matrices share, if the scheme has one. vLLM keeps only one."""
+        if not self._schemes[projection.module].weights.has_one_range:
             return None
         for name in self._fused[projection.fused]:
             if name not in self._absmax:

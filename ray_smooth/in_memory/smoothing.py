@@ -13,14 +13,15 @@ from torch.utils._pytree import tree_map_only
 from ray_smooth.checkpoint.fold import Folds, edits_by_tensor, fold
 from ray_smooth.checkpoint.weights import all_finite, require_finite
 from ray_smooth.errors import GateError, SmoothError
+from ray_smooth.export.schemes import site_schemes
 from ray_smooth.in_memory.observe import Batch, Call, evaluating, observe
 from ray_smooth.in_memory.recognize import layout_of
 from ray_smooth.plan.policy import make_plan
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import unstack
 from ray_smooth.quality import gate
-from ray_smooth.search.choose import scheme_of, search_sites
-from ray_smooth.search.inputs import SearchData, taps_read
+from ray_smooth.search.activations import SearchData, taps_read
+from ray_smooth.search.choose import search_sites
 from ray_smooth.settings.rules import SmoothQuantConfig
 from ray_smooth.settings.schema import compose
 from ray_smooth.stats.recorder import FIRST_ROWS, Sampling
@@ -67,17 +68,16 @@ def smooth_module(
 
     taps = taps_read([one.site for one in plan.applied], {tap.name: tap for tap in plan.taps})
     rows = options.calibrate
-    sampling = Sampling(FIRST_ROWS, rows.rows, options.seed, expert_rows=rows.expert_rows)
+    sampling = Sampling(FIRST_ROWS, rows.sampled_rows, options.seed, expert_rows=rows.expert_rows)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    schemes = site_schemes(layout, options.quant, [one.site for one in plan.applied])
     scales: dict[str, Tensor] = {}
     with evaluating(module), torch.no_grad():
         seen = observe(module, batches, list(taps.values()), layers, sampling)
         for layer, applied in layers.items():
             device = tensors[next(iter(edits[layer]))].device
             data = SearchData(taps, seen.stats, seen.rows, tensors.__getitem__, device)
-            for result in search_sites(
-                applied, data, shapes, options.search, scheme_of(options.quant)
-            ):
+            for result in search_sites(applied, data, shapes, options.search, schemes):
                 scales[result.site] = torch.from_numpy(result.scale)
             folds = Folds([planned.site for planned in applied], scales)
             original = module.get_submodule(layer.name)

@@ -1,8 +1,10 @@
 """Runs a model of any size through its own forward pass, holding one layer at a time."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -10,15 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.modeling.expert_groups import LayerOnDisk, run_in_groups
 from ray_smooth.modeling.hooks import Modules, StopForward
 from ray_smooth.modeling.loading import load_config, quiet
 from ray_smooth.modeling.one_layer import build_ends, build_layer
 from ray_smooth.plan.configs import attention_kernel, language_config, one_layer
+from ray_smooth.plan.experts import expert_of, in_groups, is_held_whole, is_routing, renumbered
 from ray_smooth.plan.names import layer_of, stacks_of
 from ray_smooth.plan.site import Layer
 from ray_smooth.utils.patching import replaced
 
 State = dict[str, Any]  # the latest output of each stack, for one batch
+Form = Callable[[str, Tensor], Tensor]  # from a tensor's name and values to those that are run
 
 
 class StreamedModel:
@@ -37,6 +42,7 @@ class StreamedModel:
         head: bool,
     ) -> None:
         self._order, self._base, self.dtype, self.device = layers, base, dtype, device
+        self._weights = weights
         self._config, stacks = load_config(weights.folder, weights.trusted), stacks_of(layers)
         ends = {name: weights.read(name) for name in weights.dtypes if not layer_of(name, stacks)}
         self._ends = build_ends(self._config, ends, dtype, head)
@@ -62,16 +68,67 @@ class StreamedModel:
                 _transplant(type(module)(module.config), module, self.device)
         _transplant(self._ends, self.model, self.device)
 
+    def read(self, layer: Layer) -> Mapping[str, Tensor]:
+        """A layer's tensors, for `loaded`. Very many experts stay on the disk until they run."""
+        weights = self._weights
+        routed = (
+            name for name in weights.layer(layer.name) if expert_of(name, layer.experts) is not None
+        )
+        if is_held_whole(sum(math.prod(weights.shapes[name]) for name in routed)):
+            return weights.read_layer(layer.name)
+        return LayerOnDisk(weights, layer)
+
     @contextmanager
-    def loaded(self, layer: Layer, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-        config = one_layer(language_config(self._config), layer.index)
-        built = build_layer(config, layer, tensors, self.dtype)
-        _transplant(built.get_submodule(layer.first), self.layers[layer], self.device)
-        del built, tensors
-        try:
+    def loaded(
+        self, layer: Layer, tensors: Mapping[str, Tensor], form: Form = lambda _, x: x
+    ) -> Iterator[None]:
+        """Fill a layer's shell with what `form` makes of each tensor."""
+        with ExitStack() as stack:
+            stack.callback(self.layers[layer].to, "meta")
+            if isinstance(tensors, LayerOnDisk):
+                stack.enter_context(self._loaded_in_groups(layer, tensors, form))
+            else:
+                built = self._build(layer, {name: form(name, x) for name, x in tensors.items()})
+                _transplant(built, self.layers[layer], self.device)
+                del built, tensors
             yield
-        finally:
-            self.layers[layer].to("meta")
+
+    def _loaded_in_groups(
+        self, layer: Layer, tensors: LayerOnDisk, form: Form
+    ) -> AbstractContextManager[object]:
+        experts, shell = layer.experts, self.layers[layer]
+        assert experts
+        shared = {name: form(name, x) for name, x in tensors.shared.items()}
+        groups = {
+            kept: names for names, kept in in_groups([*tensors], experts, self._weights.shapes)
+        }
+
+        def build(kept: range) -> nn.Module:
+            own = {name: form(name, tensors[name]) for name in groups[kept] if name not in shared}
+            return self._build(layer, renumbered(shared | own, experts, kept), len(kept))
+
+        first = build(next(iter(groups)))
+        # That layer routes to its own experts alone, so it gets back the whole router.
+        whole = {x.shape: x for name, x in shared.items() if is_routing(name, experts)}
+        shapes = {name: x.shape for name, x in shell.state_dict().items()}
+        for name, cut in first.state_dict(keep_vars=True).items():
+            if cut.shape != shapes[name] and not name.startswith(f"{experts.module}."):
+                cut.data = whole[shapes[name]].to(cut.dtype)
+        _transplant(first, shell, self.device)
+        module = shell.get_submodule(experts.module)
+
+        def load(kept: range) -> None:
+            _transplant(build(kept).get_submodule(experts.module), module, self.device)
+
+        return replaced(
+            module, "forward", partial(run_in_groups, module, module.forward, groups, load)
+        )
+
+    def _build(
+        self, layer: Layer, tensors: Mapping[str, Tensor], experts: int | None = None
+    ) -> nn.Module:
+        config = one_layer(language_config(self._config), layer.index, experts)
+        return build_layer(config, layer, tensors, self.dtype).get_submodule(layer.first)
 
     def advance(self, layer: Layer, inputs: Mapping[str, Tensor], state: State) -> None:
         """Take one batch through the loaded layer."""

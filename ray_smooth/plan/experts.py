@@ -13,6 +13,7 @@ from ray_smooth.plan.stacked import Shapes, part_name, whole_name
 from ray_smooth.plan.tensors import DISAGREES, LayerTensors
 
 GROUP_ELEMENTS = 1 << 27  # the gate takes a layer's experts in groups of about this size
+WHOLE_ELEMENTS = 1 << 31  # above this, so do the evaluation and the whole-model check
 
 _STACKED_IN_TRANSFORMERS = ("experts.gate_up_proj", "experts.down_proj")
 _ROUTING_BIASES = ("expert_bias", "e_score_correction_bias")
@@ -84,6 +85,16 @@ def expert_of(name: str, experts: Experts | None) -> int | None:
     return whole_name(name)[1]
 
 
+def is_routing(name: str, experts: Experts) -> bool:
+    """Whether a tensor belongs to the router, and has one row for each expert."""
+    return name == experts.router_tensor or name.endswith(_ROUTING_BIASES)
+
+
+def is_held_whole(routed: int) -> bool:
+    """Whether a streamed model loads all of a layer's experts at once, given their elements."""
+    return routed <= WHOLE_ELEMENTS
+
+
 def in_groups(
     names: Sequence[str], experts: Experts, shapes: Shapes
 ) -> Iterator[tuple[list[str], range]]:
@@ -99,7 +110,7 @@ def renumbered(tensors: Mapping[str, Any], experts: Experts, kept: range) -> dic
     """The tensors of a layer that has only the `kept` experts, counted from 0."""
     found = {}
     for name, tensor in tensors.items():
-        if name == experts.router_tensor or name.endswith(_ROUTING_BIASES):
+        if is_routing(name, experts):
             found[name] = tensor[kept.start : kept.stop]
         elif (expert := expert_of(name, experts)) is not None:
             old, new = (f"{experts.name}.{number}." for number in (expert, expert - kept.start))

@@ -1,5 +1,6 @@
 """Sites and taps: the values that every later stage works from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -196,3 +197,12 @@ class Projection:
     expert: int | None = None
     aliases: tuple[str, ...] = ()
     share: float = 1.0  # of the tokens that it sees, on average
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (self.module, *self.aliases)
+
+    def shape(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
+        """Its outputs and its inputs."""
+        rows, columns = shapes[self.tensor][:: -1 if self.transposed else 1]
+        return self.rows.size if self.rows else rows, columns

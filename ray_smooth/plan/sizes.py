@@ -6,16 +6,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ray_smooth.plan.configs import head_dim
-from ray_smooth.plan.experts import GROUP_ELEMENTS, expert_of
+from ray_smooth.plan.experts import GROUP_ELEMENTS, expert_of, is_held_whole
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.names import numbered
 from ray_smooth.plan.policy import Plan, PlannedSite
-from ray_smooth.plan.site import Layer
+from ray_smooth.plan.site import Layer, Projection
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.settings.schema import SEARCH_ROWS
 
 LIBRARIES = 1 << 30  # what torch and transformers take in each process
 LOGITS_BLOCK = 1 << 23  # the evaluation compares this many logits at a time
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
+ROUNDED_ELEMENTS = 1 << 26  # the round stage takes a layer's experts in batches of about this size
+
+
+def default_rows(hidden_size: int, compensates: bool) -> int:
+    """The rows to sample from each tap. GPTQ needs more, and the more the wider the model."""
+    return min(max(4 * hidden_size, 4096), 16384) if compensates else SEARCH_ROWS
 
 
 def elements(applied: Sequence[PlannedSite], shapes: Shapes) -> int:
@@ -32,6 +39,23 @@ def searcher_memory(plan: Plan, shapes: Shapes) -> int:
         return elements([planned], shapes)
 
     return 24 * max(map(held, plan.applied))
+
+
+def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int) -> int:
+    """The largest matrices that read one tap, with that tap's rows and its H, in float32."""
+    values: Counter[tuple[str, int | None]] = Counter()
+    widths = {}
+    for projection in rounded:
+        outputs, inputs = projection.shape(shapes)
+        key = projection.tap, projection.expert
+        values[key] += outputs * inputs
+        widths[key] = inputs
+
+    def held(key: tuple[str, int | None]) -> int:
+        count = 1 if key[1] is None else max(ROUNDED_ELEMENTS // values[key], 1)
+        return 7 * count * values[key] + 5 * widths[key] ** 2 + 4 * rows * widths[key]
+
+    return 4 * max(map(held, values), default=0)
 
 
 def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple[int, int]]:
@@ -59,10 +83,13 @@ def evaluator_memory(
 
     `eager` says that attention holds its logits, as a fused kernel does not.
     """
-    layers = [sum(pair) for pair in layer_elements(layout.layers, shapes).values()]
-    around = sum(map(math.prod, shapes.values())) - sum(layers)
+    layers = layer_elements(layout.layers, shapes).values()
+    around = sum(map(math.prod, shapes.values())) - sum(map(sum, layers))
+    held = [
+        own + (routed if is_held_whole(routed) else 4 * GROUP_ELEMENTS) for own, routed in layers
+    ]
     # In float32, and as stored for the check. A layer is also held as read and restacked.
-    weights = (6 if checked else 4) * around + 10 * max(layers)
+    weights = (6 if checked else 4) * around + 10 * max(held)
     longest = max([*lengths, checked])
     outputs: Counter[Layer] = Counter()  # of a layer's linear layers, for one token
     for projection in layout.projections:

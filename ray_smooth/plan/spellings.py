@@ -1,7 +1,7 @@
 """What other programs call a model's modules: the loaders of an export, and AngelSlim."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.names import layer_of, stacks_of, unwrapped
@@ -44,8 +44,25 @@ def ignore_list(layout: Layout, shapes: Shapes, ignored: Collection[Projection])
                 block = layer.experts.name.removeprefix(f"{layer.name}.").rpartition(".")[0]
                 names += [layer.experts.router, f"{block}.gate"]
             open_ended += [f"{layer.stack}.{layer.index}.{own}" for own in names]
-    patterns = [rf"re:(.*\.)?{re.escape(name)}(\..*)?$" for name in open_ended]
-    return list(dict.fromkeys(exact + patterns))
+    return list(dict.fromkeys([*exact, *map(_open_ended, open_ended)]))
+
+
+def target_list(projections: Iterable[Projection]) -> list[str]:
+    """Patterns for these modules, under the names of the checkpoint and of each loader."""
+    patterns = []
+    for projection in projections:
+        layer = projection.layer
+        names, rest = (projection.module, projection.address), ""
+        if layer.experts and projection.expert is not None:
+            names, rest = (layer.experts.name, layer.experts.module), r"\.\d+\.\w+"
+        for name in names:
+            inner = name.removeprefix(f"{layer.name}.")
+            patterns.append(_open_ended(f"{layer.stack}.{layer.index}.{inner}", rest))
+    return list(dict.fromkeys(patterns))
+
+
+def _open_ended(name: str, rest: str = r"(\..*)?") -> str:
+    return rf"re:(.*\.)?{re.escape(name)}{rest}$"
 
 
 def angelslim_names(tap: Tap) -> list[str]:

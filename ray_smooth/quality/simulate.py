@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ray_smooth.export.selection import Selection
 from ray_smooth.modeling.experts import run_experts
@@ -21,14 +21,15 @@ class ActivationRounding:
         self._selection, self._ranges = selection, ranges
         self._projections: dict[Layer, list[Projection]] = {}
         for projection in selection.projections:
-            self._projections.setdefault(projection.layer, []).append(projection)
+            if selection.schemes[projection.module].activations:
+                self._projections.setdefault(projection.layer, []).append(projection)
 
     def attach(self, find: Find, layer: Layer) -> ExitStack:
         projections = self._projections.get(layer, [])
         with ExitStack() as hooks:
             for projection in projections:
                 if projection.expert is None:
-                    hook = partial(self._on_input, projection.tap)
+                    hook = partial(self._on_input, projection)
                     module = find(layer, projection.address)
                     hooks.enter_context(module.register_forward_pre_hook(hook))
             if layer.experts and (routed := [p for p in projections if p.expert is not None]):
@@ -46,13 +47,19 @@ class ActivationRounding:
                     hooks.enter_context(at_logits(module, partial(self._on_keys, tap.name)))
             return hooks.pop_all()
 
-    def _round(self, tap: str, x: Tensor, quantizer: Quantizer | None = None) -> Tensor:
-        absmax = x.new_tensor(self._ranges[tap]) if tap in self._ranges else None
-        quantizer = quantizer or self._selection.scheme.activations
+    def _round(self, tap: str, x: Tensor, quantizer: Quantizer) -> Tensor:
+        absmax = x.new_tensor(self._ranges[tap]) if quantizer.has_one_range else None
         return fake_quantize(x.reshape(-1, x.shape[-1]), quantizer, absmax).reshape(x.shape)
 
-    def _on_input(self, tap: str, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return self._round(tap, args[0]), *args[1:]
+    def _round_input(self, projection: Projection, x: Tensor) -> Tensor:
+        quantizer = self._selection.schemes[projection.module].activations
+        assert quantizer
+        return self._round(projection.tap, x, quantizer)
+
+    def _on_input(
+        self, projection: Projection, _: Any, args: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        return self._round_input(projection, args[0]), *args[1:]
 
     def _on_output(self, tap: str, span: Span | None, _: Any, args: Any, output: Tensor) -> None:
         cached = view_span(output, -1, span) if span else output
@@ -67,7 +74,7 @@ class ActivationRounding:
         gate, down = projections[0], projections[-1]
         return run_experts(
             module,
-            lambda routed: self._round(down.tap, routed.hidden_SC),
-            self._round(gate.tap, x_TH),
+            lambda routed: self._round_input(down, routed.hidden_SC),
+            self._round_input(gate, x_TH),
             *routing,
         )

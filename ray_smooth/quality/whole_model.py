@@ -75,9 +75,10 @@ class WholeModelCheck:
 
     def run(self, device: torch.device, dtype: torch.dtype | None = None) -> CheckResult:
         """Run the check by itself, in the stored dtype unless another is given."""
-        with self.passes(self.streamed(torch.float32, device), dtype) as passes:
+        wide = self.streamed(torch.float32, device)
+        with self.passes(wide, dtype) as passes:
             for layer in self.layers:
-                passes.run_layer(layer, self.source.read_layer(layer.name))
+                passes.run_layer(layer, wide.read(layer))
             return passes.result()
 
     @contextmanager
@@ -119,12 +120,9 @@ class Passes:
             self._passes.append(stack.enter_context(closing(paused)))
 
     def run_layer(self, layer: Layer, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            if not may_be_infinite(name):
-                require_finite(name, tensor)
         forms = self._as_reference, self._as_baseline, self._as_published
         for model, paused, form in zip(self._models, self._passes, forms, strict=True):
-            with model.loaded(layer, {name: form(name, x) for name, x in tensors.items()}):
+            with model.loaded(layer, tensors, form):
                 paused.run_layer(layer)
 
     def result(self) -> CheckResult:
@@ -150,6 +148,8 @@ class Passes:
         )
 
     def _as_reference(self, name: str, tensor: Tensor) -> Tensor:
+        if not may_be_infinite(name):
+            require_finite(name, tensor)
         return tensor
 
     def _as_baseline(self, name: str, tensor: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines += _coverage(experts)
     if sites := summary.get("sites"):
         lines += _sites(sites, paths["scales"])
+    if "levels" in paths or len(summary["schemes"]) > 1:
+        lines += [("Scheme", _scheme(entry)) for entry in summary["schemes"]]
     if gate := summary.get("gate"):
         worst = f"{gate['worst_error']:.1e} (limit {gate['tolerance']:.0e})"
         lines.append(("Gate", f"{gate['layers']} layers passed, with a worst error of {worst}"))
@@ -29,26 +31,37 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Check", f"{text}, on {check['tokens']:,} tokens"))
     if left_out := summary.get("left_out"):
         lines.append(("Left out", f"other weight files: {', '.join(left_out)}"))
-    lines += [(key.title(), paths[key]) for key in ("report", "quantized", "model") if key in paths]
-    if summary["settings"]["stage"] in ("calibrate", "search"):
+    lines += [
+        (key.title(), paths[key])
+        for key in ("levels", "report", "quantized", "model")
+        if key in paths
+    ]
+    if summary["settings"]["stage"] in ("calibrate", "search", "round"):
         lines.append(("Next", "run again without stage= to go on from here."))
-    if quality := summary.get("quality"):
-        lines.append(("Quality", verdict(quality, summary["settings"]["quant"])))
+    if "quality" in summary:
+        lines.append(("Quality", verdict(summary)))
     return lines
 
 
-def verdict(quality: Mapping[str, Any], quant: Mapping[str, Any]) -> str:
+def _scheme(entry: Mapping[str, Any]) -> str:
+    rounding = "with GPTQ" if entry["rounding"] == "gptq" else "to nearest"
+    return f"{entry['modules']:,} modules in {entry['scheme']}, rounded {rounding}"
+
+
+def verdict(summary: Mapping[str, Any]) -> str:
+    quality, activations = summary["quality"], summary["settings"]["quant"]["activations"]
     before, after = quality["quantized"]["kl"], quality["smoothed"]["kl"]
-    kinds = dict.fromkeys(quant[side]["type"] for side in ("weights", "activations"))
+    kinds = list(dict.fromkeys(kind for entry in summary["schemes"] for kind in entry["types"]))
+    work = "smoothing and rounding" if "levels" in summary["paths"] else "smoothing"
     change = f"the KL divergence of {'/'.join(kinds)} from {before:.3g} to {after:.3g}"
     if before > NOISE * after:
-        text = f"smoothing cut {change} ({before / max(after, 1e-12):.1f}x lower)"
+        text = f"{work} cut {change} ({before / max(after, 1e-12):.1f}x lower)"
     elif is_worse(quality):
-        text = f"smoothing made the model WORSE, and raised {change}"
+        text = f"{work} made the model WORSE, and raised {change}"
     else:
-        dynamic_fp8 = "int8" not in kinds and quant["activations"]["granularity"] != "tensor"
+        dynamic_fp8 = kinds == ["fp8"] and activations and activations["granularity"] != "tensor"
         usual = ", as is usual for dynamic FP8" if dynamic_fp8 else ""
-        text = f"smoothing gained nothing{usual}: it moved {change}"
+        text = f"{work} gained nothing{usual}: it moved {change}"
     cure = " evaluate.require_gain=true would fail such a job." if is_worse(quality) else ""
     return f"{text}, on {quality['tokens']:,} held-out tokens.{cure}"
 

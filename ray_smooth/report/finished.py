@@ -8,6 +8,7 @@ from ray_smooth.stages.calibrate import Calibrate
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.publish import Publish
+from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
 
 
@@ -17,6 +18,7 @@ class FinishedRun:
     output: Output
     stats: Calibrate
     scales: Search
+    levels: Round
     evaluation: Evaluate
     shards: Convert
     publication: Publish

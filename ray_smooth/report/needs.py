@@ -2,11 +2,14 @@
 
 import math
 import shutil
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.export.formats import format_of
 from ray_smooth.plan import sizes
+from ray_smooth.plan.site import Projection
 from ray_smooth.run.job import Job
 from ray_smooth.stats.recorder import FIRST_ROWS
 from ray_smooth.utils.progress import size
@@ -28,10 +31,16 @@ def needs(job: Job) -> str:
         ]
     memory = {
         "searcher": sizes.searcher_memory(plan, job.shapes),
+        "rounder": job.rounder_memory,
         "converter": sizes.converter_memory(plan, job.shapes),
         "evaluator": job.evaluator_memory,
     }
-    asked = {"stats": True, "model": settings.write_model, "quantized": settings.export}
+    asked = {
+        "stats": True,
+        "levels": True,
+        "model": settings.write_model,
+        "quantized": settings.export,
+    }
     parts = [folder for folder, wanted in asked.items() if wanted]
     lines += [
         "  memory       "
@@ -47,18 +56,30 @@ def disk(job: Job, folders: Collection[str]) -> dict[str, int]:
     """The bytes that these folders of the output will take."""
     found, options = {}, job.settings.calibrate
     if "stats" in folders and job.corpus:
-        rows = min(options.rows + FIRST_ROWS, job.corpus.tokens)
+        rows = min(options.sampled_rows + FIRST_ROWS, job.corpus.tokens)
         expert_rows = min(options.expert_rows, job.corpus.tokens)
         found["sampled rows"] = sizes.rows_size(job.plan, rows, expert_rows, job.dtype)
         found["statistics"] = _VECTOR_BYTES * sum(job.tap_widths.values())
+    if "levels" in folders and job.selection.rounded:
+        found["the levels"] = _stored_size(job, job.selection.rounded)
     if "model" in folders:
         found["the model"] = job.size
     if "quantized" in folders:
         tensors = {projection.tensor for projection in job.selection.projections}
         values = sum(math.prod(job.shapes[name]) for name in tensors)
         every = sum(map(math.prod, job.shapes.values()))
-        found["the export"] = values + job.size * (every - values) // every
+        unquantized = job.size * (every - values) // every
+        found["the export"] = _stored_size(job, job.selection.projections) + unquantized
     return found
+
+
+def _stored_size(job: Job, projections: Iterable[Projection]) -> int:
+    kinds = Counter((job.selection.schemes[p.module], p.shape(job.shapes)) for p in projections)
+    return sum(
+        count * math.prod(spec.shape) * spec.dtype.itemsize
+        for (scheme, shape), count in kinds.items()
+        for spec in format_of(scheme).describe(*shape).values()
+    )
 
 
 def check_disk(output: Path, needed: int) -> None:

@@ -2,12 +2,14 @@
 
 import importlib.metadata
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_smooth.export.selection import Selection
 from ray_smooth.quality.gate import TOLERANCE
 from ray_smooth.report.account import account
 from ray_smooth.report.finished import FinishedRun
@@ -19,7 +21,7 @@ from ray_smooth.stats.store import read_column, read_manifest
 from ray_smooth.utils.records import read_record, write_record
 from ray_smooth.utils.version import VERSION
 
-_STAGES = ("calibrate", "search", "convert", "evaluate")
+_STAGES = ("calibrate", "search", "round", "convert", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,12 @@ def conclude(
     ran = {name for name, entry in times.items() if not entry["reused"]}
     whole = [result for result in run.shards.saved if run.publication.is_whole(result)]
     logged = [*job.notes, *run.scales.notes]  # as they arose
-    notes = [*run.stats.notes, *run.publication.notes, *_checkpoint_notes(run, whole)]
+    notes = [
+        *run.stats.notes,
+        *run.levels.notes,
+        *run.publication.notes,
+        *_checkpoint_notes(run, whole),
+    ]
     paths = {"stats": run.stats.folder, "scales": output.scales}
     summary: dict[str, Any] = {
         "settings": job.settings.model_dump(mode="json"),
@@ -64,6 +71,9 @@ def conclude(
             summary["experts"] = _coverage([tokens[name] for name in routed])
     if run.scales.is_saved():
         summary["sites"] = _sites(read_record(output.winners)["sites"], len(job.plan.skipped))
+    summary["schemes"] = _schemes(job.selection)
+    if job.selection.rounded and run.levels.is_saved():
+        paths["levels"] = output.levels.folder
     layers = {}
     for result in whole:
         record = run.shards.saved[result].record
@@ -111,6 +121,22 @@ def _versions() -> dict[str, str]:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def _schemes(selection: Selection) -> list[dict[str, Any]]:
+    """How many modules have each scheme and rounding."""
+    kinds = Counter(
+        (selection.schemes[p.module], selection.compensates(p)) for p in selection.projections
+    )
+    return [
+        {
+            "scheme": str(scheme),
+            "types": list(dict.fromkeys(s.type for s in (scheme.weights, scheme.activations) if s)),
+            "rounding": "gptq" if compensates else "nearest",
+            "modules": count,
+        }
+        for (scheme, compensates), count in kinds.items()
+    ]
 
 
 def _coverage(tokens: Sequence[int]) -> dict[str, int]:

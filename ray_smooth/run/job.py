@@ -1,5 +1,6 @@
 """Checks the settings against the model and the data, before anything slow starts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -10,7 +11,9 @@ from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.corpus.load import Texts
 from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.selection import Selection, check_exportable, select
+from ray_smooth.export.schemes import site_schemes
+from ray_smooth.export.selection import Selection, select
+from ray_smooth.export.servable import check_exportable
 from ray_smooth.modeling.fit import check_fit
 from ray_smooth.modeling.loading import load_config, load_tokenizer, model_class, own_class_name
 from ray_smooth.plan import sizes
@@ -22,6 +25,7 @@ from ray_smooth.plan.ranks import check_ranks
 from ray_smooth.plan.site import Site
 from ray_smooth.plan.stacked import Shapes, unstack_shapes
 from ray_smooth.run.imported import Imported, read_imported
+from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.settings.schema import Settings
 from ray_smooth.utils.records import digest, file_digest
 
@@ -95,10 +99,19 @@ class Job:
 
     @cached_property
     def worker_memory(self) -> int:
-        """What a searcher or a converter takes. It is one figure, so that one pool serves both."""
+        """What a searcher, a rounder or a converter takes. So one pool can serve them all."""
         plan, shapes = self.plan, self.shapes
         tensors = max(sizes.searcher_memory(plan, shapes), sizes.converter_memory(plan, shapes))
-        return sizes.LIBRARIES + tensors
+        return sizes.LIBRARIES + max(tensors, self.rounder_memory)
+
+    @cached_property
+    def rounder_memory(self) -> int:
+        rows = self.settings.calibrate.sampled_rows
+        return sizes.rounder_memory(self.selection.rounded, self.shapes, rows)
+
+    @cached_property
+    def site_schemes(self) -> Mapping[str, Scheme]:
+        return site_schemes(self.layout, self.settings.quant, self.sites)
 
     @cached_property
     def tap_widths(self) -> dict[str, int]:
@@ -141,6 +154,12 @@ def prepare(settings: Settings, source: Source) -> Job:
     layout = lay_out(architecture, language, {name: shape for name, (shape, _) in headers.items()})
     shapes = unstack_shapes({name: shape for name, (shape, _) in headers.items()}, layout.stacked)
 
+    selection = select(layout, settings.quant)
+    if settings.calibrate.rows is None:
+        compensates = any(map(selection.compensates, selection.rounded))
+        rows = {"rows": sizes.default_rows(language.hidden_size, compensates)}
+        calibrate = settings.calibrate.model_copy(update=rows)
+        settings = settings.model_copy(update={"calibrate": calibrate})
     imported = read_imported(settings, layout)
     if not imported:
         check_ranks(layout.taps, settings.engine.tensor_parallel_size)
@@ -155,7 +174,7 @@ def prepare(settings: Settings, source: Source) -> Job:
         saved_taps=imported.taps if imported else None,
         given_scales=imported.scales if imported else (),
     )
-    selection, observed = select(layout, settings.quant), {tap.name for tap in plan.taps}
+    observed = {tap.name for tap in plan.taps}
     if settings.export:
         check_exportable(selection, shapes, observed)
 

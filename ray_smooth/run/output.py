@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.errors import SmoothError
+from ray_smooth.export import levels
 from ray_smooth.plan.policy import Plan
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.journal import Journal
@@ -31,12 +32,13 @@ class Output:
         self.model = ResultFolder(root / "model", root / "gate.json", _SHARDS)
         self.quantized = ResultFolder(root / "quantized", root / "export.json", _SHARDS)
         self.stats = ResultFolder(root / "stats", root / "stats" / MANIFEST, FILES)
+        self.levels = ResultFolder(root / "levels", root / "levels" / levels.RECORD, levels.FILES)
         self.staging, self.converted = root / ".unverified", root / ".converted"
         self.scales, self.winners = root / SCALES, root / WINNERS
         self.candidates = root / CANDIDATES
         self.plan, self.evaluation = root / "plan.json", root / "evaluation.json"
         self.summary, self.report = root / "summary.json", root / "report.html"
-        self._results = self.model, self.quantized, self.stats
+        self._results = self.model, self.quantized, self.stats, self.levels
         self._lock = FileLock(root / ".lock")
         ours = (*(result.folder for result in self._results), self.staging, self.converted)
         if root.is_relative_to(model) or any(model.is_relative_to(p.resolve()) for p in ours):
@@ -70,9 +72,8 @@ class Output:
 
     def refuse_foreign_folders(self) -> None:
         """Raise if a result's folder is the user's. Not even `overwrite` replaces such a folder."""
-        for result in self._results:
-            if result.folder.exists() and not result.record.is_file():
-                raise foreign(result.folder)
+        for result in (self.model, self.quantized, self.stats):
+            refuse_foreign_folder(result)
 
     def journal(self, stage: str, inputs: Inputs, *parts: str) -> Journal:
         return Journal(self.staging / stage, inputs, parts)
@@ -94,6 +95,11 @@ class Output:
             link.unlink()
         if not link.exists():
             link.symlink_to(os.path.relpath(shared, self.root))
+
+
+def refuse_foreign_folder(result: ResultFolder) -> None:
+    if result.folder.exists() and not result.record.is_file():
+        raise foreign(result.folder)
 
 
 def _refuse_url(output_dir: str) -> None:

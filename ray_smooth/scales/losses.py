@@ -27,21 +27,25 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
     missed_BC = (problem.mean_square_BC - sampled_BC).clamp(min=0)
     energy_B = (y_BRO.square().sum(-1) * counts_BR).sum(-1) + (missed_BC * columns_BC).sum(-1)
     spikes_BC = problem.spikes()
-    noise = 1 / (12 * scheme.activations.numbers.largest**2)  # step² / 12, per squared absmax
+    activations = scheme.activations
 
     def loss(scale: Tensor, shared: float) -> Tensor:
         s_BC = expand(scale, problem.ties, x_BRC.shape[-1])
-        static = (problem.absmax_BC / s_BC).amax(-1).clamp(min=shared) if scheme.static else None
+        largest_B = (problem.absmax_BC / s_BC).amax(-1).clamp(min=shared)
+        static = largest_B if scheme.needs_range else None
         scaled_BOC = w_BOC * s_BC[:, None]
         rounded_BOC = fake_quantize(scaled_BOC, scheme.weights)
-        rounded_BRC = fake_quantize(x_BRC / s_BC[:, None], scheme.activations, static)
+        rounded_BRC = x_BRC / s_BC[:, None]
+        if activations:
+            rounded_BRC = fake_quantize(rounded_BRC, activations, static)
         error_B = ((rounded_BRC @ rounded_BOC.mT).sub_(y_BRO).square_().sum(-1) * counts_BR).sum(-1)
         error_B += (scaled_BOC.sub_(rounded_BOC).square_().sum(1) * missed_BC / s_BC.square()).sum(
             -1
         )
-        if scheme.activations.numbers.integer and not scheme.static:
+        if activations and activations.numbers.integer and not scheme.static:
+            noise = 1 / (12 * activations.numbers.largest**2)  # step² / 12, per squared absmax
             ranges_BG, through_BG = (
-                grouped(values, scheme.activations.columns).sum(-1)
+                grouped(values, activations.columns).sum(-1)
                 for values in ((spikes_BC / s_BC).square(), columns_BC * s_BC.square())
             )
             error_B += (ranges_BG * through_BG).sum(-1) * noise / problem.tokens_B

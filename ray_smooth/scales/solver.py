@@ -11,12 +11,14 @@ from torch import Tensor
 from ray_smooth.scales.channels import expand, grouped, pool, ungrouped
 from ray_smooth.scales.formulas import by_alpha, magnitudes
 from ray_smooth.scales.limits import normalize
+from ray_smooth.scales.number_types import NumberType
 from ray_smooth.scales.problem import Problem, floor, median
-from ray_smooth.scales.quantizers import Scheme
+from ray_smooth.scales.quantizers import Quantizer, Scheme
 
 _ITERATIONS = 24
 _P_ROWS = 6  # many maxima are averaged, and a soft one carries over to other text better
 _P_SINGLE = 16  # one maximum sets the step for everything
+_P_FLOAT = 4  # NVFP4 has finer levels for small values, so its largest one counts for less
 _HEADROOM = 1.5
 _TINY = 1e-30
 
@@ -58,10 +60,16 @@ class _Noise:
 
 
 def _noise(
-    sizes_BRC: Tensor, weights_BR: Tensor, through_BC: Tensor, sign: int, group: int | None
+    sizes_BRC: Tensor,
+    weights_BR: Tensor,
+    through_BC: Tensor,
+    sign: int,
+    group: int | None,
+    numbers: NumberType,
 ) -> _Noise:
     """The noise of rounding rows whose magnitudes are `sizes_BRC`, which it overwrites."""
     p = _P_ROWS if sizes_BRC.shape[1] > 1 else _P_SINGLE
+    p = p if numbers.integer else _P_FLOAT
     absmax_BC = floor(sizes_BRC.amax(1), 0.1)
     # The clamp keeps the powers clear of denormal numbers, which are slow on many CPUs.
     shares_BRC = sizes_BRC.div_(absmax_BC[:, None]).clamp_(min=1e-24 ** (1 / p))
@@ -74,10 +82,15 @@ def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
     """Candidate scales, by name."""
     columns_BC = floor(problem.columns_BC, 0.01)
     energy_BC = floor(problem.mean_square_BC, 0.01)
-    activations = _activation_noise(problem, scheme, columns_BC)
     weights = [_weight_noise(problem, scheme, energy_BC)]
     if problem.source_BCI is not None:
         weights.append(_source_noise(problem, problem.source_BCI, scheme, energy_BC * columns_BC))
+    if scheme.activations is None:
+        start = pool(torch.ones_like(energy_BC), problem.ties, "max")
+        return {"solve": _descend(weights, start, problem).pow(shrink)}
+    # Noise grows with the square of the step, so the side with more levels counts for less.
+    levels = scheme.weights.numbers.largest / scheme.activations.numbers.largest
+    activations = _activation_noise(problem, scheme.activations, columns_BC * levels**2)
     start = by_alpha(
         magnitudes(problem.absmax_BC, problem.ties),
         magnitudes(weights[0].absmax_BC, problem.ties),
@@ -109,16 +122,18 @@ def _descend(terms: list[_Noise], scale: Tensor, problem: Problem) -> Tensor:
     return scale
 
 
-def _activation_noise(problem: Problem, scheme: Scheme, columns_BC: Tensor) -> _Noise:
-    if scheme.static:
+def _activation_noise(problem: Problem, quantizer: Quantizer, columns_BC: Tensor) -> _Noise:
+    numbers, rows = quantizer.numbers, problem.fit
+    if quantizer.granularity == "tensor":
         # Other text overflows the channels that happened to stay small, so leave them room.
         later_BC = floor(problem.later_absmax_BC, 0.1)
         expected_BC = _HEADROOM * (later_BC * median(later_BC)).sqrt()
         range_BRC = torch.maximum(problem.absmax_BC, expected_BC)[:, None]
-        return _noise(range_BRC, problem.fit.weights_BR.sum(1, keepdim=True), columns_BC, -1, None)
-    rows = problem.fit
+        return _noise(
+            range_BRC, rows.weights_BR.sum(1, keepdim=True), columns_BC, -1, None, numbers
+        )
     noise = _noise(
-        rows.values_BRC.abs(), rows.weights_BR, columns_BC, -1, scheme.activations.columns
+        rows.values_BRC.abs(), rows.weights_BR, columns_BC, -1, quantizer.columns, numbers
     )
     return replace(noise, rare_BC=problem.spikes().square() / problem.tokens_B[:, None])
 
@@ -129,7 +144,7 @@ def _weight_noise(problem: Problem, scheme: Scheme, energy_BC: Tensor) -> _Noise
     if scheme.weights.rows != 1:
         sizes_BOC = grouped(sizes_BOC.mT, scheme.weights.rows).amax(-1).mT
         rows_BO = grouped(rows_BO, scheme.weights.rows).sum(-1)
-    return _noise(sizes_BOC, rows_BO, energy_BC, 1, scheme.weights.columns)
+    return _noise(sizes_BOC, rows_BO, energy_BC, 1, scheme.weights.columns, scheme.weights.numbers)
 
 
 def _source_noise(
@@ -140,4 +155,5 @@ def _source_noise(
     sizes_BC = expand(source_BCI.abs().amax(-1), problem.ties, width)
     squares_BC = expand(floor(source_BCI.square().mean(-1), 0.01), problem.ties, width)
     once_BR = torch.ones_like(sizes_BC[:, :1])
-    return _noise(sizes_BC[:, None], once_BR, output_BC / squares_BC, -1, scheme.weights.rows)
+    through_BC, weights = output_BC / squares_BC, scheme.weights
+    return _noise(sizes_BC[:, None], once_BR, through_BC, -1, weights.rows, weights.numbers)

@@ -6,6 +6,7 @@ from ray_smooth.plan.policy import PlannedSite, by_layer
 from ray_smooth.plan.site import Tap
 from ray_smooth.plan.sizes import elements
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.scales.quantizers import Scheme
 
 _SHARD_ELEMENTS = 1 << 28
 _SHARD_LAYERS = 4
@@ -25,9 +26,13 @@ def shards(every: Sequence[PlannedSite], shapes: Shapes) -> list[list[PlannedSit
 
 
 def batches(
-    applied: Sequence[PlannedSite], taps: Mapping[str, Tap], shapes: Shapes, budget: int
+    applied: Sequence[PlannedSite],
+    taps: Mapping[str, Tap],
+    shapes: Shapes,
+    schemes: Mapping[str, Scheme],
+    budget: int,
 ) -> Iterator[list[PlannedSite]]:
-    """Sites of one shape, about `budget` elements in all, after the sites that they depend on."""
+    """Sites of one shape and scheme, about `budget` elements, after those that they depend on."""
     depth_of: dict[str, int] = {}
     alike: dict[tuple[object, ...], list[PlannedSite]] = {}
     for planned in applied:
@@ -38,7 +43,16 @@ def batches(
         form = tuple((shapes[p.tensor], p.axis, p.span, p.scored) for p in site.slices)
         stream = tuple(taps[name].stream for name in site.taps)
         experts_of = "" if site.expert is None else site.layer.name
-        key = depth, site.applier, planned.alpha, site.ties, stream, form, experts_of
+        key = (
+            depth,
+            site.applier,
+            planned.alpha,
+            site.ties,
+            stream,
+            form,
+            experts_of,
+            schemes[site.name],
+        )
         alike.setdefault(key, []).append(planned)
     for _, members in sorted(alike.items(), key=lambda item: item[0][:1]):
         size = max(budget // elements(members[:1], shapes), 1)

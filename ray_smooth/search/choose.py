@@ -1,6 +1,6 @@
 """Tries each site's candidates and keeps the best."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,17 +13,19 @@ from ray_smooth.plan.site import Layer, Site
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.scales import formulas, limits
 from ray_smooth.scales.losses import Loss, logit_loss, output_loss
-from ray_smooth.scales.quantizers import Quantizer, Scheme
+from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.scales.solver import solve
+from ray_smooth.search.activations import SearchData
 from ray_smooth.search.batches import batches
-from ray_smooth.search.inputs import SearchData, SiteReader
+from ray_smooth.search.inputs import SiteReader
 from ray_smooth.search.results import LEVEL, NONE, Candidate, SiteResult
-from ray_smooth.settings.schema import Quant, Search
+from ray_smooth.settings.schema import Search
 
 _FIT_ROWS, _PROBE_ROWS, _ALL_ROWS = 512, 256, 1 << 30
 _BATCH_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # a CPU does best within its cache
 _DEFAULT_ALPHA = 0.5
-_SHRINK, _EXPERT_SHRINK = 0.9, 0.5  # powers: the solver's optimum fits the text too well
+# Powers, since the solver's optimum fits the text too well.
+_SHRINK, _WEIGHT_ONLY_SHRINK, _EXPERT_SHRINK = 0.9, 0.8, 0.5
 
 
 @dataclass(frozen=True)
@@ -41,22 +43,23 @@ class _SharedRange:
     after: float
 
 
-def scheme_of(quant: Quant) -> Scheme:
-    return Scheme(
-        Quantizer(quant.activations.type, quant.activations.granularity, quant.group_size),
-        Quantizer(quant.weights.type, quant.weights.granularity, quant.group_size),
-    )
-
-
 @torch.no_grad()
 def search_sites(
-    applied: Sequence[PlannedSite], data: SearchData, shapes: Shapes, search: Search, scheme: Scheme
+    applied: Sequence[PlannedSite],
+    data: SearchData,
+    shapes: Shapes,
+    search: Search,
+    schemes: Mapping[str, Scheme],
 ) -> list[SiteResult]:
-    """Search whole layers. A site sees the weights as the earlier sites left them."""
+    """Search whole layers, each site for its scheme.
+
+    A site sees the weights as the earlier sites left them.
+    """
     earlier, results = Folds(), {}
     budget = _BATCH_ELEMENTS.get(data.device.type, _BATCH_ELEMENTS["cpu"])
-    ranges = _expert_ranges(applied, data) if scheme.static else {}
-    for batch in batches(applied, data.taps, shapes, budget):
+    ranges = _expert_ranges([one for one in applied if schemes[one.site.name].static], data)
+    for batch in batches(applied, data.taps, shapes, schemes, budget):
+        scheme = schemes[batch[0].site.name]
         reader = SiteReader(data, shapes, earlier, search.use_ema)
         shared = ranges.get(batch[0].site.layer) if batch[0].site.expert is not None else None
         for planned, result in zip(
@@ -145,12 +148,13 @@ def _allowed(
 def _for_outputs(
     sites: Sequence[Site], reader: SiteReader, search: Search, scheme: Scheme, pinned: float | None
 ) -> tuple[list[_Proposal], Loss]:
-    solving = pinned is None and search.mode == "solve" and scheme.integer
+    solving = pinned is None and search.mode == "solve" and scheme.solvable
     probe = _PROBE_ROWS if solving or pinned is not None else _ALL_ROWS
     problem = reader.problem(sites, _FIT_ROWS if solving else 0, probe, scheme.weights.rows != 1)
     activations = formulas.magnitudes(problem.magnitude_BC, problem.ties)
     if solving:
-        shrink = _SHRINK if sites[0].expert is None else _EXPERT_SHRINK
+        shrink = _SHRINK if scheme.activations else _WEIGHT_ONLY_SHRINK
+        shrink = shrink if sites[0].expert is None else _EXPERT_SHRINK
         proposals = [_Proposal(n, None, s) for n, s in solve(problem, scheme, shrink).items()]
     elif pinned is None and search.mode == "act_first":
         clamp = search.clamp_min, search.clamp_max

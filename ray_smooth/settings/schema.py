@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -21,6 +22,7 @@ from ray_smooth.settings.validation import Section, explain, read_yaml
 CONF = Path(__file__).parents[1] / "conf"
 GROUPS = ("engine", "quant", "search")
 TAP_GROUPS = ("norms", "attention", "down", "experts")  # the switches of `calibrate`
+SEARCH_ROWS = 2048  # sampled from each tap, unless GPTQ needs more
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 # vLLM arguments that would change or hide what the hooks see, or that ray-smooth sets itself.
@@ -81,8 +83,12 @@ class Calibrate(Section):
     ema_momentum: Annotated[float, Field(ge=0, lt=1)]
     percentile: Annotated[float, Field(gt=0, lt=100)] | None
     percentile_stride: PositiveInt
-    rows: PositiveInt
+    rows: PositiveInt | None  # None: by the rounding and the model's width
     expert_rows: NonNegativeInt
+
+    @property
+    def sampled_rows(self) -> int:
+        return self.rows or SEARCH_ROWS
 
     @property
     def groups(self) -> list[str]:
@@ -97,21 +103,49 @@ class Calibrate(Section):
 
 
 class ActivationQuant(Section):
-    type: Literal["int8", "fp8"]
+    type: Literal["int8", "fp8", "nvfp4"]
     granularity: Literal["tensor", "token", "group"]  # per tensor is static, the others dynamic
 
 
 class WeightQuant(Section):
-    type: Literal["int8", "fp8"]
+    type: Literal["int8", "fp8", "int4", "nvfp4"]
     granularity: Literal["tensor", "channel", "group", "block"]
 
 
-class Quant(Section):
-    activations: ActivationQuant
+def _known_preset(name: str) -> str:
+    if name not in options("quant"):
+        raise ValueError(f"choose from {', '.join(options('quant'))}")
+    return name
+
+
+PresetName = Annotated[str, AfterValidator(_known_preset)]
+
+
+class Preset(Section):
+    """What a file in conf/quant sets."""
+
+    activations: ActivationQuant | None
     weights: WeightQuant
+    experts: PresetName | None = None
+
+    def of(self, routed: bool) -> "Preset":
+        """The preset of a routed expert, or of any other module."""
+        return read_preset(self.experts).of(routed) if routed and self.experts else self
+
+    @model_validator(mode="after")
+    def _grouped(self) -> Self:
+        for side in (self.activations, self.weights):
+            if side and side.type in ("int4", "nvfp4") and side.granularity != "group":
+                raise ValueError(f"{side.type} needs the granularity group")
+        return self
+
+
+class Quant(Preset):
     kv_cache: Literal["fp8"] | None
     group_size: PositiveInt
     ignore: Names
+    per_module: dict[str, PresetName | None] | None
+    rounding: Literal["auto", "nearest", "gptq"]
 
 
 class Search(Section):
@@ -166,7 +200,7 @@ class Cluster(Section):
 class Settings(Section):
     model: PathName | None
     output_dir: PathName | None
-    stage: Literal["plan", "calibrate", "search", "convert", "all"]
+    stage: Literal["plan", "calibrate", "search", "round", "convert", "all"]
     stats: PathName | None
     scales: PathName | None
     export: bool
@@ -228,6 +262,10 @@ def compose(overrides: Mapping[str, Any], rules: SmoothQuantConfig | None = None
 
 def options(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def read_preset(name: str) -> Preset:
+    return Preset.model_validate(read_yaml(CONF / "quant" / f"{name}.yaml"))
 
 
 def unknown_option(group: str, option: object) -> SmoothError:

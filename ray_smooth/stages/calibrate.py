@@ -218,7 +218,7 @@ def sampling(settings: Settings, corpus: Corpus, chunk: Chunk) -> Sampling:
 
     return Sampling(
         first_rows=share(FIRST_ROWS),
-        later_rows=share(options.rows),
+        later_rows=share(options.sampled_rows),
         seed=settings.seed,
         fraction=options.fraction,
         stride=options.percentile_stride,

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.fold import Folds
@@ -16,12 +16,14 @@ from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.checkpoint.weights import Weights, require_finite
 from ray_smooth.checkpoint.writer import ShardWriter
 from ray_smooth.errors import GateError
+from ray_smooth.export.formats import in_module
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel, static_ranges
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.plan.configs import first_of_each_kind, language_config
 from ray_smooth.plan.site import Layer, Site
 from ray_smooth.quality import verify
+from ray_smooth.quality.decoding import verify_quantized
 from ray_smooth.run.checkpoints import SavedCheckpoint
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
@@ -29,9 +31,9 @@ from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
 from ray_smooth.search.results import load_folds
-from ray_smooth.stages.search import Search
-from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
-from ray_smooth.utils.files import Listing, describe, list_files
+from ray_smooth.stages.round import Round
+from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
+from ray_smooth.utils.files import Listing, list_files
 
 GateErrors = dict[str, dict[str, float]]  # by layer, and then by compared output
 
@@ -49,18 +51,17 @@ class Gated:
 class Convert(Stage):
     name = "convert"
 
-    def __init__(self, job: Job, output: Output, scales: Search) -> None:
-        self._job, self._output, self._scales = job, output, scales
+    def __init__(self, job: Job, output: Output, levels: Round) -> None:
+        self._job, self._output, self._levels, self._scales = job, output, levels, levels.scales
         self.gated: Gated | None = None
         self._copies = list_files(job.source.folder, job.source.other_files()[0])
         self.inspect()
 
     def origin(self, result: ResultFolder) -> Origin:
         """All that a checkpoint depends on."""
-        scales = self._scales
-        return (
-            scales.smoothed_origin() if result == self._output.model else scales.quantized_origin()
-        )
+        if result == self._output.model:
+            return self._scales.smoothed_origin()
+        return self._levels.quantized_origin()
 
     def inspect(self) -> None:
         """Look at the published checkpoints, anew."""
@@ -104,8 +105,8 @@ class Convert(Stage):
         return bool(self.gated) or not self.missing()
 
     def needs(self) -> list[Stage]:
-        static = self._job.selection.static_taps and self._output.quantized in self.missing()
-        return [self._scales, self._scales.stats] if static else [self._scales]
+        exports = self._output.quantized in self.missing()
+        return self._levels.for_quantizing() if exports else [self._scales]
 
     def conflict(self, runs: bool) -> str | None:
         for result, saved in self.saved.items():
@@ -128,7 +129,7 @@ class Convert(Stage):
         if output.quantized in shards:
             folds = load_folds(output.scales, job.sites)
             ranges = static_ranges(job.selection, self._scales.stats.folder, folds)
-            export = Export(shards[output.quantized], job.selection, ranges)
+            export = Export(shards[output.quantized], job.selection, ranges, self._levels.folder)
         model = shards.get(output.model)
         converter = Converter(job.weights, job.sites, output.scales, model, export)
         pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
@@ -139,7 +140,8 @@ class Convert(Stage):
             journal.discard()
             raise
         files = {
-            result: _list_shards(workers, converter, pool, one) for result, one in shards.items()
+            result: list_written(workers, [one.folder / file for file in one.files], pool)
+            for result, one in shards.items()
         }
         self.gated = Gated(journal, shards, files, errors)
 
@@ -193,24 +195,12 @@ def gate_shards(workers: Workers, converter: "Converter", pool: Pool) -> GateErr
     return {layer.name: found[f"gate {layer.name}"] for layer in layers}
 
 
-def _list_shards(workers: Workers, converter: "Converter", pool: Pool, shards: Shards) -> Listing:
-    """Each shard's entry for the record. The workers read them, side by side."""
-    tasks = [
-        Task(f"digest {shards.folder.name}/{file}", Converter.describe, (shards.folder / file,))
-        for file in shards.files
-    ]
-    listing: Listing = {}
-    workers.run(
-        converter, tasks, pool, lambda task, entry: listing.update({task.args[0].name: entry})
-    )
-    return listing
-
-
 @dataclass(frozen=True)
 class Export:
     target: Shards
     selection: Selection
     ranges: Mapping[str, float]
+    levels: Path | None
 
 
 @dataclass(frozen=True)
@@ -229,8 +219,16 @@ class Converter:
 
     @cached_property
     def _quantized(self) -> QuantizedModel:
-        assert self.export
-        return QuantizedModel(self.source, self.export.selection, self._folds, self.export.ranges)
+        export = self.export
+        assert export
+        return QuantizedModel(
+            self.source, export.selection, self._folds, export.ranges, export.levels
+        )
+
+    def _folded(self, name: str) -> Tensor:
+        tensor = self.source.read(name)
+        require_finite(name, tensor)
+        return self._folds.apply(name, tensor)
 
     def _quantizes(self, name: str) -> bool:
         return bool(self.export) and name in self._quantized
@@ -254,13 +252,13 @@ class Converter:
         unquantized = [shard for shard in (model, None if quantizes else export) if shard]
         exported = self._quantized.cache_scales(name) if export else {}
         if quantizes or any(edit.part.axis is None for edit in edits):
-            tensor = self.source.read(name)
-            require_finite(name, tensor)
-            folded = self._folds.apply(name, tensor)
+            folded = cache(partial(self._folded, name))  # stored levels need no values
             for shard in unquantized:
-                shard.put(name, folded.to(tensor.dtype))
-            if quantizes:
-                exported |= self._quantized.encode(name, folded)
+                shard.put(name, folded().to(self.source.dtypes[name]))
+            for projection in self._quantized.projections[name] if quantizes else ():
+                exported |= in_module(
+                    projection.module, self._quantized.encode(projection, folded)[0]
+                )
         elif edits:
             for first_row, block in self._folds.apply_in_blocks(name, self.source):
                 for shard in unquantized:
@@ -270,9 +268,6 @@ class Converter:
         if export:
             for own, values in exported.items():
                 export.put(own, values)
-
-    def describe(self, path: Path, device: torch.device) -> dict[str, Any]:
-        return describe(path, with_time=True)
 
     def verify_layer(self, layer: Layer, stress: bool, device: torch.device) -> dict[str, float]:
         folds = Folds([site for site in self.sites if site.layer == layer], self._folds.scales)
@@ -290,8 +285,7 @@ class Converter:
         for name in names:
             expected = self._quantized.cache_scales(name)
             if self._quantizes(name):
-                folded = self._folds.apply(name, self.source.read(name))
-                expected |= self._quantized.encode(name, folded)
+                verify_quantized(target, self._quantized, name, cache(partial(self._folded, name)))
             elif name in self._folds.edits:
                 expected[name] = self._quantized.served(name, self.source.read(name))
             verify.verify_written(target, expected)

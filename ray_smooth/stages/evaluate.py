@@ -35,7 +35,7 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
 from ray_smooth.search.results import load_folds
-from ray_smooth.stages.search import Search
+from ray_smooth.stages.round import Round
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
 from ray_smooth.utils.records import Record, digest, saved_record, write_record
 
@@ -47,13 +47,14 @@ class Evaluate(Stage):
 
     name = "evaluate"
 
-    def __init__(self, job: Job, output: Output, scales: Search, baselines: dict[str, Any]) -> None:
-        self._job, self._output, self._scales, self._baselines = job, output, scales, baselines
+    def __init__(self, job: Job, output: Output, levels: Round, baselines: dict[str, Any]) -> None:
+        self._job, self._output, self._levels, self._baselines = job, output, levels, baselines
+        self._stats = levels.scales.stats.folder
         self.checked: CheckResult | None = None  # the whole-model check, if it shared the reading
 
     @property
     def origin(self) -> Origin:
-        text, origin = self._job.held_out, self._scales.quantized_origin()
+        text, origin = self._job.held_out, self._levels.quantized_origin()
         return Origin({**origin.inputs, "evaluate": text and text.digest()}, origin.built_from)
 
     def record(self) -> Record | None:
@@ -76,8 +77,7 @@ class Evaluate(Stage):
         return record is not None and not (required and record["format_version"] == 1)
 
     def needs(self) -> list[Stage]:
-        static = self._job.selection.static_taps
-        return [self._scales, self._scales.stats] if static else [self._scales]
+        return self._levels.for_quantizing()
 
     def files(self) -> list[Path]:
         return [self._output.evaluation]
@@ -93,7 +93,8 @@ class Evaluate(Stage):
             selection=job.selection,
             sites=job.sites,
             scales=self._output.scales,
-            stats=self._scales.stats.folder,
+            stats=self._stats,
+            levels=self._levels.folder,
             check=whole_model_check(job, self._output) if job.publishes else None,
         )
         keys = {variant: self._key(variant) for variant in (ORIGINAL, QUANTIZED)}
@@ -136,8 +137,8 @@ class Evaluate(Stage):
         assert job.held_out
         inputs = [variant, job.weights.shards.stamp(), job.weights_digest, job.held_out.digest()]
         if variant != ORIGINAL:
-            inputs += [repr(chosen.scheme), *(p.module for p in chosen.projections)]
-            stats = str(self._scales.stats.folder) if chosen.static_taps else ""
+            inputs += [f"{module} {scheme}" for module, scheme in chosen.schemes.items()]
+            stats = str(self._stats) if chosen.static_taps else ""
             inputs += [str(len(chosen.caches)), stats]
         return digest(inputs)
 
@@ -175,6 +176,7 @@ class Evaluator:
     sites: Sequence[Site]
     scales: Path
     stats: Path
+    levels: Path | None = None
     check: WholeModelCheck | None = None  # it goes through the layers with the smoothed variant
 
     @torch.no_grad()
@@ -182,21 +184,24 @@ class Evaluator:
         """What the last layer gives for each sequence, and the result of any check."""
         folds = load_folds(self.scales, self.sites) if variant == SMOOTHED else Folds()
         ranges = static_ranges(self.selection, self.stats, folds)
-        quantized = QuantizedModel(self.source, self.selection, folds, ranges)
+        levels = self.levels if variant == SMOOTHED else None
+        quantized = QuantizedModel(self.source, self.selection, folds, ranges, levels)
         rounding, exact = ActivationRounding(self.selection, ranges), variant == ORIGINAL
         model, batches = self._model(device), self._batches(device)
         states: list[State] = [{} for _ in batches]
         check = self.check if variant == SMOOTHED else None
+
+        def form(name: str, tensor: Tensor) -> Tensor:
+            return tensor if exact else quantized.served(name, tensor.to(device))
+
         with check.passes(model) if check else nullcontext() as passes:
             for layer in self.layers:
-                tensors = self.source.read_layer(layer.name)
+                tensors = model.read(layer)
                 if passes:
                     passes.run_layer(layer, tensors)
-                if not exact:
-                    tensors = {n: quantized.served(n, x.to(device)) for n, x in tensors.items()}
                 with (
-                    model.loaded(layer, tensors),
                     nullcontext() if exact else rounding.attach(model.modules.get, layer),
+                    model.loaded(layer, tensors, form),
                 ):
                     del tensors
                     for inputs, state in zip(batches, states, strict=True):

@@ -19,9 +19,9 @@ from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
 from ray_smooth.scales.quantizers import Scheme
+from ray_smooth.search.activations import SearchData, taps_read
 from ray_smooth.search.batches import shards
 from ray_smooth.search.choose import search_sites
-from ray_smooth.search.inputs import SearchData, taps_read
 from ray_smooth.search.results import (
     CANDIDATES,
     SCALES,
@@ -33,7 +33,7 @@ from ray_smooth.search.results import (
 from ray_smooth.settings import schema
 from ray_smooth.stages.calibrate import Calibrate, format_1_inputs
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
-from ray_smooth.stats.rows import RowReader
+from ray_smooth.stats.rows import RowReader, Sample
 from ray_smooth.stats.store import read_channels, read_column, read_manifest
 from ray_smooth.utils.files import changed_files
 from ray_smooth.utils.records import Record, digest, file_digest, saved_record
@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _SURVEY = {"mode": "grid", "min": 0.0, "max": 1.0, "steps": 11}
 _SURVEY_ROWS = 256
+_SCHEME_KEYS = {"activations", "weights", "kv_cache", "group_size"}
 _RECORD_KEYS = {"inputs": dict, "sites": dict, "survey": list}
 
 
@@ -63,8 +64,11 @@ class Search(Stage):
             "statistics": digest(format_1_inputs(self.stats.inputs)),
             "smooth": digest([_spelt_out(planned) for planned in job.plan.applied]),
             "search": job.settings.search.model_dump(),
-            "quant": job.settings.quant.model_dump(exclude={"ignore"}),
+            "quant": job.settings.quant.model_dump(include=_SCHEME_KEYS),
         }
+        schemes, usual = job.site_schemes, job.selection.scheme
+        if exceptions := {site: str(own) for site, own in schemes.items() if own != usual}:
+            inputs["quant.per_module"] = digest(exceptions)
         if job.imported and job.imported.scales:
             inputs["scales"] = job.imported.scales_digest
         return inputs
@@ -77,20 +81,6 @@ class Search(Stage):
     def smoothed_origin(self) -> Origin:
         """All that the smoothed model depends on."""
         return Origin(self.inputs, {**self._origin.built_from, "scales": self._scales_digest})
-
-    def quantized_origin(self) -> Origin:
-        """All that the quantized smoothed model depends on."""
-        inputs = self.inputs | {"quant.ignore": self._selection_digests[0]}
-        built_from = {**self.smoothed_origin().built_from, "modules": self._selection_digests[1]}
-        return Origin(inputs, built_from)
-
-    @cached_property
-    def _selection_digests(self) -> list[str]:
-        """Of the modules that are ignored, and of those that are quantized."""
-        selection = self._job.selection
-        return [
-            digest([p.module for p in some]) for some in (selection.ignored, selection.projections)
-        ]
 
     @cached_property
     def record(self) -> Record | None:
@@ -192,7 +182,7 @@ class Search(Stage):
         ]
         sample = self._to_survey(applied) if manifest["row_chunks"] else []
         surveys = [task("survey alphas", Searcher.survey, sample, 0)] if sample else []
-        searcher = Searcher(job.weights, folder, job.settings.search, job.selection.scheme)
+        searcher = Searcher(job.weights, folder, job.settings.search, job.site_schemes)
         pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
         run_tasks(
             workers,
@@ -211,10 +201,12 @@ class Search(Stage):
 
     def _to_survey(self, applied: Sequence[PlannedSite]) -> list[PlannedSite]:
         """A middle site of each applier for which the search itself tries no grid of alphas."""
-        mode, scheme = self._job.settings.search.mode, self._job.selection.scheme
-        on_grid = mode == "grid" or (mode == "solve" and not scheme.integer)
+        mode, schemes = self._job.settings.search.mode, self._job.site_schemes
         by_applier: dict[str, list[PlannedSite]] = {}
         for planned in applied:
+            on_grid = mode == "grid" or (
+                mode == "solve" and not schemes[planned.site.name].solvable
+            )
             searched = planned.site.kind == "logits" and mode != "fixed"
             if planned.alpha is not None or not (on_grid or searched):
                 by_applier.setdefault(planned.site.applier, []).append(replace(planned, alpha=None))
@@ -228,7 +220,7 @@ class Searcher:
     weights: Weights
     stats: Path
     options: schema.Search
-    scheme: Scheme
+    schemes: Mapping[str, Scheme]
 
     def search(
         self,
@@ -237,8 +229,8 @@ class Searcher:
         folder: Path,
         device: torch.device,
     ) -> None:
-        data = self._data(taps, device)
-        results = search_sites(applied, data, self.weights.shapes, self.options, self.scheme)
+        data = saved_data(self.weights, self.stats, taps, device)
+        results = search_sites(applied, data, self.weights.shapes, self.options, self.schemes)
         if not read_manifest(self.stats)["row_chunks"]:
             results = [_unmeasured(result) for result in results]
         save_results(folder, results, {})
@@ -251,21 +243,26 @@ class Searcher:
         device: torch.device,
     ) -> None:
         """Try a grid of alphas on each site alone, for the report. Nothing of it is applied."""
-        full, options = self._data(taps, device), self.options.model_copy(update=_SURVEY)
+        full = saved_data(self.weights, self.stats, taps, device)
+        options = self.options.model_copy(update=_SURVEY)
         data = replace(full, rows=lambda tap, _: full.rows(tap, _SURVEY_ROWS))
         shapes = self.weights.shapes
-        results = [search_sites([one], data, shapes, options, self.scheme)[0] for one in applied]
+        results = [search_sites([one], data, shapes, options, self.schemes)[0] for one in applied]
         save_results(folder, results, {})
 
-    def _data(self, taps: Mapping[str, Tap], device: torch.device) -> SearchData:
-        manifest, stats = read_manifest(self.stats), read_channels(self.stats, taps)
-        for name, tap in taps.items():
-            if name not in stats or stats[name].absmax.shape != (tap.width,):
-                raise SmoothError(f"{self.stats} is damaged: it lacks {name}. Calibrate again.")
-        rows = RowReader(
-            self.stats, manifest["row_chunks"], manifest["ranks"], manifest["expert_rows"]
-        )
-        return SearchData(taps, stats, rows.read, self.weights.read, device)
+
+def saved_data(
+    weights: Weights, folder: Path, taps: Mapping[str, Tap], device: torch.device
+) -> SearchData:
+    """The weights, and these taps of the statistics in `folder`."""
+    if not taps:  # a run from scales alone has no statistics
+        return SearchData({}, {}, lambda tap, _: Sample.empty(tap.width), weights.read, device)
+    manifest, stats = read_manifest(folder), read_channels(folder, taps)
+    for name, tap in taps.items():
+        if name not in stats or stats[name].absmax.shape != (tap.width,):
+            raise SmoothError(f"{folder} is damaged: it lacks {name}. Calibrate again.")
+    rows = RowReader(folder, manifest["row_chunks"], manifest["ranks"], manifest["expert_rows"])
+    return SearchData(taps, stats, rows.read, weights.read, device)
 
 
 def _shard_name(shard: Sequence[PlannedSite]) -> str:

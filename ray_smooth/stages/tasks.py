@@ -1,7 +1,7 @@
 """What the stages share: tasks, the workers that run them, and the loop that keeps a journal."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.resume import Resumable
 from ray_smooth.settings.schema import Cluster
+from ray_smooth.utils.files import Listing, describe
 from ray_smooth.utils.progress import Progress
 
 if TYPE_CHECKING:
@@ -104,6 +105,18 @@ def progress(
             yield bar
     finally:
         workers.set_metric("stage", 0, label)
+
+
+def list_written(workers: Workers, paths: Iterable[Path], pool: Pool) -> Listing:
+    """Each file's entry for a record. The workers read them, side by side."""
+    tasks = [Task(f"digest {path.parent.name}/{path.name}", _describe, (path,)) for path in paths]
+    listing: Listing = {}
+    workers.run(None, tasks, pool, lambda task, entry: listing.update({task.args[0].name: entry}))
+    return dict(sorted(listing.items()))
+
+
+def _describe(_: None, path: Path, device: object) -> dict[str, Any]:
+    return describe(path, with_time=True)
 
 
 def run_tasks(

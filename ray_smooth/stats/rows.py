@@ -81,45 +81,33 @@ class RowReader:
     ) -> None:
         self._folder, self._chunks, self._ranks, self._experts = folder, chunks, ranks, experts
         self._files: dict[Path, Any] = {}
-        self._latest: dict[str, list[ExpertRows]] = {}  # the last layer's experts that were read
 
     def read(self, tap: Tap, limit: int) -> Sample:
         """Up to `limit` later rows, taken from the chunks in turn, and all the first rows."""
         if not self._chunks or (tap.expert is not None and not self._experts):
             return Sample.empty(tap.width)
         share = -(-limit // len(self._chunks))
-        if tap.expert is None:
-            parts = [Sample(*self._rows(tap, tap.name, chunk, share)) for chunk in self._chunks]
-        else:
-            parts = [packed.of(tap.expert) for packed in self._packed(tap)]
+        parts = [self._sample(tap, chunk, share) for chunk in self._chunks]
         later = [part.later_RC for part in parts]
         turn = np.concatenate([np.arange(len(rows)) for rows in later]).argsort(kind="stable")
         first = torch.cat([part.first_RC for part in parts])
         return Sample(first, torch.cat(later)[turn[:limit]])
 
-    def _packed(self, tap: Tap) -> list[ExpertRows]:
-        assert tap.layer.experts
-        name = tap.layer.experts.name
-        if name not in self._latest:
-            self._latest = {
-                name: [
-                    ExpertRows(
-                        *self._rows(tap, name, c, None), self._tensor(c, 0, f"{name}/counts")
-                    )
-                    for c in self._chunks
-                ]
-            }
-        return self._latest[name]
-
-    def _rows(self, tap: Tap, name: str, chunk: int, limit: int | None) -> tuple[Tensor, Tensor]:
+    def _sample(self, tap: Tap, chunk: int, limit: int) -> Sample:
+        """The files are mapped, so only the tap's own rows are read."""
+        name, own = tap.name, [slice(None), slice(limit)]
+        if tap.layer.experts and tap.expert is not None:
+            name = tap.layer.experts.name
+            counts_KE = self._tensor(chunk, 0, f"{name}/counts")[:, : tap.expert + 1]
+            own = [slice(sum(counts[:-1]), sum(counts)) for counts in counts_KE.tolist()]
         ranks = range(0, self._ranks, tap.replication(self._ranks))
-        first = [self._tensor(chunk, rank, f"{name}/first") for rank in ranks]
-        later = [self._tensor(chunk, rank, f"{name}/later")[:limit] for rank in ranks]
+        first = [self._tensor(chunk, rank, f"{name}/first")[own[0]] for rank in ranks]
+        later = [self._tensor(chunk, rank, f"{name}/later")[own[1]] for rank in ranks]
         for rank, *parts in zip(ranks, first, later, strict=True):
             if not all(map(all_finite, parts)):
                 path = _path(self._folder, chunk, rank)
                 raise SmoothError(f"{path} is damaged: {name} is not finite. Calibrate again.")
-        return torch.cat(first, -1), torch.cat(later, -1)
+        return Sample(torch.cat(first, -1), torch.cat(later, -1))
 
     def _tensor(self, chunk: int, rank: int, name: str) -> Tensor:
         path = _path(self._folder, chunk, rank)

@@ -1,0 +1,2 @@
+activations: {type: nvfp4, granularity: group}
+weights: {type: nvfp4, granularity: group}

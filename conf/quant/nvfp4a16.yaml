@@ -1,0 +1,2 @@
+activations: null
+weights: {type: nvfp4, granularity: group}

@@ -1,0 +1,87 @@
+"""Refuses an export that vLLM could not load, and names a setting that works."""
+
+from collections.abc import Collection
+from itertools import pairwise
+
+from ray_smooth.errors import SmoothError
+from ray_smooth.export.selection import Selection
+from ray_smooth.plan.site import Projection
+from ray_smooth.plan.stacked import Shapes
+from ray_smooth.scales.quantizers import Scheme
+
+# What vLLM has kernels for: the type and granularity of the activations, and of the weights.
+_FOUR_BITS = {
+    (None, "int4 group"),
+    ("int8 token", "int4 group"),
+    (None, "nvfp4 group"),
+    ("nvfp4 group", "nvfp4 group"),
+}
+_EXPERTS = _FOUR_BITS | {
+    ("int8 token", "int8 channel"),
+    ("fp8 token", "fp8 channel"),
+    ("fp8 tensor", "fp8 tensor"),
+    ("fp8 group", "fp8 block"),
+}
+_LINEAR = _EXPERTS | {
+    (f"{kind} {activations}", f"{kind} {weights}")
+    for kind in ("int8", "fp8")
+    for activations in ("token", "tensor")
+    for weights in ("channel", "tensor")
+}
+_INT4_GROUPS = (32, 64, 128)
+
+
+def check_exportable(selection: Selection, shapes: Shapes, observed: Collection[str]) -> None:
+    schemes = selection.schemes
+    for projection in selection.projections:
+        scheme, inputs = schemes[projection.module], projection.shape(shapes)[1]
+        _check_kernel(projection, scheme)
+        size = scheme.weights.columns
+        if scheme.weights.type == "int4" and (size not in _INT4_GROUPS or inputs % size):
+            raise _wrong_int4_group(selection, shapes, projection)
+        if size and inputs % size:
+            raise SmoothError(
+                f"{projection.module} has {inputs} inputs, which vLLM cannot cut into groups of "
+                f"{size}. Use quant=fp8_dynamic."
+            )
+    for one, after in pairwise(selection.projections):
+        rows = one.shape(shapes)[0]
+        if one.fused == after.fused and rows % (schemes[one.module].weights.rows or 1):
+            raise SmoothError(
+                f"{one.module} has {rows} outputs, so its blocks would run into {after.module}, "
+                "which vLLM fuses with it. Use quant=fp8_dynamic."
+            )
+    if reason := selection.unobserved(observed):
+        raise SmoothError(reason)
+
+
+def _check_kernel(projection: Projection, scheme: Scheme) -> None:
+    sides = scheme.activations, scheme.weights
+    kernel = tuple(side and f"{side.type} {side.granularity}" for side in sides)
+    if kernel not in _LINEAR:
+        raise SmoothError(f"vLLM cannot load {scheme}. Export one of the quant= presets.")
+    if projection.expert is not None and kernel not in _EXPERTS:
+        raise SmoothError(
+            f"vLLM cannot load experts with {scheme}. Use quant=int8_dynamic or an FP8 preset, "
+            "or leave the experts out with 'quant.ignore=[*.experts]'."
+        )
+    if projection.transposed:
+        raise SmoothError(
+            f"compressed-tensors has no form for transposed weights such as {projection.tensor}"
+            ". Leave export off, and give model/ to another quantizer."
+        )
+
+
+def _wrong_int4_group(selection: Selection, shapes: Shapes, projection: Projection) -> SmoothError:
+    weights = selection.schemes[projection.module].weights
+    alike = (p for p in selection.projections if selection.schemes[p.module].weights == weights)
+    widths = {shapes[p.tensor][1] for p in alike}
+    sizes = [size for size in _INT4_GROUPS if not any(width % size for width in widths)]
+    cure = "Leave such modules out with quant.ignore, or use quant=fp8_dynamic."
+    if sizes:
+        cure = f"Set quant.group_size={min(sizes, key=lambda n: abs(n - weights.group_size))}."
+    return SmoothError(
+        "vLLM's int4 kernels take groups of 32, 64 or 128 that divide a module's inputs. "
+        f"{projection.module} has {shapes[projection.tensor][1]} inputs, and quant.group_size is "
+        f"{weights.group_size}. {cure}"
+    )

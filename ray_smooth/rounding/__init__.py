@@ -1,0 +1,1 @@
+"""Chooses the levels of weights that need more than rounding to nearest."""

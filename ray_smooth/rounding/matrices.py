@@ -1,0 +1,128 @@
+"""Rounds the smoothed matrices of one batch, from what calibration saw at their inputs."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.weights import require_finite
+from ray_smooth.export.formats import Rounded, StoredFormat
+from ray_smooth.export.tensors import own_rows
+from ray_smooth.plan.site import Projection
+from ray_smooth.scales import gptq
+from ray_smooth.scales.channels import grouped
+from ray_smooth.scales.problem import Rows, floor, median
+from ray_smooth.scales.quantizers import plain_steps
+from ray_smooth.scales.steps import search_steps
+from ray_smooth.search.activations import SearchData, TapReader
+
+_ALL_ROWS = 1 << 30
+_PRIOR_TOKENS = 32
+_STACKED_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}  # of the matrices and the H that go together
+
+
+@dataclass(frozen=True)
+class Method:
+    format: StoredFormat
+    compensates: bool  # whether with GPTQ
+
+
+@dataclass(frozen=True)
+class BatchRounder:
+    data: SearchData
+    folds: Folds
+    kinds: Mapping[str, str]  # by tap: the kind of a site there, which weighs the first tokens
+
+    def round(self, methods: Mapping[Projection, Method]) -> Iterator[tuple[Projection, Rounded]]:
+        """The readers of one tap share their H. Experts' own taps are stacked."""
+        readers: dict[tuple[str, Method], list[Projection]] = {}
+        for projection, method in methods.items():
+            readers.setdefault((projection.tap, method), []).append(projection)
+        stacks: dict[tuple[str, Method], list[list[Projection]]] = {}
+        for (name, method), some in readers.items():
+            tap = self.data.taps.get(name)
+            routed = tap is not None and tap.expert is not None
+            stacks.setdefault(("" if routed else name, method), []).append(some)
+        budget = _STACKED_VALUES.get(self.data.device.type, _STACKED_VALUES["cpu"])
+        for (name, method), stack in stacks.items():
+            count = (
+                1 if name else max(budget // (8 * self.data.taps[stack[0][0].tap].width ** 2), 1)
+            )
+            for start in range(0, len(stack), count):
+                yield from self._round_stack(stack[start : start + count], method)
+
+    def _round_stack(
+        self, stack: Sequence[Sequence[Projection]], method: Method
+    ) -> Iterator[tuple[Projection, Rounded]]:
+        """Each entry of `stack` has the readers of one tap, and all have the same shapes."""
+        members, quantizer = [p for some in stack for p in some], method.format.scheme.weights
+        matrices = self._read(members)
+        sizes = [len(w_OC) for w_OC in matrices]
+        w_BOC = torch.cat(matrices).unflatten(0, (len(stack), -1))
+        matrices = list(w_BOC.flatten(0, 1).split(sizes))
+        energy_BC, rows = self._inputs([some[0].tap for some in stack], w_BOC, method.compensates)
+
+        ranges = _fused_ranges(members, matrices) if quantizer.has_one_range else {}
+        energies = [energy_C for energy_C, some in zip(energy_BC, stack, strict=True) for _ in some]
+        steps = [
+            _steps(w_OC, energy_C, method.format, ranges.get(projection.fused))
+            for projection, w_OC, energy_C in zip(members, matrices, energies, strict=True)
+        ]
+        if rows:
+            step_BOG = torch.cat(steps).unflatten(0, (len(stack), -1))
+            moved_BOC = gptq.compensate(
+                w_BOC, step_BOG, energy_BC, gptq.correlations(rows), quantizer
+            )
+            matrices = list(moved_BOC.flatten(0, 1).split(sizes))
+        for projection, w_OC, step_OG in zip(members, matrices, steps, strict=True):
+            w_OGc = grouped(w_OC.contiguous(), quantizer.columns)
+            levels_OGc = quantizer.numbers.nearest(w_OGc / step_OG[..., None])
+            yield (
+                projection,
+                Rounded(levels_OGc, step_OG, w_OC.shape[1], ranges.get(projection.fused)),
+            )
+
+    def _read(self, projections: Collection[Projection]) -> list[Tensor]:
+        folded = {}
+        for name in dict.fromkeys(projection.tensor for projection in projections):
+            stored = self.data.tensor(name)
+            require_finite(name, stored)
+            folded[name] = self.folds.apply(name, stored.to(self.data.device)).float()
+        return [own_rows(projection, folded[projection.tensor]) for projection in projections]
+
+    def _inputs(
+        self, taps: Sequence[str], w_BOC: Tensor, with_rows: bool
+    ) -> tuple[Tensor, Rows | None]:
+        """Each channel's E[x²], and the sampled rows. Without statistics all count alike."""
+        if taps[0] not in self.data.taps:
+            return torch.ones_like(w_BOC[:, 0]), None
+        kind, columns_BC = self.kinds.get(taps[0], "linear"), w_BOC.square().sum(1)
+        reader = TapReader(self.data, self.folds)
+        seen = reader.activations(taps, kind, columns_BC, _ALL_ROWS if with_rows else 0)
+        tokens_B1 = reader.counts(taps, "tokens")[:, None]
+        energy_BC = floor(seen.mean_square_BC, 0.01)
+        # A few tokens say little about which channels matter, so their energies are evened out.
+        even_B1 = _PRIOR_TOKENS / (tokens_B1 + _PRIOR_TOKENS)
+        energy_BC = energy_BC.lerp(median(energy_BC), even_B1)
+        return energy_BC, seen.rows(slice(None)) if any(map(len, seen.later)) else None
+
+
+def _fused_ranges(
+    projections: Sequence[Projection], matrices: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """The largest weight of each set of matrices that vLLM runs as one."""
+    ranges: dict[str, Tensor] = {}
+    for projection, w_OC in zip(projections, matrices, strict=True):
+        own = torch.stack(w_OC.aminmax()).abs().max()
+        ranges[projection.fused] = torch.maximum(own, ranges.get(projection.fused, own))
+    return ranges
+
+
+def _steps(w_OC: Tensor, energy_C: Tensor, form: StoredFormat, absmax: Tensor | None) -> Tensor:
+    quantizer = form.scheme.weights
+    plain_OG = plain_steps(w_OC, quantizer, absmax).expand(len(w_OC), -1)
+    if quantizer.numbers.bits == 8:
+        return plain_OG
+    return search_steps(w_OC, plain_OG, energy_C, quantizer, absmax, form.step_dtype)

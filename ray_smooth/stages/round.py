@@ -1,0 +1,188 @@
+"""The round stage: chooses the levels of 4-bit weights, and of any that take GPTQ."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.export.formats import format_of
+from ray_smooth.export.levels import RECORD, RECORD_KEYS, SUMS, row_sums, save_levels
+from ray_smooth.plan.site import Projection, Site, Tap
+from ray_smooth.rounding.batches import Batch, batches
+from ray_smooth.rounding.matrices import BatchRounder, Method
+from ray_smooth.run.job import Job
+from ray_smooth.run.origin import Origin
+from ray_smooth.run.output import Output, refuse_foreign_folder
+from ray_smooth.search.activations import with_hidden
+from ray_smooth.search.results import load_folds
+from ray_smooth.stages.search import Search, saved_data
+from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
+from ray_smooth.stats.store import read_manifest
+from ray_smooth.utils.files import changed_files
+from ray_smooth.utils.records import digest, remove_unfinished, saved_record, write_record
+
+
+class Round(Stage):
+    """It also says what the quantized model depends on, even where it has nothing to round."""
+
+    name = "round"
+
+    def __init__(self, job: Job, output: Output, scales: Search) -> None:
+        self._job, self._output, self.scales = job, output, scales
+        self.folder = output.levels.folder if job.selection.rounded else None
+        self._taps = {tap.name: tap for tap in job.plan.taps}
+        if self.is_wanted():
+            refuse_foreign_folder(output.levels)
+        self._inspect()
+
+    def quantized_origin(self) -> Origin:
+        """All that the quantized smoothed model depends on."""
+        origin = self._origin()
+        if not self.folder:
+            return origin
+        return Origin(origin.inputs, {**origin.built_from, "levels": self._saved_digest()})
+
+    def for_quantizing(self) -> list[Stage]:
+        """The stages whose results the quantized smoothed model is made from."""
+        static = [self.scales.stats] if self._job.selection.static_taps else []
+        return [self.scales, *static, *([self] if self.folder else [])]
+
+    def _origin(self) -> Origin:
+        smoothed, (inputs, built_from) = self.scales.smoothed_origin(), self._choices
+        return Origin({**smoothed.inputs, **inputs}, {**smoothed.built_from, **built_from})
+
+    @cached_property
+    def _choices(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Digests of which modules are quantized and how, for `inputs` and for `built_from`."""
+        selection = self._job.selection
+        inputs = {"quant.ignore": digest([p.module for p in selection.ignored])}
+        built_from = {"modules": digest([p.module for p in selection.projections])}
+        if selection.exceptions:
+            inputs["quant.per_module"] = digest(selection.exceptions)
+        if rounded := selection.rounded:
+            inputs["quant.rounding"] = digest([selection.compensates(p) for p in rounded])
+            built_from["observed"] = digest(list(self._taps))
+        return inputs, built_from
+
+    def _inspect(self) -> None:
+        levels = self._output.levels
+        record = saved_record(levels.record, RECORD_KEYS) if self.folder else None
+        self._record = None if record and changed_files(levels.folder, record["files"]) else record
+
+    def _saved_digest(self) -> str | None:
+        """The digest of the saved levels, if they are whole and are this run's."""
+        record = self._record
+        if not record or not self._origin().is_that_of(record, self._job, self._output):
+            return None
+        return digest({name: entry["digest"] for name, entry in record["files"].items()})
+
+    def is_wanted(self) -> bool:
+        job = self._job
+        read = job.held_out or (job.publishes and job.settings.export)
+        return bool(self.folder and (read or job.settings.stage == "round"))
+
+    def is_goal(self) -> bool:
+        return self.is_wanted() and self._job.settings.stage == "round"
+
+    def is_saved(self) -> bool:
+        return self._saved_digest() is not None
+
+    def needs(self) -> list[Stage]:
+        return [self.scales, *self.scales.needs()]
+
+    def files(self) -> list[Path]:
+        return [self._output.levels.record]
+
+    def run(self, workers: Workers) -> None:
+        job, origin, stats = self._job, self._origin(), self.scales.stats
+        journal = self._output.journal("round", origin.record())
+        staged, every = journal.folder / "levels", batches(job.selection.rounded, job.shapes)
+        if self._taps:
+            stats.require_rows()
+        tasks = [self._task(batch, staged / f"{batch.name}.safetensors") for batch in every]
+        rounder = Rounder(job.weights, stats.folder, self._output.scales)
+        pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
+        run_tasks(workers, rounder, tasks, pool, label="round", unit="modules", journal=journal)
+
+        remove_unfinished(staged)
+        modules = {f"{b.name}.safetensors": [p.module for p in b.projections] for b in every}
+        files = list_written(workers, [staged / name for name in modules], pool)
+        write_record(staged / RECORD, origin.record() | {"files": files, "modules": modules})
+        self.notes = [*self._output.levels.publish(staged), *self._unsampled()]
+        self._inspect()
+        journal.discard()
+
+    def _task(self, batch: Batch, path: Path) -> Task:
+        job, selection = self._job, self._job.selection
+        methods = {
+            p: Method(
+                format_of(selection.schemes[p.module], job.weights.dtypes[p.tensor]),
+                selection.compensates(p),
+            )
+            for p in batch.projections
+        }
+        names, tensors = {p.tap for p in methods}, {p.tensor for p in methods}
+        sites, kinds, observed = self._layers[batch.layer.name]
+        sites = [site for site in sites if any(part.tensor in tensors for part in site.slices)]
+        taps = with_hidden(names, [batch.layer.name] if batch.layer.experts else [], observed)
+        arguments = methods, sites, taps, {name: kinds[name] for name in names & kinds.keys()}, path
+        return Task(f"round {batch.name}", Rounder.round, arguments, len(methods))
+
+    @cached_property
+    def _layers(self) -> dict[str, tuple[list[Site], dict[str, str], dict[str, Tap]]]:
+        """For each layer: its smoothed sites, the kind of site at each tap, and its taps."""
+        job = self._job
+        found: dict[str, tuple[list[Site], dict[str, str], dict[str, Tap]]]
+        found = {layer.name: ([], {}, {}) for layer in job.layout.layers}
+        for site in job.sites:
+            found[site.layer.name][0].append(site)
+            found[site.layer.name][1][site.taps[-1]] = site.kind
+        for tap in job.plan.taps:
+            found[tap.layer.name][2][tap.name] = tap
+        return found
+
+    def _unsampled(self) -> list[str]:
+        """A note on the modules that should have had GPTQ, and had no rows for it."""
+        selection = self._job.selection
+        manifest = read_manifest(self.scales.stats.folder) if self._taps else {}
+        sampled = {
+            name
+            for name, tap in self._taps.items()
+            if manifest["row_chunks"] and (tap.expert is None or manifest["expert_rows"])
+        }
+        wanted = filter(selection.compensates, selection.rounded)
+        if not (plain := [p.module for p in wanted if p.tap not in sampled]):
+            return []
+        return [
+            f"GPTQ needs sampled rows, and the statistics have none for {len(plain):,} modules, "
+            f"such as {plain[0]}. They are rounded to nearest."
+        ]
+
+
+@dataclass(frozen=True)
+class Rounder:
+    """Rounds a batch from the weights, the statistics and the scales, reading only its own."""
+
+    weights: Weights
+    stats: Path
+    scales: Path
+
+    @torch.no_grad()
+    def round(
+        self,
+        methods: Mapping[Projection, Method],
+        sites: Sequence[Site],
+        taps: Mapping[str, Tap],
+        kinds: Mapping[str, str],
+        path: Path,
+        device: torch.device,
+    ) -> None:
+        data = saved_data(self.weights, self.stats, taps, device)
+        rounder, modules = BatchRounder(data, load_folds(self.scales, sites), kinds), {}
+        for projection, rounded in rounder.round(methods):
+            stored = methods[projection].format.encode(rounded) | {SUMS: row_sums(rounded.values())}
+            modules[projection.module] = {key: x.cpu() for key, x in stored.items()}
+        save_levels(path, modules)

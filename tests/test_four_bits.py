@@ -1,0 +1,313 @@
+"""Jobs with 4-bit or mixed schemes: the round stage, its levels, and the gate on the export."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from compressed_tensors import compressors
+
+from benchmarks.divergence import Judge
+from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
+from ray_smooth.export import formats
+from ray_smooth.modeling.streamed import StreamedModel
+from ray_smooth.plan import experts
+from ray_smooth.rounding import batches
+from tests import stages, tiny
+from tests.command import contents
+from tests.test_evaluation import held_out
+from tests.test_export import config_of, figures, load_export
+from tests.test_reuse import disturb, redone
+from tests.vllm_parameters import loaded_parameters
+
+SETTINGS = {"export": True, "quant.group_size": 32, "stage": "convert", "data.samples": 6}
+JUDGED = SETTINGS | {"evaluate.samples": 4, "evaluate.length": 128, "evaluate.max_kl": 10.0}
+PRESETS = ["w4a16", "w4a8", "nvfp4", "nvfp4a16", "nvfp4_experts"]
+
+
+def divergence(result, variant="smoothed"):
+    return result.summary["quality"][variant]["kl"]
+
+
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [*(("qwen2_moe", preset) for preset in PRESETS), ("granitemoe", "nvfp4_experts")],
+)
+@torch.no_grad()
+def test_an_exported_mixture_has_the_divergence_of_its_evaluation(
+    name, quant, checkpoint, tmp_path
+):
+    source = checkpoint(name)
+    result = stages.run(source, tmp_path, quant=quant, **JUDGED)
+    ids = held_out(stages.plan(source, **JUDGED))
+    (found,) = Judge(source, None, {"text": ids})(result.quantized, False).values()
+    # The judge rounds int8 activations to 255 levels, and the evaluation to 256.
+    assert found == pytest.approx(divergence(result), rel=0.15 if quant == "w4a8" else 0.05)
+    assert found < 0.95 * divergence(result, "quantized")
+
+
+def test_transformers_runs_int4_experts_as_the_evaluation_does(checkpoint, tmp_path):
+    source, mixed = checkpoint("qwen2_moe"), {"quant": "fp8_dynamic", "quant.experts": "w4a16"}
+    result = stages.run(source, tmp_path, **JUDGED, **mixed)
+    found = figures(source, load_export(result.quantized), held_out(stages.plan(source, **JUDGED)))
+    assert found["kl"] == pytest.approx(divergence(result), rel=0.05)
+    assert config_of(tmp_path)["format"] == "mixed-precision"
+
+
+@pytest.mark.parametrize("quant", ["w4a16", "nvfp4", "int8_dynamic"])
+def test_gptq_beats_nearest(quant, checkpoint, tmp_path):
+    nearest, gptq = (
+        stages.run(checkpoint(), tmp_path / way, quant=quant, **JUDGED, **{"quant.rounding": way})
+        for way in ("nearest", "gptq")
+    )
+    assert divergence(gptq) < 0.9 * divergence(nearest)
+    assert "rounded with GPTQ" in str(gptq)
+    assert (tmp_path / "nearest/levels").exists() == (quant != "int8_dynamic")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bloom", "mbart", "cohere", "hy_v3", "gemma3"])
+def test_other_layouts_are_rounded_and_evaluated(name, checkpoint, tmp_path):
+    ragged = {"export": False, "write_model": False, "quant.group_size": 48}
+    result = stages.run(checkpoint(name, "bfloat16"), tmp_path, quant="w4a16", **JUDGED | ragged)
+    assert divergence(result) < 0.8 * divergence(result, "quantized")
+
+
+def test_the_later_pattern_wins_and_each_site_is_searched_for_its_own_scheme(checkpoint, tmp_path):
+    rules = {"*": "w4a16", "*.mlp": "int8_dynamic", "layers.1.mlp": None}
+    settings = SETTINGS | {"quant": "fp8_dynamic", "quant.per_module": rules}
+    result = stages.run(checkpoint(), tmp_path, **settings)
+
+    found = tiny.tensors(result.quantized)
+    assert found["model.layers.1.self_attn.k_proj.weight_packed"].dtype == torch.int32
+    assert found["model.layers.0.mlp.up_proj.weight"].dtype == torch.int8
+    assert found["model.layers.1.mlp.up_proj.weight"].dtype == torch.float32
+    assert [entry["modules"] for entry in result.summary["schemes"]] == [8, 3]
+    mixed = smooth_module(
+        tiny.load(checkpoint()),
+        [tiny.token_ids()],
+        settings={"quant": "fp8_dynamic", "quant.per_module": rules},
+    )
+    for site, quant in (("self_attn:vo", "w4a16"), ("mlp:down", "int8_dynamic")):
+        alone = smooth_module(
+            tiny.load(checkpoint()), [tiny.token_ids()], settings={"quant": quant}
+        )
+        torch.testing.assert_close(
+            *(scales[f"model.layers.0.{site}"] for scales in (mixed, alone)), rtol=1e-3, atol=0
+        )
+
+
+def test_fused_matrices_and_a_layers_experts_share_their_global_scales(checkpoint, tmp_path):
+    found = tiny.tensors(
+        stages.run(checkpoint("qwen3_moe"), tmp_path, quant="nvfp4", **SETTINGS).quantized
+    )
+
+    def distinct(key, modules):
+        return len({found[f"model.layers.1.{m}.{key}_global_scale"].item() for m in modules})
+
+    gates = [f"mlp.experts.{expert}.gate_proj" for expert in range(4)]
+    assert distinct("weight", [f"self_attn.{x}_proj" for x in "qkv"]) == 1
+    assert distinct("weight", [gates[2], gates[2].replace("gate", "up")]) == 1
+    assert distinct("weight", gates) > 1
+    assert distinct("input", [name.replace("gate", "down") for name in gates]) == 1
+
+
+def swap_nibbles(monkeypatch):
+    def swapped(pack):
+        def packed(levels, *bits):
+            levels = levels.clone()
+            levels[0] = levels[0].view(-1, 2).flip(1).flatten()
+            return pack(levels, *bits)
+
+        return packed
+
+    for name in ("pack_fp4_to_uint8", "pack_to_int32"):
+        monkeypatch.setattr(compressors, name, swapped(getattr(compressors, name)))
+
+
+def spoil(owner, method, key, change):
+    def patch(monkeypatch):
+        right = getattr(owner, method)
+
+        def wrong(*args):
+            stored = right(*args)
+            return stored | {key: change(stored[key])}
+
+        monkeypatch.setattr(owner, method, wrong)
+
+    return patch
+
+
+def transposed(x):
+    return x.T.contiguous().view(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("quant", "fault"),
+    [
+        ("nvfp4", swap_nibbles),
+        ("w4a16", swap_nibbles),
+        ("nvfp4", spoil(formats._PackedNvfp4, "encode", "weight_global_scale", lambda x: x * 1.01)),
+        (
+            "nvfp4",
+            spoil(formats.StoredFormat, "input_scale", "input_global_scale", torch.reciprocal),
+        ),
+        ("nvfp4", spoil(formats._PackedNvfp4, "encode", "weight_scale", transposed)),
+        ("w4a8", spoil(formats.StoredFormat, "encode", "weight_scale", transposed)),
+        (
+            "int8_dynamic",
+            spoil(formats.StoredFormat, "encode", "weight_scale", lambda x: x.flip(0)),
+        ),
+    ],
+)
+def test_a_wrong_encoding_fails_the_gate(quant, fault, checkpoint, tmp_path, monkeypatch):
+    """Each is made alike every time, so comparing bytes with a second encoding would pass it."""
+    assert stages.run(checkpoint(), tmp_path / "right", quant=quant, **SETTINGS).quantized
+    fault(monkeypatch)
+    with pytest.raises(GateError, match="compressed-tensors decodes the exported"):
+        stages.run(checkpoint(), tmp_path / "wrong", quant=quant, **SETTINGS)
+    assert not list((tmp_path / "wrong").rglob("config.json"))
+
+
+def test_an_interrupted_round_goes_on_to_the_same_bytes(checkpoint, tmp_path, monkeypatch):
+    class Killed(stages.InProcess):
+        def run(self, worker, tasks, pool, done):
+            if tasks[0].name.startswith("round"):
+                super().run(worker, tasks[:3], pool, done)
+                raise KeyboardInterrupt
+            super().run(worker, tasks, pool, done)
+
+    monkeypatch.setattr(batches, "ROUNDED_ELEMENTS", 50_000)
+    source, settings = checkpoint("granitemoe"), SETTINGS | {"quant": "nvfp4"}
+    first, second = Killed(), stages.InProcess()
+    with pytest.raises(KeyboardInterrupt):
+        stages.run(source, tmp_path / "out", workers=first, **settings)
+    resumed = stages.run(source, tmp_path / "out", workers=second, **settings)
+
+    rounded = [name for name in first.ran + second.ran if name.startswith("round")]
+    assert len(rounded) == len(set(rounded)) == 8
+    assert rounded[1] == "round model.layers.0.experts.0-1"
+    undisturbed = stages.run(source, tmp_path / "undisturbed", **settings)
+    assert contents(resumed.quantized) == contents(undisturbed.quantized)
+
+
+@pytest.fixture(scope="module")
+def finished(checkpoint, tmp_path_factory):
+    folder, source = (
+        tmp_path_factory.mktemp("four"),
+        checkpoint(hidden_size=32, intermediate_size=64),
+    )
+    settings = JUDGED | {"quant": "w4a16", "evaluate.samples": 1}
+    assert redone(stages.run(source, folder, **settings | {"stage": "round"}))[-1] == "round"
+    assert redone(stages.run(source, folder, **settings)) == ["convert", "evaluate"]
+    return folder, lambda out, **more: stages.run(source, out, **settings | more)
+
+
+def test_the_levels_are_made_again_only_if_something_reads_them(finished, tmp_path):
+    (folder, run), out = finished, shutil.copytree(finished[0], tmp_path / "out")
+    shutil.rmtree(out / "levels")
+    assert redone(run(out)) == []
+    shutil.rmtree(out / "quantized")
+    assert redone(run(out)) == ["round", "convert"]
+    assert contents(out / "quantized") == contents(folder / "quantized")
+    with pytest.raises(SmoothError, match=r"changed: quant\.rounding"):
+        run(out, **{"quant.rounding": "nearest"})
+    assert redone(run(out, overwrite=True, **{"quant.rounding": "nearest"})) == [
+        "round",
+        "convert",
+        "evaluate",
+    ]
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_damaged_levels_are_never_exported(seed, finished, tmp_path):
+    (folder, run), out = finished, shutil.copytree(finished[0], tmp_path / "out")
+    shutil.rmtree(out / "quantized")
+    target = sorted((out / "levels").iterdir())[seed % 3]
+    if disturb(target, random.Random(seed)) == "remove" and target.suffix == ".json":
+        with pytest.raises(SmoothError, match="no record of writing it"):
+            run(out)
+        return
+    assert contents(run(out).quantized) == contents(folder / "quantized")
+
+
+def test_modules_without_sampled_rows_go_to_nearest_with_a_note(checkpoint, tmp_path):
+    sparse = {"calibrate.expert_rows": 0, "calibrate.attention": False}
+    result = stages.run(checkpoint("mixtral"), tmp_path, quant="w4a16", **JUDGED, **sparse)
+    assert "have none for 14 modules, such as model.layers.0.self_attn.o_proj" in str(result)
+    assert divergence(result) < divergence(result, "quantized")
+
+
+def test_gptq_samples_more_rows_unless_told_otherwise(checkpoint):
+    def rows(**settings):
+        return stages.plan(
+            checkpoint(), **{"calibrate.rows": None} | settings
+        ).settings.calibrate.rows
+
+    assert (rows(), rows(quant="nvfp4"), rows(quant="nvfp4", **{"calibrate.rows": 9})) == (
+        2048,
+        4096,
+        9,
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe", "granitemoe", "mixtral", "glm4_moe", "hy_v3"])
+def test_taking_a_few_experts_at_a_time_changes_no_figure(name, checkpoint, tmp_path, monkeypatch):
+    settings = JUDGED | {"quant": "w4a8", "evaluate.samples": 1, "export": False}
+    whole = stages.run(checkpoint(name), tmp_path / "whole", **settings).summary
+    monkeypatch.setattr(experts, "WHOLE_ELEMENTS", 0)
+    monkeypatch.setattr(experts, "GROUP_ELEMENTS", 1)
+    counts, build = set(), StreamedModel._build
+
+    def watched(model, layer, tensors, count=None):
+        counts.update([count] if layer.experts else [])
+        return build(model, layer, tensors, count)
+
+    monkeypatch.setattr(StreamedModel, "_build", watched)
+    grouped = stages.run(checkpoint(name), tmp_path / "grouped", **settings).summary
+
+    assert set() < counts <= {2, 3}
+    for variant in ("original", "quantized", "smoothed"):
+        assert grouped["quality"][variant] == pytest.approx(whole["quality"][variant], rel=0.02)
+    assert grouped["quality"]["original"] == pytest.approx(whole["quality"]["original"], rel=1e-5)
+    assert 0 < grouped["whole_model"]["error"] < 1e-5
+
+
+@pytest.mark.slow
+def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tmp_path):
+    source, config = checkpoint("qwen2_moe", "bfloat16"), SmoothQuantConfig(alpha=0.5)
+    cases = [{"quant": preset} for preset in PRESETS]
+    rules = {"layers.0": "nvfp4", "*.o_proj": "w4a8", "layers.1.self_attn.[qkv]_proj": None}
+    cases.append({"quant": "w4a16", "quant.per_module": rules})
+    folders = [
+        stages.run(source, tmp_path / str(number), config, **SETTINGS | case).quantized
+        for number, case in enumerate(cases)
+    ]
+    for folder, (filled, empty) in zip(folders, loaded_parameters(folders), strict=True):
+        stored, groups = tiny.tensors(folder), json.loads((folder / "config.json").read_text())
+        # Experts without rounded inputs have parameters for that too.
+        assert not [name for name in empty if "input_global_scale" not in name], groups
+        compared = 0
+        for name, tensor in stored.items():
+            if (
+                name.endswith("shared_expert.down_proj." + name.rpartition(".")[2])
+                or ".o_proj." in name
+            ):
+                found = filled[name]
+            elif ".experts.3.down_proj." in name:
+                block, _, key = name.partition(".3.down_proj.")
+                (found,) = (
+                    x[3]
+                    for n, x in filled.items()
+                    if n.startswith(block) and n.endswith(f"w2_{key}")
+                )
+            else:
+                continue
+            compared += 1
+            if not name.endswith("weight_shape"):
+                assert found.dtype == tensor.dtype, name
+                assert any(
+                    x.shape == tensor.shape and torch.equal(x.float(), tensor.float())
+                    for x in (torch.atleast_1d(found), torch.atleast_2d(found).T)
+                ), name
+        assert compared >= 12

@@ -1,0 +1,129 @@
+"""The maths of four bits: levels, searched steps and GPTQ, each against a plain form of it."""
+
+import pytest
+import torch
+from compressed_tensors.quantization import preset_name_to_scheme
+from compressed_tensors.quantization.utils import calculate_qparams
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ray_smooth.export.formats import Rounded, format_of
+from ray_smooth.export.schemes import scheme_of
+from ray_smooth.scales import gptq
+from ray_smooth.scales.channels import grouped
+from ray_smooth.scales.problem import Rows
+from ray_smooth.scales.quantizers import Quantizer, fake_quantize, global_scale, plain_steps
+from ray_smooth.scales.steps import search_steps
+from ray_smooth.settings.schema import compose
+from tests.device import DEVICE
+
+INT4, NVFP4 = Quantizer("int4", "group", 16), Quantizer("nvfp4", "group", 16)
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+SEEDS = st.integers(0, 10_000)
+
+
+def test_fp4_takes_the_nearest_level_and_ties_go_to_even_codes():
+    x = torch.linspace(-8, 8, 10_007)
+    expected = FP4[(x.abs()[:, None] - FP4).abs().argmin(1)].copysign(x)
+    assert torch.equal(NVFP4.numbers.nearest(x.to(DEVICE, copy=True)).cpu(), expected)
+    ties = NVFP4.numbers.nearest((FP4[1:] + FP4[:-1]) / 2)
+    assert ties.tolist() == [0, 1, 1, 2, 2, 4, 4]
+
+
+@pytest.mark.parametrize(("quantizer", "preset"), [(INT4, "W4A16"), (NVFP4, "NVFP4")])
+def test_plain_steps_are_those_of_compressed_tensors(quantizer, preset):
+    w = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+    scale = global_scale(w.abs().max()) if quantizer == NVFP4 else None
+    arguments = preset_name_to_scheme(preset, ["Linear"]).weights
+    expected, _ = calculate_qparams(*w.view(8, 4, 16).aminmax(dim=-1), arguments, scale)
+    torch.testing.assert_close(plain_steps(w, quantizer, None), expected / (scale or 1))
+
+
+def layer(seed, tokens=512, width=80):
+    """Weights, and correlated inputs whose channels differ a hundredfold in size."""
+    torch.manual_seed(seed)
+    mixing = torch.randn(12, width)
+    x = (torch.randn(2 * tokens, 12) @ mixing + torch.randn(2 * tokens, width)) * 10 ** (
+        2 * torch.rand(width)
+    )
+    return torch.randn(24, width).to(DEVICE), *x.to(DEVICE).chunk(2)
+
+
+def rounded(w, x, quantizer, energy=None):
+    energy = x.square().mean(0) if energy is None else energy
+    correlations = gptq.correlations(Rows(x[None], x.new_ones(1, len(x))))
+    steps = plain_steps(w, quantizer, None)
+    found = gptq.compensate(w[None], steps[None], energy[None], correlations, quantizer)
+    return (
+        found[0],
+        steps.repeat_interleave(16, 1),
+        correlations[0] * energy.sqrt().outer(energy.sqrt()),
+    )
+
+
+@pytest.mark.parametrize("quantizer", [INT4, NVFP4], ids=lambda q: q.type)
+@given(SEEDS)
+def test_the_first_pass_is_the_textbooks_gptq(quantizer, seed):
+    w, x, _ = layer(seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gptq, "_REFINEMENTS", 0)
+        found, steps, h = rounded(w, x, quantizer)
+
+    order = h.diagonal().argsort(descending=True)
+    factor = torch.linalg.cholesky(h[order][:, order].double().inverse(), upper=True)
+    expected = w[:, order].double()
+    for j, step in enumerate(steps[:, order].T):
+        level = quantizer.numbers.nearest((expected[:, j] / step).float())
+        expected -= (expected[:, j] - level * step).outer(factor[j] / factor[j, j])
+    same_rows = torch.isclose(found[:, order].double(), expected, atol=1e-4).all(1)
+    assert same_rows.sum() >= len(w) - 1  # a near tie may tip one
+
+
+@pytest.mark.parametrize("quantizer", [INT4, NVFP4], ids=lambda q: q.type)
+@given(SEEDS)
+def test_gptq_beats_nearest_on_unseen_rows_and_refining_never_hurts(quantizer, seed):
+    w, x, unseen = layer(seed)
+    found, steps, h = rounded(w, x, quantizer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gptq, "_REFINEMENTS", 0)
+        once = rounded(w, x, quantizer)[0]
+
+    torch.testing.assert_close(quantizer.numbers.nearest(found / steps) * steps, found)
+    errors = [(unseen @ (q - w).T).square().sum() for q in (found, fake_quantize(w, quantizer))]
+    assert errors[0] < 0.8 * errors[1]
+    refined, first = (((q - w) @ h * (q - w)).sum(1) for q in (found, once))
+    assert (refined <= first * 1.0001).all()
+
+
+def test_fewer_rows_fall_back_smoothly_to_nearest():
+    w, x, unseen = layer(0)
+    nearest, energy = fake_quantize(w, INT4), x.square().mean(0)
+    results = [rounded(w, x[:count], INT4, energy)[0] for count in (0, 1, 8, 64, 512)]
+    moved = [float((~torch.isclose(q, nearest, atol=1e-5)).float().mean()) for q in results]
+    errors = [float((unseen @ (q - w).T).square().sum()) for q in results]
+    assert moved[0] == 0
+    assert moved == sorted(moved)
+    assert max(errors) < 1.05 * errors[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("preset", ["w4a16", "w4a8", "nvfp4"])
+@given(SEEDS)
+def test_searched_steps_lower_the_error_and_are_stored_exactly(preset, dtype, seed):
+    form = format_of(scheme_of(compose({"quant": preset, "quant.group_size": 32}).quant), dtype)
+    (w, x, _), quantizer = layer(seed), form.scheme.weights
+    w[0], w[1], w[2, 3] = 0, w[1] * 1e-9, 40
+    energy, top = x.square().mean(0), w.abs().max() if preset == "nvfp4" else None
+
+    steps = search_steps(w, plain_steps(w, quantizer, top), energy, quantizer, top, form.step_dtype)
+
+    levels = quantizer.numbers.nearest(grouped(w, quantizer.columns) / steps[..., None])
+    found = Rounded(levels, steps, w.shape[1], top)
+    stored = form.encode(found)
+    assert torch.equal(form.decode(stored), found.values())
+    described = {key: (spec.dtype, spec.shape) for key, spec in form.describe(*w.shape).items()}
+    assert {key: (x.dtype, x.shape) for key, x in stored.items()} == described
+    errors = [
+        ((q - w).square() @ energy).sum() for q in (found.values(), fake_quantize(w, quantizer))
+    ]
+    assert errors[0] < 0.97 * errors[1]

@@ -1,0 +1,65 @@
+"""Loads exports into vLLM's own model and scheme classes, on a CPU that has no kernels for them."""
+
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import torch
+
+from tests import command
+from tests.serving import LOCAL
+
+_PACKAGE = "vllm.model_executor.layers.quantization.compressed_tensors"
+_LINEAR, _MOE = "schemes.compressed_tensors_", "compressed_tensors_moe.compressed_tensors_moe_"
+_KERNEL = MagicMock(__name__="kernel")
+_BACK_END = MagicMock(), MagicMock()
+# Only the functions that choose a kernel are replaced.
+_CHOICES = {
+    (f"{_LINEAR}wNa16", "choose_mp_linear_kernel"): _KERNEL,
+    (f"{_LINEAR}w4a8_int", "choose_mp_linear_kernel"): _KERNEL,
+    (f"{_LINEAR}w4a4_nvfp4", "init_nvfp4_linear_kernel"): _KERNEL,
+    (f"{_MOE}wna16", "select_wna16_moe_backend"): _BACK_END,
+    (f"{_MOE}w4a8_int8", "select_w4a8_int8_moe_backend"): _BACK_END,
+    (f"{_MOE}w4a4_nvfp4", "select_nvfp4_moe_backend"): _BACK_END,
+}
+
+
+def loaded_parameters(folders):
+    """For each export, the parameters that vLLM has filled, and the names of those it has not."""
+    with tempfile.TemporaryDirectory() as scratch:
+        program = [sys.executable, "-m", "tests.vllm_parameters"]
+        command.succeed(scratch, *map(str, folders), command=program, **LOCAL)
+        return torch.load(Path(scratch, "found.pt"))
+
+
+def _load(folder, scratch):
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    config = EngineArgs(folder, enforce_eager=True, max_model_len=64).create_engine_config()
+    torch.set_default_dtype(config.model_config.dtype)
+    with set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{scratch}/meeting", 0, "gloo")
+        ensure_model_parallel_initialized(1, 1)
+        model = initialize_model(config)
+        stored = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
+        filled = model.load_weights(stored)
+    every = {name: x.data for name, x in model.named_parameters() if x.numel()}
+    return {name: every[name] for name in filled & every.keys()}, sorted(every.keys() - filled)
+
+
+def _main(scratch, *folders):
+    for (module, name), choice in _CHOICES.items():
+        owner = importlib.import_module(f"{_PACKAGE}.{module}")
+        assert hasattr(owner, name), (module, name)
+        setattr(owner, name, MagicMock(return_value=choice))
+    torch.save([_load(folder, scratch) for folder in folders], Path(scratch, "found.pt"))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
