@@ -1,4 +1,4 @@
-"""Compares ray-smooth's search modes, and llm-compressor, by KL divergence after int8."""
+"""Compares ray-smooth's search modes, and llm-compressor, by KL divergence after quantization."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import sys
 import tempfile
 import venv
 from collections.abc import Iterator, Mapping
+from functools import partial
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.common import timed
 from benchmarks.divergence import Judge, windows
 from ray_smooth import smooth
 from ray_smooth.actors.cluster import connect
@@ -27,9 +29,12 @@ RIVAL_RECIPES = ("plain", "down", "gptq")
 RIVAL_ALPHAS = (0.5, 0.6, 0.7, 0.8, 0.9)
 RIVAL_GPTQ_ALPHAS = {"int8_dynamic": 0.7, "int8_static": 0.9}
 SCHEMES = ("int8_dynamic", "int8_static")
+FOUR_BITS = ("w4a16", "w4a8", "nvfp4", "nvfp4a16", "nvfp4_experts")
+RIVAL_FOUR_BITS = ("w4a16", "nvfp4", "nvfp4_experts")
 MODES = {
     "solve": {},
     "solve, exported": {"export": True},
+    "solve, GPTQ": {"export": True, "quant.rounding": "gptq"},
     "grid": {"search": "grid"},
     "act_first": {"search": "act_first"},
 }
@@ -96,6 +101,30 @@ def rival(
     yield from rows
 
 
+def four_bits(
+    model: Path,
+    settings: Mapping[str, object],
+    ids_BT: torch.Tensor,
+    scratch: Path,
+    args: argparse.Namespace,
+) -> Iterator[Run]:
+    """Yields each tool's exports. Each is made by a whole process, whose time is printed."""
+    for scheme in args.schemes:
+        chosen = {**settings, "quant": scheme, "quant.group_size": 64, "export": True}
+        chosen |= {"model": model, "output_dir": scratch / scheme, "write_model": False}
+        line = [sys.executable, "-m", "ray_smooth", *(f"{k}={v}" for k, v in chosen.items())]
+        seconds = timed(partial(subprocess.run, line, check=True, stdout=sys.stderr))
+        print(f"ray-smooth took {seconds:.0f} s for {scheme}", flush=True)
+        yield "ray-smooth", scheme, scratch / scheme / "quantized"
+    for scheme in () if args.no_rival else args.schemes:
+        rival_python(args.rival_env)  # installing it is not part of the time
+        run = {"scheme": scheme, "folder": str(scratch / f"rival-{scheme}")}
+        request = {"model": str(model), "input_ids": ids_BT.tolist(), "runs": [run]}
+        seconds = timed(partial(run_rival, request, scratch, args.rival_env))
+        print(f"llm-compressor took {seconds:.0f} s for {scheme}", flush=True)
+        yield "llm-compressor", scheme, Path(run["folder"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", type=Path, help="plain text to calibrate on")
@@ -103,7 +132,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
     parser.add_argument("--alphas", nargs="*", type=float, default=[0.5, 0.8])
-    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES + FOUR_BITS, default=SCHEMES)
     parser.add_argument("--windows", type=int, default=8, help="of each text, to evaluate on")
     parser.add_argument(
         "--parts", action="store_true", help="a window starts each equal part, not end to end"
@@ -120,6 +149,9 @@ def main() -> None:
     parser.add_argument("--no-rival", action="store_true", help="leave llm-compressor out")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
     args = parser.parse_args()
+    narrow = set(args.schemes) & set(FOUR_BITS)
+    if narrow and not set(args.schemes) <= set(FOUR_BITS if args.no_rival else RIVAL_FOUR_BITS):
+        parser.error(f"compare only {', '.join(RIVAL_FOUR_BITS)} with the rival, and int8 apart")
 
     source = find_source(args.model)
     source.fetch_weights()
@@ -150,6 +182,8 @@ def main() -> None:
         ]
         if args.rivals and not args.no_rival:
             groups.append(rival(source.folder, ids_BT, scratch, args))
+        if narrow:
+            groups = [four_bits(source.folder, settings, ids_BT, scratch, args)]
         cells: list[float] = []
         for label, scheme, checkpoint in chain(*groups):
             cells += judge(checkpoint, static=scheme == "int8_static").values()

@@ -1,4 +1,4 @@
-"""Smooths or quantizes a Llama with llm-compressor, in an environment of its own.
+"""Smooths or quantizes a model with llm-compressor, in an environment of its own.
 
 The one argument is a JSON file with "model", "input_ids", "runs" and optionally "dtype" (to load
 the model in; "auto" by default). Each run is a `Run`.
@@ -16,7 +16,9 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers import Modifier
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.transform import SpinQuantModifier
+from llmcompressor.modifiers.transform.awq import AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+from llmcompressor.pipelines.cache import IntermediatesCache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WITH_DOWN = [
@@ -33,14 +35,30 @@ STATIC_INPUTS = QuantizationArgs(
 class Run(TypedDict):
     """One checkpoint to write."""
 
-    alpha: float
-    down: bool  # also smooth down_proj's input, into up_proj
     folder: str
-    scheme: NotRequired[str]  # int8_dynamic or int8_static: rotate first, and export with GPTQ
+    scheme: NotRequired[str]  # a ray-smooth preset to export; without it, SmoothQuant runs alone
+    alpha: NotRequired[float]  # of SmoothQuant, which the 4-bit schemes do not use
+    down: NotRequired[bool]  # also smooth down_proj's input, into up_proj
+
+
+def four_bit_recipe(scheme: str) -> list[Modifier]:
+    """AWQ and GPTQ, with searched steps. A mixture of experts gets GPTQ alone."""
+    four_bits = preset_name_to_scheme("W4A16" if scheme == "w4a16" else "NVFP4", ["Linear"])
+    four_bits.weights.observer = "mse" if scheme == "w4a16" else "nvfp4_expanded_mse"
+    if scheme == "w4a16":
+        four_bits.weights.group_size = 64
+    if scheme == "nvfp4_experts":
+        four_bits.targets = [r"re:.*experts\.\d+\.\w+_proj"]
+        fp8 = preset_name_to_scheme("FP8_DYNAMIC", [r"re:.*self_attn\.\w_proj"])
+        return [GPTQModifier(config_groups={"experts": four_bits, "others": fp8})]
+    IntermediatesCache.pin_memory = lambda *_, **__: None  # it needs a GPU
+    return [AWQModifier(), GPTQModifier(config_groups={"all": four_bits}, ignore=["lm_head"])]
 
 
 def recipe(run: Run) -> list[Modifier]:
     """The run's modifiers: SmoothQuant, between rotation and GPTQ if the run names a scheme."""
+    if "alpha" not in run:
+        return four_bit_recipe(run["scheme"])
     mappings = WITH_DOWN if run["down"] else None
     smoothing = SmoothQuantModifier(smoothing_strength=run["alpha"], mappings=mappings)
     if "scheme" not in run:

@@ -18,6 +18,7 @@ from ray_smooth.settings.schema import compose
 
 NARROW = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16, "head_dim": 16}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
+STAGES = ("calibrate", "search", "round", "convert")
 CASES = {  # layers, experts, sequences of 256 tokens
     "warm-up": (2, 19, 8),
     "8 layers, 19 experts": (8, 19, 64),
@@ -42,7 +43,9 @@ class Peak(threading.Thread):
                     self.bytes = max(self.bytes, process.info["memory_info"].rss)
 
 
-def run_case(root: Path, shared: pipeline.Shared, layers: int, experts: int, count: int) -> str:
+def run_case(
+    root: Path, shared: pipeline.Shared, quant: str, layers: int, experts: int, count: int
+) -> str:
     config = transformers.HYV3Config(
         **NARROW, **HEADS, num_hidden_layers=layers, num_experts=experts
     )
@@ -54,13 +57,14 @@ def run_case(root: Path, shared: pipeline.Shared, layers: int, experts: int, cou
     (root / "ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ids))
     settings = {"model": root / "source", "output_dir": root / "out", "engine": "transformers"}
     settings |= {"data.path": root / "ids.jsonl", "data.samples": count, "evaluate.samples": 0}
+    settings |= {"quant": quant, "export": True}
     peak, results = Peak(), []
     shared.workers.release()
     peak.start()
     total = timed(lambda: results.append(api.run(compose(settings), shared)))
     peak.over.set()
     summary = results[0].summary
-    stages = [stage["seconds"] for stage in summary["stages"].values()]
+    stages = [summary["stages"].get(name, {"seconds": 0})["seconds"] for name in STAGES]
     cells = [
         f"{summary['sites']['smoothed'] + summary['sites']['unchanged']:,}",
         f"{summary['calibration']['tokens']:,}",
@@ -74,12 +78,13 @@ def run_case(root: Path, shared: pipeline.Shared, layers: int, experts: int, cou
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
-    keep = parser.parse_args().keep
-    times = "calibrate | search | convert and gate | plan and report"
+    parser.add_argument("--quant", default="nvfp4")
+    args = parser.parse_args()
+    times = "calibrate | search | round | convert, gate and check | plan and report"
     print(f"| case | sites | tokens | {times} | largest actor | report |")
     with tempfile.TemporaryDirectory() as scratch, pipeline.sharing() as shared:
         for number, (name, case) in enumerate(CASES.items()):
-            row = run_case((keep or Path(scratch)) / str(number), shared, *case)
+            row = run_case((args.keep or Path(scratch)) / str(number), shared, args.quant, *case)
             if number:
                 print(f"| {name} | {row} |", flush=True)
 

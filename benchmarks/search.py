@@ -12,8 +12,8 @@ from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.engines.transformers_engine import start
 from ray_smooth.plan.site import Site
 from ray_smooth.scales.channels import expand, pool
+from ray_smooth.search.activations import SearchData
 from ray_smooth.search.choose import search_sites
-from ray_smooth.search.inputs import SearchData
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import FIRST_ROWS, Recorder, Sampling
 from ray_smooth.stats.rows import Sample
@@ -69,7 +69,7 @@ def main() -> None:
         return x_RC, w_OC, x_RC @ w_OC.T
 
     def solver() -> None:
-        options = job.settings.search, job.selection.scheme
+        options = job.settings.search, job.site_schemes
         for result in search_sites(job.plan.applied, data, job.shapes, *options):
             scales["solver"][result.site] = torch.from_numpy(result.scale).to(device)
 

@@ -16,12 +16,13 @@ from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.transformers_engine import TransformersEngine
+from ray_smooth.export.schemes import site_schemes
 from ray_smooth.modeling.loading import quiet
 from ray_smooth.plan.families import find_architecture
 from ray_smooth.plan.layout import lay_out
 from ray_smooth.plan.policy import make_plan
-from ray_smooth.search.choose import scheme_of, search_sites
-from ray_smooth.search.inputs import SearchData
+from ray_smooth.search.activations import SearchData
+from ray_smooth.search.choose import search_sites
 from ray_smooth.settings.schema import compose
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import FIRST_ROWS, Recorder, Sampling
@@ -80,7 +81,8 @@ def measure(folder: Path, config: LlamaConfig, chunk: Chunk, device: torch.devic
 
     def search(**overrides: object) -> float:
         chosen = compose(overrides)
-        arguments = plan.applied, data, weights.shapes, chosen.search, scheme_of(chosen.quant)
+        schemes = site_schemes(layout, chosen.quant, [one.site for one in plan.applied])
+        arguments = plan.applied, data, weights.shapes, chosen.search, schemes
         return seconds(lambda: search_sites(*arguments), device)
 
     solver, grid = search(), search(**{"search": "grid", "search.steps": 8})
