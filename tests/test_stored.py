@@ -38,12 +38,9 @@ def test_the_same_command_finds_every_stage_done(settings, monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
     before = contents(Path("out"))
     summary = api.run(compose(settings)).summary
-    assert [name for name, stage in summary["stages"].items() if stage["reused"]] == [
-        "calibrate",
-        "search",
-        "convert",
-        "evaluate",
-    ]
+    rounded = ["round"] if Path("out/levels").exists() else []
+    reused = [name for name, stage in summary["stages"].items() if stage["reused"]]
+    assert reused == ["calibrate", "search", *rounded, "convert", "evaluate"]
     assert before.items() <= contents(Path("out")).items()
 
 
