@@ -245,6 +245,14 @@ def test_files_that_the_user_added_to_a_result_outlast_its_replacement():
     assert redone(run(**{"data.samples": 2})) == []
 
 
+def test_a_users_weights_outlast_a_record_that_lists_no_files(fresh):
+    mine = OUT / "model/model_finetuned.safetensors"
+    mine.write_text("mine")
+    (OUT / "gate.json").write_text("")
+    assert "Your own files stay" in str(run())
+    assert mine.read_text() == "mine"
+
+
 def test_a_kill_during_a_replacement_loses_none_of_the_users_files(fresh, monkeypatch):
     own, replace = add_own_files(), Path.replace
     (OUT / "model/tokenizer.json").unlink()

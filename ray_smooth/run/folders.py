@@ -30,6 +30,7 @@ class ResultFolder:
     folder: Path
     record: Path
     computed: tuple[str, ...]  # patterns of the large files, which are ours even when damaged
+    usual: tuple[str, ...] = ()  # those of them that are ours even if no record lists them
 
     def publish(
         self, staged: Path, record: Mapping[str, Any] | None = None, reuse: Collection[str] = ()
@@ -93,7 +94,8 @@ class ResultFolder:
             name = path.relative_to(self.folder).as_posix()
             # A record of format 1, or a damaged one, does not say which files are ours.
             listed = listing is None or name in listing
-            if name in reuse or path == self.record or (listed and matches(name, self.computed)):
+            ours = listed if listing else name in new or matches(name, self.usual)
+            if name in reuse or path == self.record or (ours and matches(name, self.computed)):
                 continue
             if listing and name in listing and is_unchanged(path, listing[name]):
                 continue

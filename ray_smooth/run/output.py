@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ray_smooth.checkpoint.source import INDEX
+from ray_smooth.checkpoint.source import INDEX, SINGLE
 from ray_smooth.errors import SmoothError
 from ray_smooth.export import levels
 from ray_smooth.plan.policy import Plan
@@ -23,15 +23,18 @@ from ray_smooth.utils.records import digest, saved_record, write_record
 Inputs = Mapping[str, Any]
 
 _SHARDS = ("model*.safetensors", INDEX)
+_USUAL_SHARDS = (SINGLE, "model-[0-9]*-of-*[0-9].safetensors", INDEX)
 
 
 class Output:
     def __init__(self, output_dir: str | Path, model: Path) -> None:
         _refuse_url(str(output_dir))
         self.root = root = Path(output_dir).expanduser().resolve()
-        self.model = ResultFolder(root / "model", root / "gate.json", _SHARDS)
-        self.quantized = ResultFolder(root / "quantized", root / "export.json", _SHARDS)
-        self.stats = ResultFolder(root / "stats", root / "stats" / MANIFEST, FILES)
+        self.model = ResultFolder(root / "model", root / "gate.json", _SHARDS, _USUAL_SHARDS)
+        self.quantized = ResultFolder(
+            root / "quantized", root / "export.json", _SHARDS, _USUAL_SHARDS
+        )
+        self.stats = ResultFolder(root / "stats", root / "stats" / MANIFEST, FILES, FILES)
         self.levels = ResultFolder(root / "levels", root / "levels" / levels.RECORD, levels.FILES)
         self.staging, self.converted = root / ".unverified", root / ".converted"
         self.scales, self.winners = root / SCALES, root / WINNERS
