@@ -21,6 +21,8 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 def load_export(folder: Path) -> tuple[Any, dict[str, Rounding]]:
     """The model with its stored weights, and how each quantized module's input is rounded."""
     config = AutoConfig.from_pretrained(folder)
+    groups = config.quantization_config["config_groups"].values()
+    weight_only = not any(g["input_activations"] for g in groups if g["weights"]["num_bits"] == 4)
     del config.quantization_config
     state = {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
     modules: dict[str, dict[str, Tensor]] = {
@@ -49,7 +51,7 @@ def load_export(folder: Path) -> tuple[Any, dict[str, Rounding]]:
         None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"], report
-    roundings = {module: _rounding(stored) for module, stored in modules.items()}
+    roundings = {module: _rounding(stored, weight_only) for module, stored in modules.items()}
     return model.requires_grad_(False), roundings
 
 
@@ -63,14 +65,14 @@ def _decode(stored: Mapping[str, Tensor]) -> Tensor:
     return levels.float() * steps.repeat_interleave(levels.shape[1] // steps.shape[1], 1)
 
 
-def _rounding(stored: Mapping[str, Tensor]) -> Rounding:
+def _rounding(stored: Mapping[str, Tensor], weight_only: bool) -> Rounding:
     if "input_global_scale" in stored:
         return partial(_nvfp4, stored["input_global_scale"].float())
     if "input_scale" in stored:  # to all 256 levels, as a server does
         step = float(stored["input_scale"])
         return lambda x: (x / step).round_().clamp_(-128, 127).mul_(step)
     if "weight_packed" in stored:
-        return lambda x: x
+        return (lambda x: x) if weight_only else int8_per_token
     return int8_per_token if stored["weight"].dtype == torch.int8 else _fp8_per_token
 
 

@@ -20,7 +20,7 @@ from ray_smooth.run.output import Output
 from ray_smooth.run.ownership import refuse_foreign
 from ray_smooth.run.resume import refuse_conflicts, stages_left
 from ray_smooth.settings.schema import Settings
-from ray_smooth.stages.calibrate import Calibrate, sweep_folder
+from ray_smooth.stages.calibrate import Calibrate, sweep_folder, with_saved_rows
 from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.evaluate import Evaluate
@@ -71,6 +71,8 @@ def run(settings: Settings, source: Source, shared: Shared | None = None) -> Res
         if shared.calibration and job.corpus:
             store = Output(sweep_folder(job, shared.calibration), source.folder)
             stack.enter_context(store.locked())
+        if settings.calibrate.rows is None:
+            job = with_saved_rows(job, store)
         return _flow(job, output, store, shared)
 
 

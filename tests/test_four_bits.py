@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -14,6 +15,7 @@ from ray_smooth.export import formats
 from ray_smooth.modeling.streamed import StreamedModel
 from ray_smooth.plan import experts
 from ray_smooth.rounding import batches
+from ray_smooth.stages.round import Round
 from tests import stages, tiny
 from tests.command import contents
 from tests.test_evaluation import held_out
@@ -251,6 +253,68 @@ def test_gptq_samples_more_rows_unless_told_otherwise(checkpoint):
     )
 
 
+def test_another_rounding_needs_no_second_calibration(checkpoint, tmp_path):
+    def run(**more):
+        return stages.run(checkpoint(), tmp_path, **SETTINGS | {"calibrate.rows": None} | more)
+
+    run(export=False)
+    result = run(overwrite=True, **{"quant.rounding": "gptq"})
+    assert redone(result) == ["round", "convert"]
+    assert "have 2,048 rows of each tap, and a fresh run would take 4,096" in str(result)
+    other = run(overwrite=True, seed=1, **{"quant.rounding": "gptq"})
+    assert other.summary["settings"]["calibrate"]["rows"] == 4096
+    assert "calibrate" not in redone(run(overwrite=True, seed=1))
+
+
+def test_a_kill_just_after_the_levels_are_published_blocks_no_later_run(
+    checkpoint, tmp_path, monkeypatch
+):
+    def killed(stage):
+        raise KeyboardInterrupt
+
+    settings = SETTINGS | {"quant": "w4a16", "stage": "round"}
+    with monkeypatch.context() as patch:
+        patch.setattr(Round, "_unsampled", killed)
+        with pytest.raises(KeyboardInterrupt):
+            stages.run(checkpoint(), tmp_path, **settings)
+    expected = contents(tmp_path / "levels")
+    shutil.rmtree(tmp_path / "levels")
+    stages.run(checkpoint(), tmp_path, **settings)
+    assert contents(tmp_path / "levels") == expected
+
+
+def test_a_task_of_experts_gets_only_its_own_sites_and_taps(checkpoint, tmp_path, monkeypatch):
+    sizes = []
+
+    class Watching(stages.InProcess):
+        def run(self, worker, tasks, pool, done):
+            for task in tasks:
+                if task.name.startswith("round") and ".experts." in task.name:
+                    _, sites, taps, *_ = task.args
+                    sizes.append((sum(len(site.sinks) for site in sites), len(taps)))
+            super().run(worker, tasks, pool, done)
+
+    settings = SETTINGS | {"quant": "nvfp4", "stage": "round"}
+    monkeypatch.setattr(batches, "ROUNDED_ELEMENTS", 1)
+    stages.run(checkpoint("mixtral"), tmp_path, workers=Watching(), **settings)
+    assert len(sizes) == 12
+    assert all(sinks == 3 and 2 <= taps <= 4 for sinks, taps in sizes)
+
+
+@pytest.mark.parametrize(
+    ("quant", "warning"), [("w4a8", "only on Arm"), ("nvfp4", "ignores the global"), ("w4a16", "")]
+)
+def test_the_plan_names_the_loaders_that_cannot_take_the_experts(quant, warning, checkpoint):
+    notes = stages.plan(checkpoint("mixtral"), quant=quant, **SETTINGS).notes
+    found = [note for note in notes if "vLLM" in note]
+    assert [warning in note for note in found] == ([True] if warning else [])
+
+
+def test_levels_that_could_not_be_exported_are_refused_before_calibration(checkpoint):
+    with pytest.raises(SmoothError, match=r"Set quant\.group_size=32"):
+        stages.plan(checkpoint(), quant="w4a16", stage="round", **{"quant.group_size": 48})
+
+
 @pytest.mark.parametrize("name", ["qwen2_moe", "granitemoe", "mixtral", "glm4_moe", "hy_v3"])
 def test_taking_a_few_experts_at_a_time_changes_no_figure(name, checkpoint, tmp_path, monkeypatch):
     settings = JUDGED | {"quant": "w4a8", "evaluate.samples": 1, "export": False}
@@ -279,9 +343,12 @@ def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tm
     cases = [{"quant": preset} for preset in PRESETS]
     rules = {"layers.0": "nvfp4", "*.o_proj": "w4a8", "layers.1.self_attn.[qkv]_proj": None}
     cases.append({"quant": "w4a16", "quant.per_module": rules})
+    runs = [(source, case) for case in cases]
+    for name in ("granitemoe", "mixtral", "hy_v3"):  # whose modules the loaders rename
+        runs.append((checkpoint(name, "bfloat16"), {"quant": "nvfp4_experts"}))
     folders = [
-        stages.run(source, tmp_path / str(number), config, **SETTINGS | case).quantized
-        for number, case in enumerate(cases)
+        stages.run(model, tmp_path / str(number), config, **SETTINGS | case).quantized
+        for number, (model, case) in enumerate(runs)
     ]
     for folder, (filled, empty) in zip(folders, loaded_parameters(folders), strict=True):
         stored, groups = tiny.tensors(folder), json.loads((folder / "config.json").read_text())
@@ -294,8 +361,8 @@ def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tm
                 or ".o_proj." in name
             ):
                 found = filled[name]
-            elif ".experts.3.down_proj." in name:
-                block, _, key = name.partition(".3.down_proj.")
+            elif expert := re.fullmatch(r"(.*\.\d+\.).*experts\.3\.(?:down_proj|w2)\.(\w+)", name):
+                block, key = expert.groups()
                 (found,) = (
                     x[3]
                     for n, x in filled.items()

@@ -18,7 +18,7 @@ _BACK_END = MagicMock(), MagicMock()
 # Only the functions that choose a kernel are replaced.
 _CHOICES = {
     (f"{_LINEAR}wNa16", "choose_mp_linear_kernel"): _KERNEL,
-    (f"{_LINEAR}w4a8_int", "choose_mp_linear_kernel"): _KERNEL,
+    (f"{_LINEAR}wNa8", "choose_mp_linear_kernel"): _KERNEL,
     (f"{_LINEAR}w4a4_nvfp4", "init_nvfp4_linear_kernel"): _KERNEL,
     (f"{_MOE}wna16", "select_wna16_moe_backend"): _BACK_END,
     (f"{_MOE}w4a8_int8", "select_w4a8_int8_moe_backend"): _BACK_END,

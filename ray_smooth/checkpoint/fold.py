@@ -29,6 +29,17 @@ def edits_by_tensor(sites: Iterable[Site]) -> dict[str, list[Edit]]:
     return edits
 
 
+def sites_of(edits: Iterable[Edit]) -> list[Site]:
+    """The sites of these edits, without their other sinks. A norm may have hundreds."""
+    sites: dict[str, Site] = {}
+    sinks: dict[str, dict[Slice, None]] = {}
+    for edit in edits:
+        sites[edit.site.name] = edit.site
+        if not edit.divide:
+            sinks.setdefault(edit.site.name, {})[edit.part] = None
+    return [replace(site, sinks=tuple(sinks.get(n, site.sinks[:1]))) for n, site in sites.items()]
+
+
 def fold(
     tensor: Tensor,
     edits: Sequence[Edit],

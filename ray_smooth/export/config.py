@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ray_smooth.export.formats import format_of
+from ray_smooth.export.formats import StoredFormat
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.site import Projection
 from ray_smooth.plan.spellings import ignore_list, target_list
 from ray_smooth.plan.stacked import Shapes
-from ray_smooth.scales.quantizers import KV_CACHE, Quantizer, Scheme
+from ray_smooth.scales.quantizers import KV_CACHE, Quantizer
 from ray_smooth.utils.text import read_json
 
 
@@ -26,19 +26,20 @@ def quantization_config(selection: Selection, layout: Layout, shapes: Shapes) ->
     from compressed_tensors import __version__
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 
-    members: dict[Scheme, list[Projection]] = {}
+    members: dict[StoredFormat, list[Projection]] = {}
     # transformers decodes the experts by the first group that names any, so they go first.
     for projection in sorted(selection.projections, key=lambda p: p.expert is None):
-        members.setdefault(selection.schemes[projection.module], []).append(projection)
-    usual = max(members, key=lambda scheme: sum(p.expert is None for p in members[scheme]))
+        members.setdefault(selection.format(projection), []).append(projection)
+    usual = max(members, key=lambda form: sum(p.expert is None for p in members[form]))
     groups = [
         QuantizationScheme(
-            targets=["Linear"] if scheme == usual else target_list(own),
-            weights=arguments(scheme.weights),
-            input_activations=scheme.activations and arguments(scheme.activations, inputs=True),
-            format=format_of(scheme).name,
+            targets=["Linear"] if form == usual else target_list(own),
+            weights=arguments(form.scheme.weights),
+            input_activations=(inputs := form.scheme.activations)
+            and arguments(inputs, inputs=True),
+            format=form.name,
         )
-        for scheme, own in members.items()
+        for form, own in members.items()
     ]
     formats = {group.format for group in groups}
     config = QuantizationConfig.model_validate(

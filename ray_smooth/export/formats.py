@@ -164,11 +164,13 @@ class _PackedNvfp4(StoredFormat):
         return {"weight_packed": packed, "weight_global_scale": ONE_SCALE}
 
 
-def format_of(scheme: Scheme, dtype: torch.dtype = torch.bfloat16) -> StoredFormat:
-    """vLLM takes int4 packed where the activations stay as they are, and else a byte for each."""
+def format_of(
+    scheme: Scheme, dtype: torch.dtype = torch.bfloat16, routed: bool = False
+) -> StoredFormat:
+    """vLLM's GPU kernels take int4 packed. For `routed` experts in w4a8 it reads a byte each."""
     if scheme.weights.type == "nvfp4":
         return _PackedNvfp4(scheme, dtype)
-    packed = scheme.weights.type == "int4" and scheme.activations is None
+    packed = scheme.weights.type == "int4" and not (routed and scheme.activations)
     return (_PackedInt4 if packed else StoredFormat)(scheme, dtype)
 
 

@@ -4,7 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from ray_smooth.errors import SmoothError
+from ray_smooth.export.formats import StoredFormat, format_of
 from ray_smooth.export.schemes import module_schemes, scheme_of
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
@@ -38,6 +41,10 @@ class Selection:
     def rounded(self) -> list[Projection]:
         """Those that the round stage takes. The others go to the nearest level as they are read."""
         return [p for p in self.projections if self.compensates(p) or self._has_4_bits(p)]
+
+    def format(self, projection: Projection, dtype: torch.dtype = torch.bfloat16) -> StoredFormat:
+        """How a module is stored. `dtype` is the model's."""
+        return format_of(self.schemes[projection.module], dtype, projection.expert is not None)
 
     def compensates(self, projection: Projection) -> bool:
         """Whether a module is rounded with GPTQ."""

@@ -55,6 +55,22 @@ def check_exportable(selection: Selection, shapes: Shapes, observed: Collection[
         raise SmoothError(reason)
 
 
+def loader_warnings(selection: Selection) -> list[str]:
+    """The loaders that cannot take the export's experts."""
+    routed = {selection.schemes[p.module] for p in selection.projections if p.expert is not None}
+    warnings = []
+    if any(scheme.weights.type == "int4" and scheme.activations for scheme in routed):
+        warnings.append(
+            "vLLM 0.32 runs experts in w4a8 only on Arm CPUs. For GPUs, add quant.experts=w4a16."
+        )
+    if any(scheme.weights.type == "nvfp4" for scheme in routed):
+        warnings.append(
+            "Serve this export with vLLM. transformers 5.19 ignores the global scales of NVFP4 "
+            "experts, and so computes with wrong weights."
+        )
+    return warnings
+
+
 def _check_kernel(projection: Projection, scheme: Scheme) -> None:
     sides = scheme.activations, scheme.weights
     kernel = tuple(side and f"{side.type} {side.granularity}" for side in sides)

@@ -11,7 +11,7 @@ from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.checkpoint.writer import TensorSpec
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.formats import ONE_SCALE, Rounded, StoredFormat, format_of, in_module
+from ray_smooth.export.formats import ONE_SCALE, Rounded, StoredFormat, in_module
 from ray_smooth.export.levels import LevelReader, row_sums
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection, Tap
@@ -61,7 +61,7 @@ class QuantizedModel:
         ranges: Mapping[str, float],
         levels: Path | None = None,
     ) -> None:
-        self._weights, self._schemes = weights, selection.schemes
+        self._weights, self._selection = weights, selection
         self._folds, self.ranges = folds, ranges
         self._levels = LevelReader(levels) if levels else None
         self.projections: dict[str, list[Projection]] = {}  # by their tensor
@@ -79,7 +79,7 @@ class QuantizedModel:
         return name in self.projections
 
     def format(self, projection: Projection) -> StoredFormat:
-        return format_of(self._schemes[projection.module], self._weights.dtypes[projection.tensor])
+        return self._selection.format(projection, self._weights.dtypes[projection.tensor])
 
     def describe(self, name: str) -> dict[str, TensorSpec]:
         """The tensors that `cache_scales` and `encode` give for a tensor of the source."""
@@ -129,7 +129,7 @@ class QuantizedModel:
 
     def _shared_absmax(self, projection: Projection, folded: Tensor) -> Tensor | None:
         """The range that fused matrices share, if the scheme has one. vLLM keeps only one."""
-        if not self._schemes[projection.module].weights.has_one_range:
+        if not self._selection.schemes[projection.module].weights.has_one_range:
             return None
         for name in self._fused[projection.fused]:
             if name not in self._absmax:

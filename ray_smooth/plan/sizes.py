@@ -17,7 +17,7 @@ from ray_smooth.settings.schema import SEARCH_ROWS
 LIBRARIES = 1 << 30  # what torch and transformers take in each process
 LOGITS_BLOCK = 1 << 23  # the evaluation compares this many logits at a time
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
-ROUNDED_ELEMENTS = 1 << 26  # the round stage takes a layer's experts in batches of about this size
+ROUNDED_ELEMENTS = 1 << 28  # the round stage takes a layer's experts in batches of about this size
 
 
 def default_rows(hidden_size: int, compensates: bool) -> int:
@@ -51,8 +51,10 @@ def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int) -> 
         values[key] += outputs * inputs
         widths[key] = inputs
 
+    experts = len({expert for _, expert in values})
+
     def held(key: tuple[str, int | None]) -> int:
-        count = 1 if key[1] is None else max(ROUNDED_ELEMENTS // values[key], 1)
+        count = 1 if key[1] is None else min(max(ROUNDED_ELEMENTS // values[key], 1), experts)
         return 7 * count * values[key] + 5 * widths[key] ** 2 + 4 * rows * widths[key]
 
     return 4 * max(map(held, values), default=0)

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.formats import format_of
 from ray_smooth.plan import sizes
 from ray_smooth.plan.site import Projection
 from ray_smooth.run.job import Job
@@ -74,11 +73,11 @@ def disk(job: Job, folders: Collection[str]) -> dict[str, int]:
 
 
 def _stored_size(job: Job, projections: Iterable[Projection]) -> int:
-    kinds = Counter((job.selection.schemes[p.module], p.shape(job.shapes)) for p in projections)
+    kinds = Counter((job.selection.format(p), p.shape(job.shapes)) for p in projections)
     return sum(
         count * math.prod(spec.shape) * spec.dtype.itemsize
-        for (scheme, shape), count in kinds.items()
-        for spec in format_of(scheme).describe(*shape).values()
+        for (form, shape), count in kinds.items()
+        for spec in form.describe(*shape).values()
     )
 
 

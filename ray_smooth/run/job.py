@@ -13,7 +13,7 @@ from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.schemes import site_schemes
 from ray_smooth.export.selection import Selection, select
-from ray_smooth.export.servable import check_exportable
+from ray_smooth.export.servable import check_exportable, loader_warnings
 from ray_smooth.modeling.fit import check_fit
 from ray_smooth.modeling.loading import load_config, load_tokenizer, model_class, own_class_name
 from ray_smooth.plan import sizes
@@ -157,9 +157,7 @@ def prepare(settings: Settings, source: Source) -> Job:
     selection = select(layout, settings.quant)
     if settings.calibrate.rows is None:
         compensates = any(map(selection.compensates, selection.rounded))
-        rows = {"rows": sizes.default_rows(language.hidden_size, compensates)}
-        calibrate = settings.calibrate.model_copy(update=rows)
-        settings = settings.model_copy(update={"calibrate": calibrate})
+        settings = with_rows(settings, sizes.default_rows(language.hidden_size, compensates))
     imported = read_imported(settings, layout)
     if not imported:
         check_ranks(layout.taps, settings.engine.tensor_parallel_size)
@@ -175,13 +173,14 @@ def prepare(settings: Settings, source: Source) -> Job:
         given_scales=imported.scales if imported else (),
     )
     observed = {tap.name for tap in plan.taps}
-    if settings.export:
+    notes = [*plan.warnings, *(imported.notes if imported else ())]
+    if settings.export or settings.stage == "round":  # levels are made for a later export
         check_exportable(selection, shapes, observed)
+        notes += loader_warnings(selection)
 
     generates = all(str(name).endswith(_GENERATORS) for name in config.architectures or ())
     generates &= not (source.folder / "modules.json").exists()
     check_fit(config, layout.layers, shapes, head=generates)
-    notes = [*plan.warnings, *(imported.notes if imported else ())]
     obstacle = selection.unobserved(observed) if generates else "The model predicts no tokens."
     evaluates = _evaluates(settings, obstacle, notes)
     tokenizer = cache(lambda: load_tokenizer(source.folder, source.trusted))
@@ -218,6 +217,11 @@ def prepare(settings: Settings, source: Source) -> Job:
         imported=imported,
         notes=tuple(notes),
     )
+
+
+def with_rows(settings: Settings, rows: int) -> Settings:
+    calibrate = settings.calibrate.model_copy(update={"rows": rows})
+    return settings.model_copy(update={"calibrate": calibrate})
 
 
 def _headers(source: Source) -> dict[str, tuple[tuple[int, ...], int]]:

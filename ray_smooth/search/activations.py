@@ -1,6 +1,6 @@
 """Reads what calibration saw at a tap, with the earlier sites' scales applied."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -114,18 +114,27 @@ class TapReader:
 def taps_read(sites: Sequence[Site], observed: Mapping[str, Tap]) -> dict[str, Tap]:
     """The taps whose statistics a search of these sites reads."""
     names = {name for site in sites for name in (*site.taps, site.source_tap)}
-    return with_hidden(names, {s.layer.name for s in sites if s.kind == "experts"}, observed)
-
-
-def with_hidden(
-    names: Collection[str | None], layers: Collection[str], observed: Mapping[str, Tap]
-) -> dict[str, Tap]:
-    """The named taps, and those that show whether these layers' experts make spikes."""
+    layers = {site.layer.name for site in sites if site.kind == "experts"}
     return {
         name: tap
         for name, tap in observed.items()
         if name in names or (tap.group in _HIDDEN and tap.layer.name in layers)
     }
+
+
+def loudest_hidden(
+    observed: Mapping[str, Tap], column: Callable[[str], Mapping[str, np.ndarray]]
+) -> dict[str, set[str]]:
+    """For each layer with experts, the one or two taps that show whether they make spikes."""
+    hidden: dict[str, list[str]] = {}
+    for name, tap in observed.items():
+        if tap.layer.experts and tap.group in _HIDDEN:
+            hidden.setdefault(tap.layer.name, []).append(name)
+    loudest: dict[str, set[str]] = {layer: set() for layer in hidden}
+    for values in map(column, ("absmax", "later_absmax") if hidden else ()):
+        for layer, names in hidden.items():
+            loudest[layer].add(max((values[name].max(), name) for name in names)[1])
+    return loudest
 
 
 def _averaged(samples: Sequence[Tensor]) -> Rows:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from ray_smooth.corpus.chunks import Chunk, Corpus
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.rank import Rank
 from ray_smooth.run.imported import calibration_inputs
-from ray_smooth.run.job import Job
+from ray_smooth.run.job import Job, with_rows
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
@@ -51,6 +51,29 @@ def sweep_folder(job: Job, root: Path) -> Path:
     inputs = fingerprint(job)
     earlier = root / digest([format_1_inputs(inputs), job.tap_widths])
     return earlier if earlier.exists() else root / digest([inputs, job.tap_widths])
+
+
+def with_saved_rows(job: Job, store: Output) -> Job:
+    """The job with the saved statistics' `calibrate.rows`, if they differ in nothing else.
+
+    That default follows the rounding, and another rounding must need no second calibration.
+    """
+    manifest = saved_record(store.stats.record, MANIFEST_KEYS)
+    saved = manifest["inputs"].get("calibrate.rows") if manifest and job.corpus else None
+    wanted = job.settings.calibrate.sampled_rows
+    if not manifest or not isinstance(saved, int) or saved == wanted:
+        return job
+    kept = replace(job, settings=with_rows(job.settings, saved))
+    if Origin(fingerprint(kept)).changes(manifest, kept, store):
+        return job
+    if saved > wanted:
+        return kept
+    note = (
+        f"The saved statistics have {saved:,} rows of each tap, and a fresh run would take "
+        f"{wanted:,}. To calibrate again, set calibrate.rows={wanted} and overwrite=true."
+    )
+    log.warning(note)
+    return replace(kept, notes=(*job.notes, note))
 
 
 class Calibrate(Stage):

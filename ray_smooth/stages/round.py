@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 
+from ray_smooth.checkpoint.fold import Edit, edits_by_tensor, sites_of
 from ray_smooth.checkpoint.weights import Weights
-from ray_smooth.export.formats import format_of
 from ray_smooth.export.levels import RECORD, RECORD_KEYS, SUMS, row_sums, save_levels
 from ray_smooth.plan.site import Projection, Site, Tap
 from ray_smooth.rounding.batches import Batch, batches
@@ -16,11 +16,11 @@ from ray_smooth.rounding.matrices import BatchRounder, Method
 from ray_smooth.run.job import Job
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output, refuse_foreign_folder
-from ray_smooth.search.activations import with_hidden
+from ray_smooth.search.activations import loudest_hidden
 from ray_smooth.search.results import load_folds
 from ray_smooth.stages.search import Search, saved_data
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
-from ray_smooth.stats.store import read_manifest
+from ray_smooth.stats.store import read_column, read_manifest
 from ray_smooth.utils.files import changed_files
 from ray_smooth.utils.records import digest, remove_unfinished, saved_record, write_record
 
@@ -98,7 +98,7 @@ class Round(Stage):
 
     def run(self, workers: Workers) -> None:
         job, origin, stats = self._job, self._origin(), self.scales.stats
-        journal = self._output.journal("round", origin.record())
+        journal = self._output.journal("round", origin.record(), "levels")
         staged, every = journal.folder / "levels", batches(job.selection.rounded, job.shapes)
         if self._taps:
             stats.require_rows()
@@ -118,31 +118,29 @@ class Round(Stage):
     def _task(self, batch: Batch, path: Path) -> Task:
         job, selection = self._job, self._job.selection
         methods = {
-            p: Method(
-                format_of(selection.schemes[p.module], job.weights.dtypes[p.tensor]),
-                selection.compensates(p),
-            )
+            p: Method(selection.format(p, job.weights.dtypes[p.tensor]), selection.compensates(p))
             for p in batch.projections
         }
-        names, tensors = {p.tap for p in methods}, {p.tensor for p in methods}
-        sites, kinds, observed = self._layers[batch.layer.name]
-        sites = [site for site in sites if any(part.tensor in tensors for part in site.slices)]
-        taps = with_hidden(names, [batch.layer.name] if batch.layer.experts else [], observed)
-        arguments = methods, sites, taps, {name: kinds[name] for name in names & kinds.keys()}, path
+        read = {p.tap for p in methods}
+        names = sorted((read | self._loudest.get(batch.layer.name, set())) & self._taps.keys())
+        taps = {name: self._taps[name] for name in names}
+        kinds = {name: self._kinds[name] for name in read & self._kinds.keys()}
+        sites = sites_of([edit for p in methods for edit in self._edits.get(p.tensor, ())])
+        arguments = methods, sites, taps, kinds, path
         return Task(f"round {batch.name}", Rounder.round, arguments, len(methods))
 
     @cached_property
-    def _layers(self) -> dict[str, tuple[list[Site], dict[str, str], dict[str, Tap]]]:
-        """For each layer: its smoothed sites, the kind of site at each tap, and its taps."""
-        job = self._job
-        found: dict[str, tuple[list[Site], dict[str, str], dict[str, Tap]]]
-        found = {layer.name: ([], {}, {}) for layer in job.layout.layers}
-        for site in job.sites:
-            found[site.layer.name][0].append(site)
-            found[site.layer.name][1][site.taps[-1]] = site.kind
-        for tap in job.plan.taps:
-            found[tap.layer.name][2][tap.name] = tap
-        return found
+    def _edits(self) -> dict[str, list[Edit]]:
+        return edits_by_tensor(self._job.sites)
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        """The kind of site at each tap."""
+        return {site.taps[-1]: site.kind for site in self._job.sites}
+
+    @cached_property
+    def _loudest(self) -> dict[str, set[str]]:
+        return loudest_hidden(self._taps, partial(read_column, self.scales.stats.folder))
 
     def _unsampled(self) -> list[str]:
         """A note on the modules that should have had GPTQ, and had no rows for it."""

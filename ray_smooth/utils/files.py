@@ -10,7 +10,7 @@ from ray_smooth.utils.records import file_digest
 
 Listing = dict[str, dict[str, Any]]  # by each file's name within its folder
 
-_TRUSTED_BYTES = 1 << 26  # a file of this size is read again only if its time has changed
+_TRUSTED_BYTES = 1 << 23  # a file of this size is read again only if its time has changed
 _THREADS = 8
 
 
