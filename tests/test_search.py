@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
@@ -121,6 +121,7 @@ def normalized(scale):
 
 
 @settings(max_examples=120)
+@example(0, "solve", INT8[1], 0, 40, 1)  # dead channels take no noise from a spike's wide step
 @given(
     SEEDS,
     MODES,

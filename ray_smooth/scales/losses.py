@@ -27,6 +27,7 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
     missed_BC = (problem.mean_square_BC - sampled_BC).clamp(min=0)
     energy_B = (y_BRO.square().sum(-1) * counts_BR).sum(-1) + (missed_BC * columns_BC).sum(-1)
     spikes_BC = problem.spikes()
+    noisy_BC = columns_BC.masked_fill(problem.absmax_BC == 0, 0)  # zeros are rounded exactly
     activations = scheme.activations
 
     def loss(scale: Tensor, shared: float) -> Tensor:
@@ -46,7 +47,7 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
             noise = 1 / (12 * activations.numbers.largest**2)  # step² / 12, per squared absmax
             ranges_BG, through_BG = (
                 grouped(values, activations.columns).sum(-1)
-                for values in ((spikes_BC / s_BC).square(), columns_BC * s_BC.square())
+                for values in ((spikes_BC / s_BC).square(), noisy_BC * s_BC.square())
             )
             error_B += (ranges_BG * through_BG).sum(-1) * noise / problem.tokens_B
         if problem.source_BCI is not None:
