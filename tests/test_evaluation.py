@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import divergence
+from benchmarks import divergence, exports
 from ray_smooth import SmoothError
 from ray_smooth.engines.transformers_engine import start
 from ray_smooth.modeling.streamed import StreamedModel
@@ -58,7 +58,8 @@ def test_the_figures_match_an_independent_simulation(
     def rounded(x, top):  # with compressed-tensors' 256 levels, where the benchmark has 255
         return (x / (top / 127.5)).round().clamp(-128, 127) * (top / 127.5)
 
-    monkeypatch.setattr(divergence, "_int8", rounded)
+    for module in (divergence, exports):
+        monkeypatch.setattr(module, "int8", rounded)
     job, _, _ = stages.smooth(
         checkpoint(name), tmp_path, quant=quant, **{"evaluate.samples": 4, "evaluate.length": 128}
     )
@@ -141,7 +142,9 @@ def test_calibration_stops_after_the_last_observed_layer(checkpoint, tmp_path, m
 )
 def test_the_last_line_says_what_smoothing_gained(before, after, preset, words):
     quality = {"quantized": {"kl": before}, "smoothed": {"kl": after}, "tokens": 9}
-    assert words in verdict(quality, stages.compose({"quant": preset}).quant.model_dump())
+    summary = {"quality": quality, "settings": stages.compose({"quant": preset}).model_dump()}
+    summary |= {"schemes": [{"types": [preset.partition("_")[0]]}], "paths": {}}
+    assert words in verdict(summary)
 
 
 def test_what_cannot_be_evaluated_is_said_or_with_a_limit_refused(checkpoint):

@@ -1,6 +1,5 @@
 """Jobs with 4-bit or mixed schemes: the round stage, its levels, and the gate on the export."""
 
-import json
 import random
 import re
 import shutil
@@ -50,11 +49,11 @@ def test_an_exported_mixture_has_the_divergence_of_its_evaluation(
 
 
 def test_transformers_runs_int4_experts_as_the_evaluation_does(checkpoint, tmp_path):
-    source, mixed = checkpoint("qwen2_moe"), {"quant": "fp8_dynamic", "quant.experts": "w4a16"}
-    result = stages.run(source, tmp_path, **JUDGED, **mixed)
-    found = figures(source, load_export(result.quantized), held_out(stages.plan(source, **JUDGED)))
-    assert found["kl"] == pytest.approx(divergence(result), rel=0.05)
-    assert config_of(tmp_path)["format"] == "mixed-precision"
+    source = checkpoint("qwen2_moe")
+    result = stages.run(source, tmp_path, **JUDGED, quant="w4a16")
+    model = load_export(result.quantized)
+    found = figures(source, model, held_out(stages.plan(source, **JUDGED)))
+    assert found["kl"] == pytest.approx(divergence(result), rel=0.005)
 
 
 @pytest.mark.parametrize("quant", ["w4a16", "nvfp4", "int8_dynamic"])
@@ -84,6 +83,7 @@ def test_the_later_pattern_wins_and_each_site_is_searched_for_its_own_scheme(che
     assert found["model.layers.1.self_attn.k_proj.weight_packed"].dtype == torch.int32
     assert found["model.layers.0.mlp.up_proj.weight"].dtype == torch.int8
     assert found["model.layers.1.mlp.up_proj.weight"].dtype == torch.float32
+    assert config_of(tmp_path)["format"] == "mixed-precision"
     assert [entry["modules"] for entry in result.summary["schemes"]] == [8, 3]
     mixed = smooth_module(
         tiny.load(checkpoint()),
@@ -260,7 +260,7 @@ def test_another_rounding_needs_no_second_calibration(checkpoint, tmp_path):
     run(export=False)
     result = run(overwrite=True, **{"quant.rounding": "gptq"})
     assert redone(result) == ["round", "convert"]
-    assert "have 2,048 rows of each tap, and a fresh run would take 4,096" in str(result)
+    assert "2,048 rows of each tap, and a fresh run would take 4,096" in result.summary["notes"][-1]
     other = run(overwrite=True, seed=1, **{"quant.rounding": "gptq"})
     assert other.summary["settings"]["calibrate"]["rows"] == 4096
     assert "calibrate" not in redone(run(overwrite=True, seed=1))
@@ -350,11 +350,13 @@ def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tm
         stages.run(model, tmp_path / str(number), config, **SETTINGS | case).quantized
         for number, (model, case) in enumerate(runs)
     ]
-    for folder, (filled, empty) in zip(folders, loaded_parameters(folders), strict=True):
-        stored, groups = tiny.tensors(folder), json.loads((folder / "config.json").read_text())
-        # Experts without rounded inputs have parameters for that too.
-        assert not [name for name in empty if "input_global_scale" not in name], groups
-        compared = 0
+    loaded = loaded_parameters(folders)
+    for (_, case), folder, (filled, empty) in zip(runs, folders, loaded, strict=True):
+        stored = tiny.tensors(folder)
+        # The KV cache, and experts without rounded inputs, have parameters that need no values.
+        optional = r"\.attn\.\w+$" + ("|experts.*input_global_scale" if "a16" in str(case) else "")
+        assert not [name for name in empty if not re.search(optional, name)], case
+        compared = set()
         for name, tensor in stored.items():
             if (
                 name.endswith("shared_expert.down_proj." + name.rpartition(".")[2])
@@ -370,11 +372,11 @@ def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tm
                 )
             else:
                 continue
-            compared += 1
+            compared.add("expert" if ".experts." in name else "dense")
             if not name.endswith("weight_shape"):
                 assert found.dtype == tensor.dtype, name
                 assert any(
                     x.shape == tensor.shape and torch.equal(x.float(), tensor.float())
                     for x in (torch.atleast_1d(found), torch.atleast_2d(found).T)
                 ), name
-        assert compared >= 12
+        assert compared == {"expert", "dense"}

@@ -189,7 +189,7 @@ def text(tmp_path, monkeypatch):
 
 def typed(settings):
     """As on the command line, where the keys of a map have no quotes."""
-    values = (re.sub(r'"(\w+)":', r"\1:", json.dumps(value)) for value in settings.values())
+    values = (re.sub(r'"([\w.*]+)":', r"\1:", json.dumps(value)) for value in settings.values())
     return [f"{key}={value}" for key, value in zip(settings, values, strict=True)]
 
 

@@ -320,7 +320,7 @@ def test_a_result_that_is_worse_fails_only_if_a_gain_is_required(checkpoint, tmp
     last = str(stages.run(source, tmp_path / "out", harmful, **judged)).splitlines()[-1]
     assert "WORSE" in last
     assert "evaluate.require_gain" in last
-    required = judged | {"evaluate.require_gain": True}
+    required = judged | {"evaluate.require_gain": True, "quant": "int8_static"}
     assert stages.run(checkpoint(), tmp_path / "good", **required).model
 
 
