@@ -1,8 +1,10 @@
 """The round stage's result on disk: each module's tensors, as the export will hold them."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +18,8 @@ from ray_smooth.utils.records import DATA_VERSION, atomic, read_record
 RECORD, SUMS = "levels.json", "row_sums"
 FILES = (RECORD, "*.safetensors")
 RECORD_KEYS = {"inputs": dict, "files": dict, "modules": dict}
+
+_OPEN_FILES = 4  # neighbouring tensors of a shard lie in only a few
 
 
 def row_sums(w_OC: Tensor) -> Tensor:
@@ -33,6 +37,7 @@ def save_levels(path: Path, modules: Mapping[str, Stored]) -> None:
 class LevelReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._opened = lru_cache(_OPEN_FILES)(self._open)
 
     @cached_property
     def _files(self) -> dict[str, str]:
@@ -44,12 +49,19 @@ class LevelReader:
 
     def read(self, module: str) -> tuple[dict[str, Tensor], Tensor]:
         """A module's tensors, and the `row_sums` of its values from before they were packed."""
-        path, prefix = self._folder / self._files[module], f"{module}."
-        try:
-            with safe_open(path, "pt") as file:
-                names = [name for name in file.offset_keys() if name.startswith(prefix)]
-                stored = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-        except (OSError, SafetensorError) as error:
-            raise SmoothError(f"{path} is missing or damaged ({error}). Run again.") from None
+        file, keys = self._opened(self._files[module])
+        stored = {key: file.get_tensor(f"{module}.{key}") for key in keys[module]}
         sums_O = stored.pop(SUMS)
         return stored, sums_O
+
+    def _open(self, name: str) -> tuple[Any, dict[str, list[str]]]:
+        """A file and each module's keys in it. Its header may list thousands of tensors."""
+        path, keys = self._folder / name, defaultdict(list)
+        try:
+            file = safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise SmoothError(f"{path} is missing or damaged ({error}). Run again.") from None
+        for tensor in file.offset_keys():
+            module, _, key = tensor.rpartition(".")
+            keys[module].append(key)
+        return file, keys
