@@ -23,7 +23,7 @@ from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.plan.sizes import engine_memory
 from ray_smooth.stats.recorder import Recorder
 
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _WEIGHTS_SHARE = 0.7  # of the free memory, at most
 
 

@@ -19,7 +19,8 @@ from ray_smooth.stats.rows import ExpertRows, Sample
 
 FIRST_ROWS = 32  # rows of first tokens to keep, over the whole corpus
 
-_BLOCK_COLUMNS = 256  # a copy of them stays in a CPU's cache
+_BLOCK_COLUMNS = 512  # a copy of them stays in a CPU's cache
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # Triton builds its launcher with the machine's C compiler.
 _HAS_TRITON = bool(importlib.util.find_spec("triton") and any(map(shutil.which, ("gcc", "clang"))))
@@ -248,10 +249,12 @@ def _later_columns(x_TC: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
 
 def _columns(x_TC: Tensor, left_out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each column's absmax and sum of squares, without the rows `left_out`."""
-    size_TC = x_TC.abs()
+    # Without their signs, floats are ordered as their bits, which a CPU compares far faster.
+    integer = _INTEGERS[x_TC.element_size()]
+    bits_TC = x_TC.view(integer) & torch.iinfo(integer).max
     if left_out is not None:
-        size_TC.index_fill_(0, left_out, 0)
-    return size_TC.amax(0), size_TC.float().square_().sum(0)
+        bits_TC.index_fill_(0, left_out, 0)
+    return bits_TC.amax(0).view(x_TC.dtype), bits_TC.view(x_TC.dtype).float().square_().sum(0)
 
 
 def _add(
