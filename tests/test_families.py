@@ -12,6 +12,7 @@ from tests.command import ROOT
 from tests.device import DEVICE
 
 EVERYTHING = SmoothQuantConfig(only_appliers=APPLIERS, alpha=0.7)
+COLUMNS = ("ln_to_qkv", "qk", "vo", "ln_to_mlp", "down", "relu_bridge")  # of the manual's table
 
 
 def spread(tap):
@@ -61,7 +62,7 @@ def test_each_applier_alone_keeps_the_logits(name, applier, checkpoint, tmp_path
 
 
 def test_the_table_covers_every_family():
-    tested = {family.model_type for family in tiny.FAMILIES.values()}
+    tested = {model_type for family in tiny.FAMILIES.values() for model_type in family.model_types}
     inner = {f"{name}_text" for name in WRAPPERS}
     assert tested >= ({*built_in(), *WRAPPERS} - inner)
 
@@ -71,12 +72,13 @@ def test_the_manual_lists_each_family_with_its_appliers():
     listed = {}
     for names, cells in rows:
         marks = [cell.strip() for cell in cells.split("|")]
-        if len(marks) > len(APPLIERS):
-            fits = {applier for applier, mark in zip(APPLIERS, marks, strict=False) if mark}
+        if len(marks) > len(COLUMNS):
+            fits = {applier for applier, mark in zip(COLUMNS, marks, strict=False) if mark}
+            fits |= set(re.findall(r"`(\w+)`", marks[len(COLUMNS)]))
             listed |= dict.fromkeys(re.findall(r"`(\w+)`", names), fits)
     for family in tiny.FAMILIES.values():
-        if family.model_type not in WRAPPERS:
-            assert family.appliers <= listed[family.model_type], family.model_type
+        if (inner := family.model_types[-1]) not in WRAPPERS:
+            assert family.appliers <= listed[inner], inner
 
 
 def test_a_wrapper_warns_and_keeps_its_vision_tower(checkpoint, tmp_path):

@@ -344,8 +344,11 @@ def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tm
     rules = {"layers.0": "nvfp4", "*.o_proj": "w4a8", "layers.1.self_attn.[qkv]_proj": None}
     cases.append({"quant": "w4a16", "quant.per_module": rules})
     runs = [(source, case) for case in cases]
-    for name in ("granitemoe", "mixtral", "hy_v3"):  # whose modules the loaders rename
+    for name in ("granitemoe", "mixtral", "hy_v3", "qwen3_next"):  # vLLM renames or fuses modules
         runs.append((checkpoint(name, "bfloat16"), {"quant": "nvfp4_experts"}))
+    runs.append(
+        (checkpoint("deepseek_v3", "bfloat16", **tiny.REAL_LATENT), {"quant": "nvfp4_experts"})
+    )
     folders = [
         stages.run(model, tmp_path / str(number), config, **SETTINGS | case).quantized
         for number, (model, case) in enumerate(runs)

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,10 +12,12 @@ from safetensors.torch import load_file
 from transformers.models.bloom import modeling_bloom
 
 from ray_smooth import SmoothQuantConfig, load_stats, smooth
+from ray_smooth.plan.families import built_in
 from ray_smooth.plan.site import APPLIERS
 from ray_smooth.stats.rows import RowReader
 from tests import command, stages, tiny
 from tests.faults import kill, repeated, sabotage
+from tests.lasting import LastingRanks
 from tests.serving import serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -164,17 +167,76 @@ def test_a_rank_killed_in_mid_run_changes_no_byte(calibrated, checkpoint, tmp_pa
     assert command.contents(found / "stats") == command.contents(expected / "stats")
 
 
-SERVED = [name for name, family in tiny.FAMILIES.items() if "encoder_layers" not in family.config]
+DELTA_NETS = [name for name, family in tiny.FAMILIES.items() if "delta_out" in family.appliers]
+SERVED = [
+    name
+    for name, family in tiny.FAMILIES.items()
+    # vLLM's wrapper for Kimi needs the real checkpoint's own image processor.
+    if name not in (*DELTA_NETS, "minimax_m2", "kimi_k25")
+    and getattr(built_in().get(family.model_types[-1]), "vllm", {}) is not None
+]
+
+
+@pytest.fixture(scope="module")
+def lasting(cluster):
+    with closing(LastingRanks()) as workers:
+        yield workers
+
+
+@pytest.fixture
+def on_both_engines(lasting, tmp_path):
+    """A model's statistics from two ranks of vLLM, and from transformers."""
+
+    def collect(source, **settings):
+        options = {"engine": "vllm", "engine.tensor_parallel_size": 2, "stage": "calibrate"}
+        stages.run(source, tmp_path / "vllm", workers=lasting, **options | settings)
+        oracle = stages.calibrate(stages.plan(source), tmp_path / "oracle")
+        return load_stats(tmp_path / "vllm"), oracle
+
+    return collect
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", SERVED)
-def test_every_family_matches_transformers(name, checkpoint, tmp_path, monkeypatch):
+def test_every_family_matches_transformers(name, checkpoint, on_both_engines, monkeypatch):
     # vLLM gives BLOOM the exact GELU, and transformers its tanh approximation, up to 5e-4 away.
     monkeypatch.setattr(modeling_bloom.BloomGelu, "forward", staticmethod(torch.nn.functional.gelu))
-    small = {key: stages.SMALL[key] for key in ("data.samples", "data.length")}
-    plain = small | {"calibrate.percentile": None, "engine.tensor_parallel_size": 2}
-    found = load_stats(calibrate(checkpoint(name), tmp_path, "vllm", **plain))
-    assert_same_statistics(
-        found, stages.calibrate(stages.plan(checkpoint(name)), tmp_path / "oracle")
-    )
+    config = tiny.FAMILIES[name].config
+    sizes = tiny.REAL_LATENT if "kv_lora_rank" in config.get("text_config", config) else {}
+    assert_same_statistics(*on_both_engines(checkpoint(name, **sizes)))
+
+
+def assert_alike(found, expected, limit):
+    """Compares each channel's root mean square. A tipped token moves some of an expert's by far."""
+    assert list(found) == list(expected)
+    for tap, stats in expected.items():
+        errors = np.abs(np.sqrt(found[tap].mean_square / stats.mean_square) - 1)
+        assert (np.median(errors) if ".experts." in tap else errors.max()) < limit, tap
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", DELTA_NETS)
+def test_delta_nets_match_transformers(name, checkpoint, on_both_engines):
+    """CPU vLLM runs them only in bfloat16, and with heads of the real size."""
+    source = checkpoint(name, "bfloat16", linear_key_head_dim=128, linear_value_head_dim=128)
+    assert_alike(*on_both_engines(source, **{"engine.dtype": "bfloat16"}), 0.03)
+
+
+@pytest.mark.matrix
+def test_minimax_has_every_tap_and_matches_transformers_before_its_first_router(
+    checkpoint, on_both_engines
+):
+    """CPU vLLM lacks its sigmoid routing. transformers ignores the field that asks for softmax."""
+    found, expected = on_both_engines(checkpoint("minimax_m2", scoring_func="softmax"))
+    assert list(found) == list(expected)
+    first = [tap for tap in expected if ".layers.0." in tap and ".experts." not in tap]
+    assert len(first) == 6
+    assert_same_statistics(*({tap: stats[tap] for tap in first} for stats in (found, expected)))
+
+
+@pytest.mark.matrix
+def test_vllm_calibrates_a_quantized_source_as_it_is_stored(checkpoint, on_both_engines, tmp_path):
+    settings = {"export": True, "quant.ignore": ["*.experts"], "quant": "fp8_dynamic"}
+    source = stages.run(checkpoint("qwen3_moe", "bfloat16"), tmp_path / "first", **settings)
+    found = on_both_engines(source.quantized, **{"engine.dtype": "bfloat16"})
+    assert_alike(*found, 0.1)  # vLLM also rounds the activations

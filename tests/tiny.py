@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 VOCABULARY = 264
@@ -28,6 +28,17 @@ GLM_MOE = ROUTED | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "use_q
 # vLLM reads the last four.
 HY3 = ROUTED | {"num_experts": 6, "num_hidden_layers": 3}
 HY3 |= {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True, "qk_norm": True}
+SIGMOID = {"scoring_func": "sigmoid", "use_routing_bias": True}  # vLLM reads these
+LATENT = LLAMA | {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 96, "v_head_dim": 32}
+LATENT |= {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "first_k_dense_replace": 1}
+LATENT |= {"moe_intermediate_size": 64, "num_experts_per_tok": 2, "n_routed_experts": 6}
+LATENT |= {"n_group": 3, "topk_group": 2}
+NO_AUX = SIGMOID | {"topk_method": "noaux_tc"}
+SPARSE = LATENT | {"index_topk": 12, "index_head_dim": 32, "index_n_heads": 16}
+DELTA = LLAMA | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+DELTA |= {"linear_num_key_heads": 2, "linear_key_head_dim": 32}
+DELTA |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
+DELTA_MOE = DELTA | ROUTED | {"num_experts": 6, "shared_expert_intermediate_size": 96}
 FAIRSEQ = {
     "vocab_size": VOCABULARY,
     "d_model": 128,
@@ -50,12 +61,16 @@ CLIP = {
 }
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
+PARTIAL_MROPE = {"rope_parameters": MROPE["rope_parameters"] | {"mrope_section": [2, 1, 1]}}
+KIMI_VISION = {key: value for key, value in CLIP.items() if key != "image_size"}
 
 ATTENTION = {"qk", "vo"}
 NORMS = {"ln_to_qkv", "ln_to_mlp"}
 GATED = ATTENTION | NORMS | {"down"}
 GELU = ATTENTION | NORMS
 RELU = GELU | {"relu_bridge"}
+LATENTS = GATED - {"qk"} | {"q_latent", "kv_latent"}
+HYBRID = GATED | {"ln_to_delta", "delta_out"}
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,15 @@ class Family:
     appliers: set  # all that are exact for it
     config: dict = field(default_factory=dict)
 
+    @property
+    def model_types(self):
+        """Its own, and that of a language model inside it if the config names one."""
+        inner = self.config.get("text_config", {}).get("model_type")
+        return [self.model_type, *([inner] if inner else [])]
 
-def wrapper(model_type, text, vision, **more):
-    return Family(model_type, GATED, {"text_config": text, "vision_config": vision, **more})
+
+def wrapper(model_type, text, vision, appliers=GATED, **more):
+    return Family(model_type, appliers, {"text_config": text, "vision_config": vision, **more})
 
 
 FAMILIES = {
@@ -134,6 +155,24 @@ FAMILIES = {
     ),
     "glm4_moe": Family("glm4_moe", GATED, GLM_MOE),
     "hy_v3": Family("hy_v3", GATED, HY3),
+    "ministral3": Family("ministral3", GATED, LLAMA | {"head_dim": 32}),
+    "hunyuan_v1_dense": Family("hunyuan_v1_dense", GATED, LLAMA | {"head_dim": 32}),
+    "hunyuan_v1_moe": Family(
+        "hunyuan_v1_moe", GATED, LLAMA | {"head_dim": 32, "num_experts": 6, "moe_topk": 2}
+    ),
+    "minimax_m2": Family(
+        "minimax_m2", GATED, MIXTRAL | {"head_dim": 32, "rotary_dim": 16} | SIGMOID
+    ),
+    "deepseek_v2": Family("deepseek_v2", LATENTS - {"q_latent"}, LATENT | {"q_lora_rank": None}),
+    "deepseek_v3": Family("deepseek_v3", LATENTS, LATENT | NO_AUX),
+    # transformers gives the latents' norms this epsilon whatever the config says, unlike vLLM.
+    "glm4_moe_lite": Family("glm4_moe_lite", LATENTS, LATENT | NO_AUX | {"rms_norm_eps": 1e-6}),
+    "deepseek_v32": Family("deepseek_v32", LATENTS, SPARSE),
+    "glm_moe_dsa": Family(
+        "glm_moe_dsa", LATENTS, SPARSE | {"index_topk_pattern": "FS", "attention_bias": True}
+    ),
+    "qwen3_next": Family("qwen3_next", HYBRID, DELTA_MOE | {"mlp_only_layers": [1]}),
+    "qwen3_5_moe_text": Family("qwen3_5_moe_text", HYBRID, DELTA_MOE | PARTIAL_MROPE),
     "m2m_100": Family("m2m_100", RELU, FAIRSEQ),
     "mbart": Family("mbart", GELU, FAIRSEQ | {"decoder_start_token_id": None}),
     "mbart-relu": Family("mbart", RELU, FAIRSEQ | {"activation_function": "relu"}),
@@ -141,6 +180,7 @@ FAMILIES = {
     "llava": wrapper("llava", LLAMA | {"model_type": "llama"}, CLIP),
     "idefics3": wrapper("idefics3", LLAMA | {"model_type": "llama"}, CLIP, pad_token_id=256),
     "mistral3": wrapper("mistral3", LLAMA | {"model_type": "mistral"}, CLIP),
+    "mistral4": wrapper("mistral3", LATENT | {"model_type": "mistral4"}, CLIP, LATENTS),
     "gemma3-vision": wrapper("gemma3", GEMMA, CLIP, mm_tokens_per_image=4),
     "qwen2_vl": wrapper(
         "qwen2_vl", LLAMA | MROPE, {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 2}
@@ -151,10 +191,28 @@ FAMILIES = {
         LLAMA | MROPE | {"head_dim": 32},
         QWEN_VISION | {"out_hidden_size": 128, "deepstack_visual_indexes": []},
     ),
+    "qwen3_5": wrapper(
+        "qwen3_5", DELTA | PARTIAL_MROPE, QWEN_VISION | {"out_hidden_size": 128}, HYBRID
+    ),
+    "qwen3_5_moe": wrapper(
+        "qwen3_5_moe", DELTA_MOE | PARTIAL_MROPE, QWEN_VISION | {"out_hidden_size": 128}, HYBRID
+    ),
+    "kimi_k25": wrapper(
+        "kimi_k25",
+        LATENT | NO_AUX,
+        KIMI_VISION,
+        LATENTS,
+        projection_hidden_size=32,
+        tie_word_embeddings=False,
+    ),
 }
 
 
 MIXTURES = [name for name, f in FAMILIES.items() if "num_experts_per_tok" in f.config]
+
+
+# CPU vLLM runs latent attention only at these sizes.
+REAL_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 
 
 def auto_class(config):
@@ -167,6 +225,8 @@ def auto_class(config):
 
 def build(name, seed=0, **changes):
     family = FAMILIES[name]
+    if "text_config" in family.config and changes:
+        changes = {"text_config": family.config["text_config"] | changes}
     # Config classes edit the dicts that they are given.
     config = transformers.AutoConfig.for_model(
         family.model_type, **copy.deepcopy(family.config | changes)
@@ -186,11 +246,17 @@ def plant_outliers(model):
         elif "Norm" in kind:
             tensor.uniform_(0.2, 0.6)
             tensor.view(-1)[torch.randperm(tensor.numel())[:2]] *= 12
-            tensor -= float(kind.startswith("Gemma"))
+            tensor -= float(
+                kind.startswith(("Gemma", "Qwen3Next", "Qwen3_5")) and "Gated" not in kind
+            )
         elif kind.endswith(("Linear", "Conv1D")) and "lm_head" not in name:
             rows = tensor.T if kind == "Conv1D" else tensor
             rows.normal_(0, 0.5 * rows.shape[1] ** -0.5)
             rows[3::29] *= 8
+        elif kind == "Conv1d":
+            tensor.normal_(0, 0.5)
+        elif name.endswith("A_log"):  # a state that lasts, as a trained one does
+            tensor.uniform_(-4, -2)
         elif kind.endswith("Router"):
             tensor.normal_(0, tensor.shape[1] ** -0.5)
         elif kind.endswith("Experts"):
@@ -228,6 +294,11 @@ def tokenizer():
 
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
+    if model.config.model_type == "kimi_k25":  # it misspells the layers, which vLLM would refuse
+        saved = {
+            n.replace(".model.blocks.", ".model.layers."): x for n, x in tensors(folder).items()
+        }
+        save_file(saved, folder / "model.safetensors", {"format": "pt"})
     tokenizer().save_pretrained(folder)
     return folder
 

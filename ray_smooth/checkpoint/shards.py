@@ -73,11 +73,21 @@ class Shards:
                     )
         return cls(source.folder, entries, source.repo and source.folder.name)
 
+    @classmethod
+    def on_hub(cls, source: Source) -> Self:
+        """The entries of a model that is not downloaded. Its tensors cannot be read."""
+        entries = {}
+        for file, tensors in source.remote_headers().items():
+            for name, info in tensors.items():
+                start, end = info.data_offsets
+                entries[name] = Entry(file, start, end - start, info.dtype, tuple(info.shape))
+        return cls(source.folder, entries, source.folder.name)
+
     def unstack(self, stacked: Collection[str]) -> Self:
         """The same files, with an entry for each expert in place of the `stacked` tensors."""
-        return (
-            replace(self, entries=unstack(self.entries, stacked, Entry.parts)) if stacked else self
-        )
+        if not stacked:
+            return self
+        return replace(self, entries=unstack(self.entries, stacked, lambda entry: entry.parts()))
 
     @property
     def files(self) -> list[str]:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, NotASafetensorsRepoError
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import TensorInfo, validate_repo_id  # type: ignore[attr-defined]
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.files import matches
@@ -29,6 +30,8 @@ _WEIGHTS = (
 )
 # Files with such names that are parts of the model beside its layers.
 _PARTS = ("[0-9]_*/*", "value_head.*", "*projector*", "training_args.bin")
+_QUANTIZATION = ("quantization_config", "compression_config", "quantization")
+_DECODED = ("fp8", "compressed-tensors")
 CONVERT = "ray-smooth reads the safetensors or .bin files that save_pretrained writes."
 
 
@@ -57,11 +60,7 @@ class Source:
         if not (self.folder / "config.json").is_file():
             raise SmoothError(f"{name} has no config.json, so it is no model.")
         config = read_json(self.folder / "config.json")
-        parts = (config, config.get("text_config"))
-        keys = ("quantization_config", "compression_config", "quantization")
-        quantized = any(isinstance(part, dict) and part.get(key) for part in parts for key in keys)
-        if quantized or (self.folder / "hf_quant_config.json").exists():
-            raise SmoothError(f"{name} is already quantized. Smooth the original model.")
+        self.quantization()
         usual = SINGLE if self.shards() == [SINGLE] else INDEX
         if (named := config.get("transformers_weights")) not in (None, usual):
             raise SmoothError(
@@ -69,6 +68,38 @@ class Source:
                 f"vLLM would load different files. Name the weights {SINGLE}, or their index "
                 f"{INDEX}, and remove that key."
             )
+
+    def quantization(self) -> dict[str, Any] | None:
+        """The config's `quantization_config`, if it has one. Raises unless it can be decoded."""
+        parts = _parts(read_json(self.folder / "config.json"))
+        found = [(key, part[key]) for part in parts for key in _QUANTIZATION if part.get(key)]
+        if (self.folder / "hf_quant_config.json").exists():
+            method = "modelopt"
+        elif not found:
+            return None
+        else:
+            key, settings = found[0]
+            settings = settings if isinstance(settings, dict) else {}
+            method = settings.get(
+                "quant_method", "MLX" if key == "quantization" else "no known form"
+            )
+            if method in _DECODED and settings.get("transform_config"):
+                method = f"{method} with online transforms"
+            if method in _DECODED:
+                return settings
+        raise SmoothError(
+            f"{self.repo or self.folder} is already quantized, in {method}. ray-smooth decodes "
+            f"only {' and '.join(_DECODED)}. Smooth the original model."
+        )
+
+    def plain_config(self) -> dict[str, Any]:
+        """The content of config.json, without any quantization."""
+        config = read_json(self.folder / "config.json")
+        if self.quantization():
+            for part in _parts(config):
+                for key in _QUANTIZATION:
+                    part.pop(key, None)
+        return config
 
     def shards(self) -> list[str]:
         """The weight files that transformers would load."""
@@ -116,16 +147,12 @@ class Source:
                     allow_patterns=self.legacy_shards() or self.shards(),
                 )
 
-    def remote_headers(self) -> dict[str, tuple[tuple[int, ...], int]]:
-        """Each tensor's shape and size in bytes, without a download of the weights."""
+    def remote_headers(self) -> dict[str, dict[str, TensorInfo]]:
+        """Each shard's tensors, without a download of the weights."""
         assert self.repo
         with _hub_errors(self.repo):
             found = huggingface_hub.get_safetensors_metadata(self.repo, revision=self.folder.name)
-        return {
-            name: (tuple(info.shape), info.data_offsets[1] - info.data_offsets[0])
-            for file in found.files_metadata.values()
-            for name, info in file.tensors.items()
-        }
+        return {file: header.tensors for file, header in found.files_metadata.items()}
 
     def other_files(self) -> tuple[list[str], list[str]]:
         """Beside the shards: the files to copy, and the other weight files."""
@@ -145,6 +172,10 @@ class Source:
             folders[:] = [name for name in folders if name not in (".git", ".cache")]
             found |= {(Path(root) / file).relative_to(self.folder).as_posix() for file in files}
         return found
+
+
+def _parts(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
 
 
 def _is_other_weights(name: str) -> bool:

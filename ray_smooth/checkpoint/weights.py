@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ray_smooth.checkpoint.decoded import DecodedShards, decoded
 from ray_smooth.checkpoint.shards import FLOATS, Shards
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.errors import SmoothError
@@ -28,7 +29,19 @@ class Weights:
     @classmethod
     def open(cls, source: Source, stacked: Collection[str] = ()) -> Self:
         """Each expert in the `stacked` tensors counts as a tensor of its own."""
-        return cls(Shards.open(source).unstack(stacked), source.trusted)
+        return cls(decoded(source, Shards.open(source)).unstack(stacked), source.trusted)
+
+    @classmethod
+    def headers(cls, source: Source) -> Self:
+        """For names, shapes and dtypes alone. A hub model is not downloaded."""
+        if source.repo and not source.has_weights():
+            return cls(decoded(source, Shards.on_hub(source)))
+        return cls.open(source)
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether the source is quantized."""
+        return isinstance(self.shards, DecodedShards)
 
     @property
     def folder(self) -> Path:
@@ -58,6 +71,11 @@ class Weights:
 
     def read(self, name: str) -> Tensor:
         return self.shards.read_bytes(name).view(self._dtype(name)).view(self.shapes[name])
+
+    def read_stored(self, name: str) -> dict[str, Tensor]:
+        """The levels and scales of a matrix of a quantized source."""
+        assert isinstance(self.shards, DecodedShards)
+        return self.shards.read_stored(name)
 
     def read_layer(self, layer: str) -> dict[str, Tensor]:
         return {name: self.read(name) for name in self.layer(layer)}
@@ -92,7 +110,8 @@ class Weights:
         if name not in self.dtypes:
             raise SmoothError(
                 f"{self.folder} is already quantized: {name} is stored as "
-                f"{self.shards.entries[name].dtype}. Smooth the original model."
+                f"{self.shards.entries[name].dtype}, and config.json does not say how to decode "
+                "it. Smooth the original model."
             )
         return self.dtypes[name]
 

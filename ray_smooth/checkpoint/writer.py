@@ -45,6 +45,9 @@ class _Slot:
     value_bytes: int
 
 
+SAME_TENSORS = Changes(dropped=(), added=lambda _: {})  # for a decoded source, in new headers
+
+
 def create_shards(source: Shards, folder: Path, changes: Changes | None = None) -> None:
     """Make an empty shard for each of the source's. Without changes, it keeps the same header."""
     folder.mkdir(parents=True, exist_ok=True)

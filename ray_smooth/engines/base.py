@@ -51,10 +51,10 @@ class Engine(Protocol):
     def run(self, chunk: Chunk, recorder: Recorder) -> None: ...
 
 
-def choose_engine(settings: "EngineSettings", served: bool, own_code: bool) -> str:
+def choose_engine(settings: "EngineSettings", served: bool, preferred: bool) -> str:
     """The name of the engine to use. `served` says whether vLLM can generate with the model.
 
-    vLLM would run its own class in place of the model's `own_code`, so that is not the default.
+    `preferred` says whether vLLM is also the default.
     """
     installed = importlib.util.find_spec("vllm") is not None
     needs_vllm = settings.tensor_parallel_size > 1 or bool(settings.vllm_args)
@@ -74,8 +74,5 @@ def choose_engine(settings: "EngineSettings", served: bool, own_code: bool) -> s
                 "Install ray-smooth with its vllm extra, or use engine=transformers."
             )
         return "vllm"
-    return (
-        "vllm"
-        if settings.name == "auto" and installed and served and not own_code
-        else "transformers"
-    )
+    by_default = settings.name == "auto" and installed and served and preferred
+    return "vllm" if by_default else "transformers"

@@ -34,17 +34,19 @@ def start(spec: EngineSpec, device: torch.device) -> Engine:
         on_gpu = device.type == "cuda"
         free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
         stream = engine_memory(weights.shapes, spec.dtype, 1) > _WEIGHTS_SHARE * free
-    return StreamingEngine(spec, weights, device) if stream else TransformersEngine(spec, device)
+    return (StreamingEngine if stream else TransformersEngine)(spec, weights, device)
 
 
 class TransformersEngine:
-    def __init__(self, spec: EngineSpec, device: torch.device) -> None:
+    def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
         self.device, self._taps = device, spec.taps
         config = load_config(spec.model, spec.trusted)
+        state = {n: weights.read(n) for n in weights.dtypes} if weights.is_decoded else None
         with quiet():
             # The base model, since calibration has no use for lm_head.
             model, report = model_class(config, head=False).from_pretrained(
-                spec.model,
+                None if state else spec.model,
+                state_dict=state,
                 config=config,
                 dtype=spec.dtype,
                 attn_implementation=attention_kernel(config),

@@ -16,12 +16,12 @@ from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Chunk, runs
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.errors import SmoothError
-from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input
+from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input, on_output
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.patches import check, experts, runtime, variables
-from ray_smooth.plan.configs import language_config
+from ray_smooth.plan.configs import has_latent, language_config
 from ray_smooth.plan.site import Layer, Slice
-from ray_smooth.plan.sizes import kv_bytes
+from ray_smooth.plan.sizes import kv_bytes, state_bytes
 from ray_smooth.stats.recorder import Recorder
 from ray_smooth.utils.scratch import scratch
 
@@ -42,15 +42,20 @@ class VllmEngine:
         self._sequences = spec.vllm_args.get("max_num_seqs", _BATCH_SEQUENCES[device.type])
         config = load_config(spec.model, spec.trusted)
         cached = self._tokens + (2 * self._sequences + 2) * _BLOCK_TOKENS
+        language = language_config(config)
+        cache_bytes = cached * kv_bytes(language, spec.dtype, spec.ranks)
+        cache_bytes += (self._sequences + 2) * state_bytes(language, spec.ranks)
         defaults: dict[str, Any] = {
             "seed": spec.seed,
             "max_num_seqs": self._sequences,
-            "kv_cache_memory_bytes": cached
-            * kv_bytes(language_config(config), spec.dtype, spec.ranks),
-            "language_model_only": language_config(config) is not config,
+            "kv_cache_memory_bytes": cache_bytes,
+            "language_model_only": language is not config,
         }
         if spec.gate_up_rows and device.type == "cuda":
             defaults["moe_backend"] = "triton"  # the one whose activation can be read
+        if has_latent(language) and device.type == "cpu":
+            # vLLM's CPU kernel for RoPE misreads the sliced queries of latent attention.
+            defaults["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
         # A prompt must be shorter than max_model_len. The one token generated is never run.
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
         with _without_other_weights(spec.model) as folder:
@@ -82,16 +87,19 @@ class VllmEngine:
         taps: dict[Layer, ExpertTap] = {}
         stacked = [name for layer in spec.layers if layer.experts for name in layer.experts.stacked]
         weights = cache(lambda: Weights.open(Source(spec.model, None), stacked))
+        quantized = bool(Source(spec.model, None).quantization())
         for tap in self._taps:
             if tap.vllm and tap.layer.experts and tap.expert is not None:
                 runner = self._modules.get(tap.layer, tap.vllm.module)
                 layer = experts.routed_experts(runner, tap.layer.experts.name)
-                if experts.runs_on_triton(layer):
+                # A quantized kernel fuses the activation away.
+                if experts.runs_on_triton(layer) and not quantized:
                     taps[tap.layer] = partial(experts.kernel_tap, layer)
                 else:
                     rank = layer.moe_config.tp_rank
                     rows = _gate_up(weights(), spec.gate_up_rows[tap.layer], rank, spec.ranks)
-                    rows = rows.to(self.device, getattr(torch, spec.dtype))
+                    # Decoded rows would not fit beside a model that needs quantizing to fit.
+                    rows = rows.to("cpu" if quantized else self.device, getattr(torch, spec.dtype))
                     taps[tap.layer] = partial(experts.recomputed_tap, layer, rows)
         return taps
 
@@ -114,6 +122,9 @@ class VllmEngine:
                 if tap.vllm.point == "input":
                     hook = partial(on_input, recorder.feed, tap)
                     hooks.enter_context(module.register_forward_pre_hook(hook))
+                elif tap.vllm.point == "output":
+                    hook = partial(on_output, recorder.feed, tap)
+                    hooks.enter_context(module.register_forward_hook(hook))
                 elif tap.expert is None:
                     feed = partial(recorder.feed, tap)
                     hooks.enter_context(runtime.attention_input(module, tap.vllm.point, feed))

@@ -1,7 +1,5 @@
 """The config.json of an export, built with compressed-tensors' own classes."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +11,6 @@ from ray_smooth.plan.site import Projection
 from ray_smooth.plan.spellings import ignore_list, target_list
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.scales.quantizers import KV_CACHE, Quantizer
-from ray_smooth.utils.text import read_json
-
-
-def write_config(folder: Path, original: Path, quantization: dict[str, Any]) -> None:
-    """Write the source's config.json, with the quantization added."""
-    config = read_json(original / "config.json") | {"quantization_config": quantization}
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def quantization_config(selection: Selection, layout: Layout, shapes: Shapes) -> dict[str, Any]:

@@ -47,7 +47,13 @@ def module_schemes(layout: Layout, quant: Quant) -> dict[str, Scheme | None]:
     def choose(projection: Projection) -> Scheme | None:
         pattern = patterns.first(latest_first, projection.modules)
         name = "" if pattern is None else rules[pattern]
-        return None if name is None else schemes[name, projection.expert is not None]
+        if name is None:
+            return None
+        scheme = schemes[name, projection.expert is not None]
+        # vLLM finds an absorbed module's weights by running it on an identity matrix, which a
+        # static scale would distort. It also casts the cache to int8 if the weights are.
+        unsafe = scheme.needs_range or scheme.weights.type == "int8"
+        return None if projection.absorbed and unsafe else scheme
 
     return {projection.module: choose(projection) for projection in layout.projections}
 

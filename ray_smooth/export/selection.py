@@ -25,6 +25,7 @@ class Selection:
     caches: tuple[Tap, ...]  # q, k and v, where the KV cache is quantized
     shared_ranges: tuple[tuple[str, ...], ...]  # the taps of each layer's experts, if static
     rounding: str
+    kept: frozenset[str] = frozenset()  # modules that a quantized source has in their format
 
     @cached_property
     def static_taps(self) -> list[str]:
@@ -40,7 +41,8 @@ class Selection:
     @cached_property
     def rounded(self) -> list[Projection]:
         """Those that the round stage takes. The others go to the nearest level as they are read."""
-        return [p for p in self.projections if self.compensates(p) or self._has_4_bits(p)]
+        fresh = (p for p in self.projections if p.module not in self.kept)
+        return [p for p in fresh if self.compensates(p) or self._has_4_bits(p)]
 
     def format(self, projection: Projection, dtype: torch.dtype = torch.bfloat16) -> StoredFormat:
         """How a module is stored. `dtype` is the model's."""
@@ -86,6 +88,12 @@ def select(layout: Layout, quant: Quant) -> Selection:
     if not schemes:
         setting = "ignore" if quant.ignore else "per_module"
         raise SmoothError(f"quant.{setting} leaves nothing to quantize.")
+    caches = tuple(tap for tap in layout.taps if quant.kv_cache and tap.role != "input")
+    if quant.kv_cache and not caches:
+        raise SmoothError(
+            "This model's cache holds no keys and values that ray-smooth can give scales for. "
+            "Remove quant.kv_cache. vLLM's --kv-cache-dtype works without them."
+        )
     quantized = tuple(p for p in layout.projections if p.module in schemes)
     static = {p.tap for p in quantized if schemes[p.module].needs_range}
     shared: dict[str, list[str]] = {}
@@ -97,7 +105,7 @@ def select(layout: Layout, quant: Quant) -> Selection:
         schemes=schemes,
         projections=quantized,
         ignored=tuple(p for p in layout.projections if p.module not in schemes),
-        caches=tuple(tap for tap in layout.taps if quant.kv_cache and tap.role != "input"),
+        caches=caches,
         shared_ranges=tuple(map(tuple, shared.values())),
         rounding=quant.rounding,
     )

@@ -102,9 +102,8 @@ class QuantizedModel:
         """The tensors that take a module's place, and a function for its values' `row_sums`."""
         form = self.format(projection)
         inputs = form.input_scale(torch.tensor([self.ranges.get(projection.tap, 0.0)]))
-        if self._levels and projection.module in self._levels:
-            stored, sums_O = self._levels.read(projection.module)
-            return stored | inputs, lambda: sums_O
+        if ready := self._ready(projection):
+            return ready[0] | inputs, ready[1]
         rounded = self._nearest(projection, folded())
         return form.encode(rounded) | inputs, lambda: row_sums(rounded.values())
 
@@ -114,14 +113,25 @@ class QuantizedModel:
             return self._folds.apply(name, original).to(original.dtype)
         parts, folded = [], cache(lambda: self._folds.apply(name, original))
         for projection in self.projections[name]:
-            if self._levels and projection.module in self._levels:
-                stored = self._levels.read(projection.module)[0]
-                stored = {key: x.to(original.device) for key, x in stored.items()}
+            if ready := self._ready(projection):
+                stored = {key: x.to(original.device) for key, x in ready[0].items()}
                 w_OC = self.format(projection).decode(stored)
             else:
                 w_OC = self._nearest(projection, folded()).values()
             parts.append(w_OC.T if projection.transposed else w_OC)
         return torch.cat(parts)
+
+    def _ready(self, projection: Projection) -> tuple[dict[str, Tensor], Lazy] | None:
+        """A module's tensors and `row_sums`, if the levels or the source hold them already."""
+        if self._levels and projection.module in self._levels:
+            stored, sums_O = self._levels.read(projection.module)
+            return stored, lambda: sums_O
+        if projection.module not in self._selection.kept:
+            return None
+        form, own = self.format(projection), self._weights.read_stored(projection.tensor)
+        specs = form.describe(*projection.shape(self._weights.shapes))
+        kept = {key: own[key].to(spec.dtype).view(spec.shape) for key, spec in specs.items()}
+        return kept, lambda: row_sums(form.decode(kept))
 
     def _nearest(self, projection: Projection, folded: Tensor) -> Rounded:
         shared_absmax = self._shared_absmax(projection, folded)

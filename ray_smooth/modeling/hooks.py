@@ -50,7 +50,7 @@ def attach(find: Find, taps: Sequence[Tap], feed: Feed, feed_experts: FeedExpert
             if tap.address.point == "input":
                 hooks.enter_context(module.register_forward_pre_hook(partial(on_input, feed, tap)))
             elif tap.address.point == "output":
-                hooks.enter_context(module.register_forward_hook(partial(_on_output, feed, tap)))
+                hooks.enter_context(module.register_forward_hook(partial(on_output, feed, tap)))
             elif tap.address.point == "experts":
                 forward = partial(run_experts, module, partial(feed_experts, tap.layer))
                 hooks.enter_context(replaced(module, "forward", forward))
@@ -70,7 +70,7 @@ def on_input(feed: Feed, tap: Tap, module: nn.Module, args: tuple[Tensor, ...]) 
     feed(tap, args[0])
 
 
-def _on_output(feed: Feed, tap: Tap, module: nn.Module, args: Any, output: Tensor) -> None:
+def on_output(feed: Feed, tap: Tap, module: nn.Module, args: Any, output: Tensor) -> None:
     feed(tap, as_matrix(output, -1, tap.address.span) if tap.address.span else output)
 
 

@@ -10,7 +10,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.configs import language_config, make_hookable, own_classes
+from ray_smooth.plan.configs import ALIASES, language_config, make_hookable, own_classes
 from ray_smooth.plan.families import unknown_architecture
 from ray_smooth.utils.text import read_json
 
@@ -34,7 +34,8 @@ def load_config(folder: Path, trusted: bool = False) -> Any:
     """Load a config. One that names the model's own code is refused unless that is `trusted`."""
     saved = read_json(folder / "config.json")
     model_type = saved.get("model_type")
-    unknown = not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING
+    alias = ALIASES.get(str(model_type))
+    unknown = (alias or str(model_type)) not in transformers.CONFIG_MAPPING
     own = own_classes(model_type, saved.get("auto_map"))
     if unknown and not saved.get("auto_map"):
         raise unknown_architecture(model_type)
@@ -52,11 +53,19 @@ def load_config(folder: Path, trusted: bool = False) -> Any:
         )
     try:
         with quiet():
-            remote = unknown or bool(own)
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
+            if alias and not own:
+                config = transformers.AutoConfig.for_model(**saved | {"model_type": alias})
+            else:
+                remote = unknown or bool(own)
+                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
     except Exception as error:  # each config class validates in its own way
         raise SmoothError(f"transformers refuses {folder / 'config.json'}: {error}") from None
     make_hookable(config)
+    if (inner := language_config(config)) is not config and inner.model_type in ALIASES:
+        inner.model_type = ALIASES[inner.model_type]
+    for part in (config, language_config(config)):  # its weights are read decoded
+        for key in ("quantization_config", "compression_config"):
+            vars(part).pop(key, None)
     return config
 
 

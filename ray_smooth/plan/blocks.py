@@ -139,12 +139,12 @@ class MLP:
         hidden, outputs = Input([[self.down]], "down"), [self.down.module]
         yield hidden
         if self.gate:
-            yield _fold_into("down", self.module, self.up, hidden, outputs)
+            yield fold_into("down", self.module, self.up, hidden, outputs)
             yield NoFold("relu_bridge", self.module, _GATED)
             return
         yield NoFold("down", self.module, "the MLP has no gate", outputs)
         if self.activation == "relu":
-            yield _fold_into("relu_bridge", self.module, self.up, hidden)
+            yield fold_into("relu_bridge", self.module, self.up, hidden)
         else:
             reason = f"a scale passes through ReLU only, not {self.activation}"
             yield NoFold("relu_bridge", self.module, reason)
@@ -193,7 +193,7 @@ class MoE:
         for module, (_, up, down) in (*shared.items(), *routed.items()):
             hidden = Input([[down]], "down" if module in shared else "experts")
             yield hidden
-            yield _fold_into("down", module, up, hidden)
+            yield fold_into("down", module, up, hidden)
         yield NoFold("relu_bridge", self.module, _GATED)
 
 
@@ -202,10 +202,10 @@ def _norm_fold(
 ) -> Fold | NoFold:
     if isinstance(norm, NoNorm):
         return NoFold(applier, module, norm.reason, outputs)
-    return _fold_into(applier, module, norm, normed, outputs)
+    return fold_into(applier, module, norm, normed, outputs)
 
 
-def _fold_into(
+def fold_into(
     applier: str, module: str, source: Linear | Norm, read: Input, outputs: Sequence[str] = ()
 ) -> Fold:
     """The fold from `source` into all the linear layers that read its output."""

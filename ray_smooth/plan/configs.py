@@ -1,13 +1,21 @@
 """What the families' configs mean: which fields count layers and experts, and what runs them."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Site
 
 _VOCABULARY = 8
-_ADOPTED = ("phi3", "falcon")
+_PROBED_KEYS = 16  # that an indexer keeps in the gate, whose input is shorter than a real top-k
+ALIASES = {"kimi_k2": "deepseek_v3"}  # model types that transformers knows by another name
+# The file of its own code that each of these still ships, though transformers has adopted it.
+_ADOPTED = {
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), "modeling_deepseek"),
+    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe"), "hunyuan"),
+    **{name: f"modeling_{name}" for name in ("falcon", "kimi_k25", "minimax_m2", "phi3")},
+}
 _EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 _DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -22,6 +30,31 @@ def head_dim(config: Any) -> int:
     return int(
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
+
+
+def layer_type(config: Any, field: str, index: int, known: Collection[str]) -> str:
+    """A layer's entry in a list of the config. Raises unless it is one of the `known`."""
+    kind: str = getattr(config, field)[index]
+    if kind not in known:
+        raise SmoothError(
+            f"The config's {field} gives layer {index} the unknown type {kind!r}. "
+            f"Known for {config.model_type}: {', '.join(known)}."
+        )
+    return kind
+
+
+def has_latent(config: Any) -> bool:
+    """Whether a language model has latent attention. Other configs carry such fields unused."""
+    return hasattr(type(config), "kv_lora_rank")
+
+
+def has_delta_nets(config: Any) -> bool:
+    return hasattr(type(config), "linear_num_value_heads")
+
+
+def suits_any_vllm(config: Any) -> bool:
+    """False where CPU vLLM runs a language model only at some sizes or dtypes, or not at all."""
+    return not (has_latent(config) or has_delta_nets(config) or config.model_type == "minimax_m2")
 
 
 def attention_kernel(config: Any) -> str | None:
@@ -72,10 +105,12 @@ def one_layer(config: Any, index: int, experts: int | None = None) -> Any:
         if name.endswith("_token_id") and value is not None:
             setattr(small, name, 0)
     small.vocab_size = _VOCABULARY
+    if hasattr(small, "index_topk"):
+        small.index_topk = min(small.index_topk, _PROBED_KEYS)
     if experts is not None:
         changes = dict.fromkeys(_EXPERT_COUNTS, experts)
         for name, value in (
-            changes | {"num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+            changes | {"num_experts_per_tok": 1, "moe_topk": 1, "n_group": 1, "topk_group": 1}
         ).items():
             if hasattr(small, name):
                 setattr(small, name, value)
@@ -95,12 +130,12 @@ def without_layers(config: Any) -> Any:
 def own_classes(model_type: object, auto_map: object) -> dict[str, str]:
     """The model classes that a config takes from the checkpoint's own code, by Auto class.
 
-    Phi-3 and Falcon still ship the code that transformers has since adopted. That does not count.
+    Code that transformers has since adopted does not count.
     """
     named = auto_map.items() if isinstance(auto_map, dict) else ()
     classes = {auto: str(name) for auto, name in named if auto.startswith("AutoModel")}
     files = {name.rpartition("--")[2].partition(".")[0] for name in classes.values()}
-    adopted = model_type in _ADOPTED and files == {f"modeling_{model_type}"}
+    adopted = files == {_ADOPTED.get(str(model_type))}
     return {} if adopted else classes
 
 

@@ -42,6 +42,7 @@ class Input:
     group: Group
     at: str | None = None  # the module to hook, if not the first linear layer
     stream: Stream | None = None  # if not the layer's own
+    absorbed_after: str | None = None  # the norm that gives it, if vLLM never calls its reader
 
     @property
     def module(self) -> str:

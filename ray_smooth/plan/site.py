@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-APPLIERS = ("ln_to_qkv", "qk", "vo", "ln_to_mlp", "down", "relu_bridge")
+APPLIERS = (
+    *("ln_to_qkv", "q_latent", "kv_latent", "qk", "vo", "ln_to_delta", "delta_out"),
+    *("ln_to_mlp", "down", "relu_bridge"),
+)
 Group = Literal["norms", "attention", "down", "experts"]
 Stream = Literal["source", "target"]  # whose tokens: the input's, or a decoder's own
 # q, k, v: as the attention kernel gets them. experts: inside the experts, before down.
@@ -130,7 +133,7 @@ class Site:
         """What the scaled activation feeds, which decides how the search weighs its errors."""
         if len(self.taps) == 2:
             return "logits"
-        if self.applier == "ln_to_qkv":
+        if self.applier in ("ln_to_qkv", "kv_latent"):
             return "attention"
         return (
             "experts" if self.expert is None and any(p.share < 1 for p in self.sinks) else "linear"
@@ -197,6 +200,7 @@ class Projection:
     expert: int | None = None
     aliases: tuple[str, ...] = ()
     share: float = 1.0  # of the tokens that it sees, on average
+    absorbed: bool = False  # vLLM multiplies it into its neighbours
 
     @property
     def modules(self) -> tuple[str, ...]:

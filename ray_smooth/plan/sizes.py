@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ray_smooth.plan.configs import head_dim
+from ray_smooth.plan.configs import has_delta_nets, has_latent, head_dim
 from ray_smooth.plan.experts import GROUP_ELEMENTS, expert_of, is_held_whole
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.names import numbered
@@ -122,5 +122,22 @@ def value_bytes(dtype: str) -> int:
 def kv_bytes(config: Any, dtype: str, ranks: int) -> int:
     """An upper bound on the KV cache that one token takes on one rank."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    values = 2 * config.num_hidden_layers * math.ceil(heads / ranks) * head_dim(config)
-    return int(values * value_bytes(dtype))
+    values = 2 * math.ceil(heads / ranks) * head_dim(config)
+    if has_latent(config):  # each rank holds the whole latent
+        values = config.kv_lora_rank + config.qk_rope_head_dim
+    return int(config.num_hidden_layers * values * value_bytes(dtype))
+
+
+def state_bytes(config: Any, ranks: int) -> int:
+    """What one sequence's recurrent states take on one rank, in float32.
+
+    vLLM gives all layers pages of one size, so each attention layer counts as a delta net.
+    """
+    if not has_delta_nets(config):
+        return 0
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    state = (
+        values * config.linear_key_head_dim + (2 * keys + values) * config.linear_conv_kernel_dim
+    )
+    return int(4 * config.num_hidden_layers * state // ranks)

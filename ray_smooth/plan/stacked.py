@@ -29,10 +29,6 @@ def unstack(
     return found
 
 
-def unstack_shapes(shapes: Shapes, stacked: Collection[str]) -> Shapes:
-    return unstack(shapes, stacked, lambda shape: [shape[1:]] * shape[0])
-
-
 def restack(values: Mapping[str, Value], stack: Callable[[list[Value]], Value]) -> dict[str, Value]:
     """The reverse of `unstack`, for the experts that `values` has."""
     found = {}

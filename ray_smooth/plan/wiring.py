@@ -137,6 +137,8 @@ class Wiring:
             address=Address(tensors.in_transformers(read.module), "input"),
             vllm=self._in_vllm(read.module, "input"),
         )
+        if read.absorbed_after:
+            tap = replace(tap, vllm=self._in_vllm(read.absorbed_after, "output"))
         if self._storage and isinstance(first, ExpertLinear):  # it exists only inside their module
             module = self._storage.module
             address = Address(tensors.in_transformers(module), "experts")
@@ -149,10 +151,10 @@ class Wiring:
         for fused in read.matrices:
             for linear in fused:
                 if linear.quantized:
-                    self._add_projection(linear, name, tensors.name(fused[0].module))
+                    self._add_projection(linear, read, tensors.name(fused[0].module))
         return name
 
-    def _add_projection(self, linear: Linear, tap: str, fused: str) -> None:
+    def _add_projection(self, linear: Linear, read: Input, fused: str) -> None:
         part = self._tensors.rows(linear)
         expert = linear.expert if isinstance(linear, ExpertLinear) else None
         self.projections[part.module] = Projection(
@@ -162,11 +164,12 @@ class Wiring:
             transposed=linear.transposed,
             layer=self.layer,
             address=self._tensors.in_transformers(linear.module),
-            tap=tap,
+            tap=self._tap_name(read),
             fused=fused,
             expert=expert,
             aliases=part.aliases,
             share=part.share,
+            absorbed=bool(read.absorbed_after),
         )
 
     def _add_heads(self, heads: Heads) -> None:

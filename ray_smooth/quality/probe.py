@@ -18,7 +18,15 @@ def run_layer(model: Any, layer: Layer, first_expert: int) -> Outputs:
     inputs = _inputs(config, weight.device)
     if layer.stream == "target" and config.is_encoder_decoder:
         inputs["encoder_outputs"] = (memory_BTC,)
-    with module.register_forward_pre_hook(lambda _, args: (x_BTC, *args[1:])):
+
+    def give(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "prev_topk_indices" in kwargs:  # for a layer that shares an earlier one's indexer
+            kwargs["prev_topk_indices"] = (
+                torch.arange(_TOKENS).to(x_BTC.device).expand(1, _TOKENS, -1)
+            )
+        return (x_BTC, *args[1:]), kwargs
+
+    with module.register_forward_pre_hook(give, with_kwargs=True):
         return observe(module, layer, lambda: model(**inputs, use_cache=False), first_expert)
 
 

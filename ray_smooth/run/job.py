@@ -5,25 +5,27 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
+from ray_smooth.checkpoint.fold import edits_by_tensor
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.corpus.load import Texts
 from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.errors import SmoothError
+from ray_smooth.export.kept import rounded_twice, with_kept
 from ray_smooth.export.schemes import site_schemes
 from ray_smooth.export.selection import Selection, select
 from ray_smooth.export.servable import check_exportable, loader_warnings
 from ray_smooth.modeling.fit import check_fit
 from ray_smooth.modeling.loading import load_config, load_tokenizer, model_class, own_class_name
 from ray_smooth.plan import sizes
-from ray_smooth.plan.configs import attention_kernel, language_config, own_classes
+from ray_smooth.plan.configs import attention_kernel, language_config, own_classes, suits_any_vllm
 from ray_smooth.plan.families import find_architecture
 from ray_smooth.plan.layout import Layout, lay_out
 from ray_smooth.plan.policy import Plan, make_plan
 from ray_smooth.plan.ranks import check_ranks
 from ray_smooth.plan.site import Site
-from ray_smooth.plan.stacked import Shapes, unstack_shapes
+from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported, read_imported
 from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.settings.schema import Settings
@@ -125,8 +127,12 @@ class Job:
         assert self.corpus
         options, taps = self.settings.engine, self.plan.taps
         served = self.generates and all(tap.vllm for tap in taps)
+        # vLLM would run its own class in place of the model's own code, and it has kernels for
+        # a quantized source only on some hardware.
+        preferred = not own_class_name(self.config) and not self.source.quantization()
+        preferred &= suits_any_vllm(language_config(self.config))
         return EngineSpec(
-            name=choose_engine(options, served, own_code=bool(own_class_name(self.config))),
+            name=choose_engine(options, served, preferred),
             model=self.source.folder,
             taps=taps,
             base=self.base,
@@ -150,9 +156,11 @@ def prepare(settings: Settings, source: Source) -> Job:
     config = load_config(source.folder, source.trusted)
     language = language_config(config)
     architecture = find_architecture(config, settings.smooth.architecture)
-    headers = _headers(source)
-    layout = lay_out(architecture, language, {name: shape for name, (shape, _) in headers.items()})
-    shapes = unstack_shapes({name: shape for name, (shape, _) in headers.items()}, layout.stacked)
+    headers = Weights.headers(source)
+    headers.refuse_quantized()
+    layout = lay_out(architecture, language, headers.shapes)
+    entries = headers.shards.unstack(layout.stacked).entries
+    shapes = {name: entry.shape for name, entry in entries.items()}
 
     selection = select(layout, settings.quant)
     if settings.calibrate.rows is None:
@@ -172,11 +180,13 @@ def prepare(settings: Settings, source: Source) -> Job:
         saved_taps=imported.taps if imported else None,
         given_scales=imported.scales if imported else (),
     )
+    if headers.is_decoded:
+        selection = with_kept(selection, entries, edits_by_tensor(p.site for p in plan.applied))
     observed = {tap.name for tap in plan.taps}
     notes = [*plan.warnings, *(imported.notes if imported else ())]
     if settings.export or settings.stage == "round":  # levels are made for a later export
         check_exportable(selection, shapes, observed)
-        notes += loader_warnings(selection)
+        notes += [*loader_warnings(selection), *rounded_twice(selection, entries)]
 
     generates = all(str(name).endswith(_GENERATORS) for name in config.architectures or ())
     generates &= not (source.folder / "modules.json").exists()
@@ -205,7 +215,7 @@ def prepare(settings: Settings, source: Source) -> Job:
         source=source,
         config=config,
         shapes=shapes,
-        size=sum(size for _, size in headers.values()),
+        size=headers.shards.size(),
         dtype=dtype,
         generates=generates,
         layout=layout,
@@ -222,14 +232,6 @@ def prepare(settings: Settings, source: Source) -> Job:
 def with_rows(settings: Settings, rows: int) -> Settings:
     calibrate = settings.calibrate.model_copy(update={"rows": rows})
     return settings.model_copy(update={"calibrate": calibrate})
-
-
-def _headers(source: Source) -> dict[str, tuple[tuple[int, ...], int]]:
-    if source.repo and not source.has_weights():
-        return source.remote_headers()
-    weights = Weights.open(source)
-    weights.refuse_quantized()
-    return {name: (shape, weights.shards.size([name])) for name, shape in weights.shapes.items()}
 
 
 def _publishes(settings: Settings, *more_stages: str) -> bool:

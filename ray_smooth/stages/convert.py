@@ -67,11 +67,15 @@ class Convert(Stage):
         """Look at the published checkpoints, anew."""
         output, files = self._output, self._job.weights.shards.files
         self.saved = {
-            output.model: SavedCheckpoint(output.model, files, self._copies, ()),
-            output.quantized: SavedCheckpoint(
-                output.quantized, files, self._copies, ("config.json", INDEX)
-            ),
+            result: SavedCheckpoint(
+                result, files, self._copies, ("config.json", INDEX) if self.renames(result) else ()
+            )
+            for result in (output.model, output.quantized)
         }
+
+    def renames(self, result: ResultFolder) -> bool:
+        """Whether a checkpoint has other tensors than the source, so its own config and index."""
+        return result == self._output.quantized or self._job.weights.is_decoded
 
     def has_shards(self, result: ResultFolder) -> bool:
         """Whether a published checkpoint's shards are whole, and are those of this run."""
@@ -148,7 +152,8 @@ class Convert(Stage):
     def _empty_shards(self, result: ResultFolder, journal: Journal) -> Shards:
         """The shards to fill. Those of an interrupted run are taken as they are."""
         job, folder = self._job, journal.folder / result.folder.name
-        source, changes = job.weights.shards, None
+        source = job.weights.shards
+        changes = writer.SAME_TENSORS if job.weights.is_decoded else None
         if result == self._output.quantized:
             quantized = QuantizedModel(job.weights, job.selection, Folds(), {})
             changes = writer.Changes(dropped=quantized, added=quantized.describe)

@@ -139,7 +139,7 @@ class Evaluate(Stage):
         if variant != ORIGINAL:
             inputs += [f"{module} {scheme}" for module, scheme in chosen.schemes.items()]
             stats = str(self._stats) if chosen.static_taps else ""
-            inputs += [str(len(chosen.caches)), stats]
+            inputs += [str(len(chosen.caches)), stats, *sorted(chosen.kept)]
         return digest(inputs)
 
 

@@ -1,11 +1,12 @@
 """The publish stage: adds the small files to the checked shards, and moves them into place."""
 
+import json
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from ray_smooth.checkpoint import writer
-from ray_smooth.export.config import quantization_config, write_config
+from ray_smooth.export.config import quantization_config
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
@@ -84,11 +85,14 @@ class Publish(Stage):
         for name in _files_in(staged) - shards.keys():  # from an interrupted run
             (staged / name).unlink()
         writer.copy_files(job.source.folder, staged, list(self._shards.saved[result].copies))
-        if result == self._output.quantized:
+        if self._shards.renames(result):
             written = writer.open_shards(job.weights.shards, shards_folder, ())
             writer.write_index(replace(written, folder=staged))
-            config = quantization_config(job.selection, job.layout, job.shapes)
-            write_config(staged, job.source.folder, config)
+            config = job.source.plain_config()
+            if result == self._output.quantized:
+                chosen = job.selection, job.layout, job.shapes
+                config["quantization_config"] = quantization_config(*chosen)
+            (staged / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         files = list_files(staged, _files_in(staged) - shards.keys()) | dict(sorted(shards.items()))
         record = record | {"files": files, "left_out": job.source.other_files()[1]}
         self.notes = [*self.notes, *result.publish(staged, record, reuse)]

@@ -8,10 +8,13 @@ from typing import Any
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.blocks import Architecture
-from ray_smooth.plan.configs import language_config
+from ray_smooth.plan.configs import ALIASES, language_config
 
 # Multimodal models that run a plain language model, described by their `text_config`.
-WRAPPERS = ("gemma3", "idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl")
+WRAPPERS = (
+    *("gemma3", "idefics3", "kimi_k25", "llava", "mistral3"),
+    *("qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
+)
 
 
 def built_in() -> dict[str, Architecture]:
@@ -43,7 +46,7 @@ def find_architecture(config: Any, file: str | None) -> Architecture:
 def unknown_architecture(model_type: object) -> SmoothError:
     return SmoothError(
         f"Unknown architecture {model_type!r}. "
-        f"Known: {', '.join(sorted({*built_in(), *WRAPPERS}))}. "
+        f"Known: {', '.join(sorted({*built_in(), *WRAPPERS, *ALIASES}))}. "
         "To add one, name an architecture file in smooth.architecture (see docs/families.md)."
     )
 

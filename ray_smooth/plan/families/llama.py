@@ -41,7 +41,15 @@ def blocks(config: Any, index: int) -> list[Block]:
 
 
 ARCHITECTURE = Architecture(
-    model_types=["llama", "mistral", "granite", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text"],
+    model_types=[
+        "llama",
+        "mistral",
+        "ministral3",
+        "granite",
+        "qwen2",
+        "qwen2_vl_text",
+        "qwen2_5_vl_text",
+    ],
     stacks=[Stack("layers", blocks)],
     vllm=FUSED_IN_VLLM,
 )

@@ -7,8 +7,8 @@ from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
 
 
-def blocks(config: Any, index: int) -> list[Block]:
-    moe = MoE(
+def moe(config: Any) -> MoE:
+    return MoE(
         module="block_sparse_moe",
         norm=Norm("post_attention_layernorm"),
         router="block_sparse_moe.gate",
@@ -18,7 +18,10 @@ def blocks(config: Any, index: int) -> list[Block]:
         names=("w1", "w3", "w2"),
         renames={"block_sparse_moe": "mlp"},
     )
-    return [llama.attention(config), moe]
+
+
+def blocks(config: Any, index: int) -> list[Block]:
+    return [llama.attention(config), moe(config)]
 
 
 ARCHITECTURE = Architecture(

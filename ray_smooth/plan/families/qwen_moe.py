@@ -6,6 +6,8 @@ from ray_smooth.plan.blocks import Architecture, Block, MoE, Stack
 from ray_smooth.plan.families import llama, qwen3
 from ray_smooth.plan.parts import Norm
 
+SHARED = {"shared": "mlp.shared_expert", "shared_gate": "mlp.shared_expert_gate"}
+
 
 def moe(config: Any, **changes: Any) -> MoE:
     qwen = {
@@ -19,14 +21,17 @@ def moe(config: Any, **changes: Any) -> MoE:
     return MoE(**qwen | changes)
 
 
+def is_dense(config: Any, index: int) -> bool:
+    skipped = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+    return bool(skipped or not config.num_experts)
+
+
 def blocks(config: Any, index: int) -> list[Block]:
     second = config.model_type == "qwen2_moe"
     attention = llama.attention(config) if second else qwen3.attention(config)
-    dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
-    if dense or not config.num_experts:
+    if is_dense(config, index):
         return [attention, llama.mlp()]
-    shared = {"shared": "mlp.shared_expert", "shared_gate": "mlp.shared_expert_gate"}
-    return [attention, moe(config, **shared if second else {})]
+    return [attention, moe(config, **SHARED if second else {})]
 
 
 ARCHITECTURE = Architecture(
