@@ -1,15 +1,13 @@
 """Plans a job for a trillion parameters, from a checkpoint that has headers and no weights."""
 
 import argparse
-import json
-import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from transformers import Qwen3MoeConfig
 
-from ray_smooth import smooth
+from benchmarks.hollow import needs, write_hollow
 
 LAYERS, EXPERTS, HIDDEN, EXPERT, HEAD, VOCABULARY = 61, 384, 7168, 2048, 128, 163_840
 HEADS, KV_HEADS = 64, 8
@@ -33,8 +31,7 @@ def shapes() -> Iterator[tuple[str, tuple[int, ...]]]:
         yield from ((f"model.layers.{layer}.{name}", shape) for name, shape in own.items())
 
 
-def write_hollow(folder: Path) -> None:
-    """A bfloat16 checkpoint in a sparse file, which takes no room on the disk."""
+def write_model(folder: Path) -> None:
     Qwen3MoeConfig(
         num_hidden_layers=LAYERS,
         num_experts=EXPERTS,
@@ -46,14 +43,7 @@ def write_hollow(folder: Path) -> None:
         num_key_value_heads=KV_HEADS,
         dtype="bfloat16",
     ).save_pretrained(folder)
-    header, end = {}, 0
-    for name, shape in shapes():
-        start, end = end, end + 2 * math.prod(shape)
-        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+    write_hollow(folder, ((f"{name}.weight", "BF16", shape) for name, shape in shapes()))
 
 
 def main() -> None:
@@ -61,13 +51,8 @@ def main() -> None:
     parser.add_argument("--quant", default="nvfp4_experts")
     quant = parser.parse_args().quant
     with tempfile.TemporaryDirectory() as scratch:
-        model, data = Path(scratch, "model"), Path(scratch, "ids.jsonl")
-        write_hollow(model)
-        data.write_text("".join(json.dumps([n] * 2048) + "\n" for n in range(516)))
-        settings = {"stage": "plan", "quant": quant, "export": True, "engine": "vllm"}
-        settings |= {"engine.tensor_parallel_size": 16, "data.samples": 512, "data.length": 2048}
-        plan = str(smooth(model, Path(scratch, "out"), data=data, settings=settings))
-        print(plan[plan.index("The run will need") :])
+        write_model(model := Path(scratch, "model"))
+        print(needs(model, {"quant": quant, "engine": "vllm", "engine.tensor_parallel_size": 16}))
 
 
 if __name__ == "__main__":
