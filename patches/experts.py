@@ -77,7 +77,7 @@ def recomputed_tap(layer: Any, gate_up_EOH: Tensor, feed: Feed) -> AbstractConte
 
     def look(x_TH: Tensor, experts_TK: Tensor) -> None:
         x_TH = x_TH[:, : gate_up_EOH.shape[2]]  # a back end may pad it
-        feed(activations(x_TH, experts_TK, gate_up_EOH, activate)[0])
+        feed(activations(x_TH, experts_TK, gate_up_EOH.to(x_TH.device), activate)[0])
 
     return _on_routing(layer, look)
 
