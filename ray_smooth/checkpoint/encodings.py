@@ -102,8 +102,8 @@ def declared_encodings(quantization: Mapping[str, Any]) -> list[Encoding]:
     """The encodings that a config's `quantization_config` allows."""
     try:
         if quantization["quant_method"] == "fp8":
-            rows, columns = quantization.get("weight_block_size") or (None, None)
-            blocks = [Encoding("fp", 8, int(rows), int(columns))] if rows else []
+            rows, columns = map(int, quantization.get("weight_block_size") or (0, 0))
+            blocks = [Encoding("fp", 8, rows, columns)] if rows else []
             return [*blocks, Encoding("fp", 8, None, None)]
         groups = (quantization.get("config_groups") or {}).values()
         return [
