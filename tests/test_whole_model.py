@@ -145,10 +145,12 @@ def half_logits(folder):
     return tiny.logits(tiny.load(folder).half())
 
 
-def test_a_float16_model_stays_finite_in_float16(checkpoint, tmp_path):
+@pytest.mark.parametrize("appliers", [None, ["down"]])
+def test_a_float16_model_stays_finite_in_float16(appliers, checkpoint, tmp_path):
     plain = checkpoint("llama", "float16", mlp_bias=True)
     source = edited(plain, tmp_path / "source", huge_up_behind_a_closed_gate)
-    result = stages.run(source, tmp_path / "out", SmoothQuantConfig(alpha=0.9), stage="convert")
+    config = SmoothQuantConfig(alpha=0.9, only_appliers=appliers)
+    result = stages.run(source, tmp_path / "out", config, stage="convert")
     torch.testing.assert_close(half_logits(result.model), half_logits(source), atol=0.01, rtol=0)
 
 
