@@ -168,9 +168,7 @@ FAMILIES = {
     # transformers gives the latents' norms this epsilon whatever the config says, unlike vLLM.
     "glm4_moe_lite": Family("glm4_moe_lite", LATENTS, LATENT | NO_AUX | {"rms_norm_eps": 1e-6}),
     "deepseek_v32": Family("deepseek_v32", LATENTS, SPARSE),
-    "glm_moe_dsa": Family(
-        "glm_moe_dsa", LATENTS, SPARSE | {"index_topk_pattern": "FS", "attention_bias": True}
-    ),
+    "glm_moe_dsa": Family("glm_moe_dsa", LATENTS, SPARSE | {"index_topk_pattern": "FS"}),
     "qwen3_next": Family("qwen3_next", HYBRID, DELTA_MOE | {"mlp_only_layers": [1]}),
     "qwen3_5_moe_text": Family("qwen3_5_moe_text", HYBRID, DELTA_MOE | PARTIAL_MROPE),
     "m2m_100": Family("m2m_100", RELU, FAIRSEQ),

@@ -61,6 +61,14 @@ def attach(find: Find, taps: Sequence[Tap], feed: Feed, feed_experts: FeedExpert
         return hooks.pop_all()
 
 
+def keep_all_keys(model: nn.Module, tokens: int) -> None:
+    """Make any sparse attention dense, for sequences of up to this length."""
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "index_topk"):
+            module.index_topk = max(module.index_topk, tokens)
+
+
 def hooked_taps(taps: Sequence[Tap]) -> list[Tap]:
     """The taps that need a hook of their own. All the experts of a layer share one."""
     return list({tap.name if tap.expert is None else tap.layer.name: tap for tap in taps}.values())

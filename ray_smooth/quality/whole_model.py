@@ -22,6 +22,7 @@ from torch import Tensor
 from ray_smooth.checkpoint.weights import Weights, all_finite, require_finite
 from ray_smooth.corpus.chunks import INPUT_NAMES, Corpus
 from ray_smooth.errors import SmoothError
+from ray_smooth.modeling.hooks import keep_all_keys
 from ray_smooth.modeling.paused import PausedPass
 from ray_smooth.modeling.streamed import StreamedModel
 from ray_smooth.modeling.widening import WideProducts
@@ -112,6 +113,8 @@ class Passes:
         }
         self._passes = []
         for number, model in enumerate(self._models):
+            # Rounding would tip an indexer's choice of keys, which the gate has checked already.
+            keep_all_keys(model.model, check.text.longest)
             for layer in check.layers:
                 if layer.experts:
                     experts = model.modules.get(layer, layer.experts.module)
