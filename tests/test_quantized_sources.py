@@ -66,6 +66,12 @@ def read_all(folder):
     return {name: weights.read(name) for name in weights.shapes}
 
 
+def read_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config.get("quantization_config", {}).get("ignore", []).sort()  # it follows the file's order
+    return config
+
+
 def assert_same_result(source, copy, tmp_path, **settings):
     found, expected = (
         stages.run(model, tmp_path / name, export=True, **SMALL | settings)
@@ -74,9 +80,7 @@ def assert_same_result(source, copy, tmp_path, **settings):
     for folder in ("model", "quantized"):
         ours, theirs = (getattr(result, folder) for result in (found, expected))
         assert not tiny.changed(tiny.tensors(ours), tiny.tensors(theirs))
-        assert json.loads((ours / "config.json").read_text()) == json.loads(
-            (theirs / "config.json").read_text()
-        )
+        assert read_config(ours) == read_config(theirs)
     assert found.summary["quality"]["smoothed"] == expected.summary["quality"]["smoothed"]
 
 
