@@ -120,6 +120,7 @@ def four_bits(
         rival_python(args.rival_env)  # installing it is not part of the time
         run = {"scheme": scheme, "folder": str(scratch / f"rival-{scheme}")}
         request = {"model": str(model), "input_ids": ids_BT.tolist(), "runs": [run]}
+        request["dtype"] = args.rival_dtype
         seconds = timed(partial(run_rival, request, scratch, args.rival_env))
         print(f"llm-compressor took {seconds:.0f} s for {scheme}", flush=True)
         yield "llm-compressor", scheme, Path(run["folder"])
@@ -145,6 +146,11 @@ def main() -> None:
         default=RIVAL_RECIPES,
         help="llm-compressor's rows: SmoothQuant at five alphas (plain), the same with a mapping "
         "for down_proj (down), and rotation, SmoothQuant and GPTQ (gptq)",
+    )
+    parser.add_argument(
+        "--rival-dtype",
+        default="auto",
+        help="for its four-bit runs. float32 is far faster on a CPU without bfloat16 instructions",
     )
     parser.add_argument("--no-rival", action="store_true", help="leave llm-compressor out")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
