@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import tempfile
 import threading
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,13 @@ from ray_smooth.settings.schema import compose
 NARROW = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16, "head_dim": 16}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
 STAGES = ("calibrate", "search", "round", "convert")
+HOLDERS = {  # of memory, and their tasks
+    "searcher": ("search", "survey"),
+    "rounder": ("round",),
+    "converter": ("convert", "gate", "verify"),
+    "checker": ("check",),
+    "collector": ("calibrate",),
+}
 CASES = {  # layers, experts, sequences of 256 tokens
     "warm-up": (2, 19, 8),
     "8 layers, 19 experts": (8, 19, 64),
@@ -29,18 +38,18 @@ CASES = {  # layers, experts, sequences of 256 tokens
 
 
 class Peak(threading.Thread):
-    """The most memory that any one of our processes has held."""
+    """The most memory that one worker has held, by the first word of its task's name."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self.bytes = 0
+        self.bytes: Counter[str] = Counter()
         self.over = threading.Event()
 
     def run(self) -> None:
-        while not self.over.wait(0.5):
+        while not self.over.wait(0.2):
             for process in psutil.process_iter(["cmdline", "memory_info"]):
-                if "".join(process.info["cmdline"] or ()).startswith("ray::"):
-                    self.bytes = max(self.bytes, process.info["memory_info"].rss)
+                if task := re.match(r"ray::(\w+)", "".join(process.info["cmdline"] or ())):
+                    self.bytes |= {task[1]: process.info["memory_info"].rss}
 
 
 def run_case(
@@ -69,7 +78,10 @@ def run_case(
         f"{summary['sites']['smoothed'] + summary['sites']['unchanged']:,}",
         f"{summary['calibration']['tokens']:,}",
         *(f"{seconds:.1f} s" for seconds in (*stages, total - sum(stages))),
-        f"{peak.bytes / 2**20:.0f} MiB",
+        *(
+            f"{max(peak.bytes[task] for task in tasks) / 2**20:.0f} MiB"
+            for tasks in HOLDERS.values()
+        ),
         f"{(root / 'out/report.html').stat().st_size / 1e6:.2f} MB",
     ]
     return " | ".join(cells)
@@ -81,7 +93,7 @@ def main() -> None:
     parser.add_argument("--quant", default="nvfp4")
     args = parser.parse_args()
     times = "calibrate | search | round | convert, gate and check | plan and report"
-    print(f"| case | sites | tokens | {times} | largest actor | report |")
+    print(f"| case | sites | tokens | {times} | {' | '.join(HOLDERS)} | report |")
     with tempfile.TemporaryDirectory() as scratch, pipeline.sharing() as shared:
         for number, (name, case) in enumerate(CASES.items()):
             row = run_case((args.keep or Path(scratch)) / str(number), shared, args.quant, *case)
