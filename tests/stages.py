@@ -55,12 +55,11 @@ class InProcess:
     def set_metric(self, name, value, stage="all"):
         pass
 
-    def run(self, worker, tasks, pool, done):
-        worker = sent(worker)
+    def run(self, tasks, pool, done):
         for task in tasks:
             self.ran.append(task.name)
             function, args = sent((task.function, task.args))
-            done(task, sent(function(worker, *args, DEVICE)))
+            done(task, sent(function(*args, DEVICE)))
 
     def collect(self, calibration):
         folder, threads = calibration.folder, torch.get_num_threads()

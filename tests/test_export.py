@@ -226,13 +226,13 @@ def test_ignored_experts_keep_their_stacked_tensors(checkpoint, tmp_path):
 
 def test_an_export_damaged_on_disk_fails_the_gate(checkpoint, tmp_path):
     class Damaging(stages.InProcess):
-        def run(self, worker, tasks, pool, done):
+        def run(self, tasks, pool, done):
             if tasks[0].name.startswith("gate"):
-                target = worker.export.target
+                target = tasks[-1].function.__self__.export.target
                 with (target.folder / "model.safetensors").open("r+b") as file:
                     file.seek(target.entries["model.layers.1.mlp.up_proj.weight_scale"].start)
                     file.write(b"\1\2")
-            super().run(worker, tasks, pool, done)
+            super().run(tasks, pool, done)
 
     with pytest.raises(GateError, match=r"exported .*up_proj\.weight_scale"):
         stages.run(checkpoint(), tmp_path, workers=Damaging(), export=True)

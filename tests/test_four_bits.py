@@ -1,5 +1,6 @@
 """Jobs with 4-bit or mixed schemes: the round stage, its levels, and the gate on the export."""
 
+import pickle
 import random
 import re
 import shutil
@@ -10,6 +11,7 @@ from compressed_tensors import compressors
 
 from benchmarks.divergence import Judge
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
+from ray_smooth.checkpoint import shards
 from ray_smooth.export import formats
 from ray_smooth.modeling.streamed import StreamedModel
 from ray_smooth.plan import experts
@@ -173,11 +175,11 @@ def test_a_wrong_encoding_fails_the_gate(quant, fault, checkpoint, tmp_path, mon
 
 def test_an_interrupted_round_goes_on_to_the_same_bytes(checkpoint, tmp_path, monkeypatch):
     class Killed(stages.InProcess):
-        def run(self, worker, tasks, pool, done):
+        def run(self, tasks, pool, done):
             if tasks[0].name.startswith("round"):
-                super().run(worker, tasks[:3], pool, done)
+                super().run(tasks[:3], pool, done)
                 raise KeyboardInterrupt
-            super().run(worker, tasks, pool, done)
+            super().run(tasks, pool, done)
 
     monkeypatch.setattr(batches, "ROUNDED_ELEMENTS", 50_000)
     source, settings = checkpoint("granitemoe"), SETTINGS | {"quant": "nvfp4"}
@@ -287,18 +289,56 @@ def test_a_task_of_experts_gets_only_its_own_sites_and_taps(checkpoint, tmp_path
     sizes = []
 
     class Watching(stages.InProcess):
-        def run(self, worker, tasks, pool, done):
+        def run(self, tasks, pool, done):
             for task in tasks:
                 if task.name.startswith("round") and ".experts." in task.name:
                     _, sites, taps, *_ = task.args
                     sizes.append((sum(len(site.sinks) for site in sites), len(taps)))
-            super().run(worker, tasks, pool, done)
+            super().run(tasks, pool, done)
 
     settings = SETTINGS | {"quant": "nvfp4", "stage": "round"}
     monkeypatch.setattr(batches, "ROUNDED_ELEMENTS", 1)
     stages.run(checkpoint("mixtral"), tmp_path, workers=Watching(), **settings)
     assert len(sizes) == 12
     assert all(sinks == 3 and 2 <= taps <= 4 for sinks, taps in sizes)
+
+
+def test_a_deeper_model_makes_more_tasks_and_no_larger_ones(checkpoint, tmp_path, monkeypatch):
+    def largest(layers):
+        sizes = {}
+
+        class Watching(stages.InProcess):
+            def run(self, tasks, pool, done):
+                for task in tasks:
+                    kind = task.name.split()[0]
+                    sizes[kind] = max(sizes.get(kind, 0), len(pickle.dumps(task)))
+                super().run(tasks, pool, done)
+
+        source = tiny.save(tiny.build("mixtral", num_hidden_layers=layers), tmp_path / str(layers))
+        stages.run(source, tmp_path / f"out{layers}", workers=Watching(), **SETTINGS, quant="nvfp4")
+        return sizes
+
+    monkeypatch.setattr(shards, "_MAX_PIECE_BYTES", 1)
+    shallow, deep = largest(4), largest(8)
+    for kind in ("search", "round", "convert", "gate", "verify"):
+        assert deep[kind] < 1.05 * shallow[kind]
+    assert deep["check"] > 1.5 * shallow["check"]  # the one task that runs the whole model
+
+
+@pytest.mark.parametrize("name", ["llama", "granitemoe"])
+@pytest.mark.parametrize(
+    "quant", [{"quant": "nvfp4"}, {"quant": "fp8_static", "quant.kv_cache": "fp8"}], ids=str
+)
+def test_an_export_in_many_pieces_has_the_same_bytes(
+    name, quant, checkpoint, tmp_path, monkeypatch
+):
+    stages.run(checkpoint(name), tmp_path / "one", **SETTINGS | quant)
+    monkeypatch.setattr(shards, "_MAX_PIECE_BYTES", 1)
+    stages.run(checkpoint(name), tmp_path / "many", **SETTINGS | quant)
+
+    for result in ("model", "quantized"):
+        one, many = (tmp_path / run / result / "model.safetensors" for run in ("one", "many"))
+        assert one.read_bytes() == many.read_bytes()
 
 
 @pytest.mark.parametrize(

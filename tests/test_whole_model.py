@@ -328,10 +328,10 @@ def test_a_result_that_is_worse_fails_only_if_a_gain_is_required(checkpoint, tmp
 
 def test_an_evaluation_that_fails_leaves_nothing_that_loads(checkpoint, tmp_path):
     class Failing(stages.InProcess):
-        def run(self, worker, tasks, pool, done):
+        def run(self, tasks, pool, done):
             if tasks and tasks[0].name == "compare predictions":
                 raise MemoryError
-            super().run(worker, tasks, pool, done)
+            super().run(tasks, pool, done)
 
     with pytest.raises(MemoryError):
         stages.run(checkpoint(), tmp_path, workers=Failing(), **{"evaluate.samples": 1})

@@ -23,16 +23,14 @@ class Worker:
 
         torch.set_num_threads(threads)
         self._label, self._device = label, torch.device(device)
-        self._held: tuple[Any, Any] = (None, None)
+        self._stage = 0
 
     def __repr__(self) -> str:
         return self._label
 
-    def call(self, stage: list[Any], function: Callable[..., Any], *args: Any) -> Any:
-        """Run one task. `stage` holds a reference to the stage's worker object, fetched once."""
-        if self._held[0] != stage[0]:
-            self._held = (None, None)  # frees the last one first
+    def call(self, stage: int, function: Callable[..., Any], *args: Any) -> Any:
+        """Run one task. Freed memory is kept within a stage, whose tasks need the same again."""
+        if self._stage != stage:
+            self._stage = stage
             return_freed_memory()
-            with gc_paused():
-                self._held = stage[0], ray.get(stage[0])
-        return function(self._held[1], *args, self._device)
+        return function(*args, self._device)

@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-import ray
-
 from ray_smooth.actors import placement, preflight
 from ray_smooth.actors.calibration import collect
 from ray_smooth.actors.cluster import connect
@@ -26,7 +24,7 @@ class RayWorkers:
         self._stack, self._connected = ExitStack(), False
         self._groups: list[ActorGroup] = []
         self._each: placement.Resources | None = None
-        self.retries = 0
+        self._runs = self.retries = 0
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +57,7 @@ class RayWorkers:
         self.release()  # the engines need the devices
         return collect(self, calibration, self._cluster, self._retried)
 
-    def run(self, worker: object, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
+    def run(self, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
         if not tasks:
             return
         gpu = pool.gpu and self.has_gpus
@@ -72,10 +70,10 @@ class RayWorkers:
             self._groups = [
                 ActorGroup(Worker, f"worker {n}", 1, each, self._cluster) for n in range(count)
             ]
-        shared = [ray.put(worker)]
+        number = self._runs = self._runs + 1
 
         def submit(actor: Any, task: Task) -> Any:
-            return actor.call.options(name=task.name).remote(shared, task.function, *task.args)
+            return actor.call.options(name=task.name).remote(number, task.function, *task.args)
 
         try:
             dispatch(self._groups, tasks, submit, done, self._retried)

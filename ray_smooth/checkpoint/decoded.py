@@ -1,9 +1,10 @@
 """A quantized checkpoint, seen as the unquantized one that it stands for."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 from torch import Tensor, uint8
 
@@ -42,6 +43,9 @@ class DecodedShards(Shards):
     """Decodes each quantized matrix as it is read. `stored` has the files' own entries."""
 
     stored: Shards = field(kw_only=True)
+
+    def only(self, names: Iterable[str]) -> Self:
+        return replace(super().only(names), stored=self.stored.only(()))
 
     def read_bytes(self, name: str, offset: int = 0, limit: int | None = None) -> Tensor:
         entry = self.entries[name]

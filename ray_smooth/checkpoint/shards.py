@@ -89,6 +89,10 @@ class Shards:
             return self
         return replace(self, entries=unstack(self.entries, stacked, lambda entry: entry.parts()))
 
+    def only(self, names: Iterable[str]) -> Self:
+        """The same files, with entries for these tensors alone."""
+        return replace(self, entries={name: self.entries[name] for name in names})
+
     @property
     def files(self) -> list[str]:
         return sorted({entry.file for entry in self.entries.values()})

@@ -1,8 +1,8 @@
 """A checkpoint as values. Every stage reads the model through `Weights`."""
 
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -37,6 +37,10 @@ class Weights:
         if source.repo and not source.has_weights():
             return cls(decoded(source, Shards.on_hub(source)))
         return cls.open(source)
+
+    def only(self, names: Iterable[str]) -> Self:
+        """These tensors alone, for a task. A large model's entries take hundreds of MB."""
+        return replace(self, shards=self.shards.only(names))
 
     @property
     def is_decoded(self) -> bool:

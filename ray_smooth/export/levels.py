@@ -1,10 +1,11 @@
 """The round stage's result on disk: each module's tensors, as the export will hold them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -34,34 +35,42 @@ def save_levels(path: Path, modules: Mapping[str, Stored]) -> None:
         temporary.write_bytes(save(tensors, {"format_version": str(DATA_VERSION)}))
 
 
+@dataclass(frozen=True)
 class LevelReader:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._opened = lru_cache(_OPEN_FILES)(self._open)
+    folder: Path
+    files: Mapping[str, str]  # by module
 
-    @cached_property
-    def _files(self) -> dict[str, str]:
-        modules = read_record(self._folder / RECORD, RECORD_KEYS)["modules"]
-        return {module: file for file, some in modules.items() for module in some}
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        modules = read_record(folder / RECORD, RECORD_KEYS)["modules"]
+        return cls(folder, {module: file for file, some in modules.items() for module in some})
+
+    def only(self, modules: Iterable[str]) -> Self:
+        return replace(self, files={name: self.files[name] for name in modules if name in self})
 
     def __contains__(self, module: object) -> bool:
-        return module in self._files
+        return module in self.files
 
     def read(self, module: str) -> tuple[dict[str, Tensor], Tensor]:
         """A module's tensors, and the `row_sums` of its values from before they were packed."""
-        file, keys = self._opened(self._files[module])
+        file, keys = self._opened(self.files[module])
         stored = {key: file.get_tensor(f"{module}.{key}") for key in keys[module]}
         sums_O = stored.pop(SUMS)
         return stored, sums_O
 
-    def _open(self, name: str) -> tuple[Any, dict[str, list[str]]]:
-        """A file and each module's keys in it. Its header may list thousands of tensors."""
-        path, keys = self._folder / name, defaultdict(list)
-        try:
-            file = safe_open(path, "pt")
-        except (OSError, SafetensorError) as error:
-            raise SmoothError(f"{path} is missing or damaged ({error}). Run again.") from None
-        for tensor in file.offset_keys():
-            module, _, key = tensor.rpartition(".")
-            keys[module].append(key)
-        return file, keys
+    @cached_property
+    def _opened(self) -> Callable[[str], tuple[Any, dict[str, list[str]]]]:
+        return lru_cache(_OPEN_FILES)(partial(_open, self.folder))
+
+
+def _open(folder: Path, name: str) -> tuple[Any, dict[str, list[str]]]:
+    """A file and each module's keys in it. Its header may list thousands of tensors."""
+    path, keys = folder / name, defaultdict(list)
+    try:
+        file = safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise SmoothError(f"{path} is missing or damaged ({error}). Run again.") from None
+    for tensor in file.offset_keys():
+        module, _, key = tensor.rpartition(".")
+        keys[module].append(key)
+    return file, keys

@@ -1,8 +1,9 @@
 """Chooses the modules to quantize, and how each is rounded."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 
@@ -43,6 +44,36 @@ class Selection:
         """Those that the round stage takes. The others go to the nearest level as they are read."""
         fresh = (p for p in self.projections if p.module not in self.kept)
         return [p for p in fresh if self.compensates(p) or self._has_4_bits(p)]
+
+    @cached_property
+    def by_tensor(self) -> dict[str, list[Projection]]:
+        found: dict[str, list[Projection]] = {}
+        for projection in self.projections:
+            found.setdefault(projection.tensor, []).append(projection)
+        return found
+
+    @cached_property
+    def fused_tensors(self) -> dict[str, list[str]]:
+        """The tensors of each set of matrices that vLLM runs as one, by its `Projection.fused`."""
+        found: dict[str, list[str]] = {}
+        for projection in self.projections:
+            found.setdefault(projection.fused, []).append(projection.tensor)
+        return found
+
+    def only(self, tensors: Collection[str]) -> Self:
+        """What it takes to encode these tensors. The matrices fused with them share their range."""
+        fused = dict.fromkeys(p.fused for name in tensors for p in self.by_tensor.get(name, ()))
+        names = dict.fromkeys(name for first in fused for name in self.fused_tensors[first])
+        projections = tuple(p for name in names for p in self.by_tensor[name])
+        return replace(
+            self,
+            schemes={p.module: self.schemes[p.module] for p in projections},
+            projections=projections,
+            ignored=(),
+            caches=tuple(tap for tap in self.caches if tap.projected_by in tensors),
+            shared_ranges=(),
+            kept=self.kept.intersection(p.module for p in projections),
+        )
 
     def format(self, projection: Projection, dtype: torch.dtype = torch.bfloat16) -> StoredFormat:
         """How a module is stored. `dtype` is the model's."""

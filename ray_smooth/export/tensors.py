@@ -59,16 +59,12 @@ class QuantizedModel:
         selection: Selection,
         folds: Folds,
         ranges: Mapping[str, float],
-        levels: Path | None = None,
+        levels: LevelReader | None = None,
     ) -> None:
         self._weights, self._selection = weights, selection
         self._folds, self.ranges = folds, ranges
-        self._levels = LevelReader(levels) if levels else None
-        self.projections: dict[str, list[Projection]] = {}  # by their tensor
-        self._fused: dict[str, list[str]] = {}
-        for projection in selection.projections:
-            self.projections.setdefault(projection.tensor, []).append(projection)
-            self._fused.setdefault(projection.fused, []).append(projection.tensor)
+        self._levels = levels
+        self.projections, self._fused = selection.by_tensor, selection.fused_tensors
         self._caches: dict[str | None, list[Tap]] = {}
         for tap in selection.caches:
             self._caches.setdefault(tap.projected_by, []).append(tap)

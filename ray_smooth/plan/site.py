@@ -1,6 +1,6 @@
 """Sites and taps: the values that every later stage works from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -142,6 +142,13 @@ class Site:
     @property
     def from_norm(self) -> bool:
         return self.sources[0].axis is None
+
+
+def sites_by_layer(sites: Iterable[Site]) -> dict[Layer, list[Site]]:
+    found: dict[Layer, list[Site]] = {}
+    for site in sites:
+        found.setdefault(site.layer, []).append(site)
+    return found
 
 
 @dataclass(frozen=True)

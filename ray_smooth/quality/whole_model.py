@@ -19,15 +19,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights, all_finite, require_finite
 from ray_smooth.corpus.chunks import INPUT_NAMES, Corpus
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import keep_all_keys
 from ray_smooth.modeling.paused import PausedPass
-from ray_smooth.modeling.streamed import StreamedModel
+from ray_smooth.modeling.streamed import Form, StreamedModel
 from ray_smooth.modeling.widening import WideProducts
 from ray_smooth.plan.names import may_be_infinite
-from ray_smooth.plan.site import Layer, Site
+from ray_smooth.plan.site import Layer, Site, sites_by_layer
 from ray_smooth.search.results import load_folds
 
 NOISE_FACTOR = 3.0  # folded weights are rounded once more, which adds about as much noise again
@@ -102,7 +103,7 @@ class Passes:
         self, check: WholeModelCheck, wide: StreamedModel, dtype: torch.dtype, stack: ExitStack
     ) -> None:
         self._check, self._dtype, self._device = check, dtype, wide.device
-        self._folds = load_folds(check.scales, check.sites)
+        self._sites = sites_by_layer(check.sites)
         narrow = wide.twin() if dtype == wide.dtype else check.streamed(dtype, wide.device)
         self._models = wide.twin(), narrow, narrow.twin()
         self._routings: dict[Layer, tuple[Tensor, ...]] = {}
@@ -123,7 +124,8 @@ class Passes:
             self._passes.append(stack.enter_context(closing(paused)))
 
     def run_layer(self, layer: Layer, tensors: Mapping[str, Tensor]) -> None:
-        forms = self._as_reference, self._as_baseline, self._as_published
+        folds = load_folds(self._check.scales, self._sites.get(layer, ()))
+        forms: list[Form] = [self._as_reference, self._as_baseline, partial(_as_published, folds)]
         for model, paused, form in zip(self._models, self._passes, forms, strict=True):
             with model.loaded(layer, tensors, form):
                 paused.run_layer(layer)
@@ -161,13 +163,6 @@ class Passes:
             return tensor
         return torch.nextafter(tensor.float(), torch.zeros((), dtype=torch.float32))
 
-    def _as_published(self, name: str, tensor: Tensor) -> Tensor:
-        return (
-            self._folds.apply(name, tensor).to(tensor.dtype)
-            if name in self._folds.edits
-            else tensor
-        )
-
     def _route(self, number: int, layer: Layer, _: Any, args: tuple[Tensor, ...]) -> Any:
         """Send a token to the reference's experts where rounding has tipped it, and count that.
 
@@ -197,6 +192,10 @@ class Passes:
             distance_T, size_T = (side.norm(dim=-1) for side in sides)
             errors.append(distance_T / size_T.clamp(min=1e-30))
         return float(torch.stack(errors).mean())
+
+
+def _as_published(folds: Folds, name: str, tensor: Tensor) -> Tensor:
+    return folds.apply(name, tensor).to(tensor.dtype) if name in folds.edits else tensor
 
 
 def _forward(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """The check stage: no shards are published until the whole smoothed model has passed on text."""
 
 from ray_smooth.errors import GateError
-from ray_smooth.quality.whole_model import CheckResult, WholeModelCheck
+from ray_smooth.quality.whole_model import CheckResult
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.stages.convert import Convert
@@ -33,8 +33,8 @@ class Check(Stage):
 
     def run(self, workers: Workers) -> None:
         check, pool = whole_model_check(self._job, self._output), evaluation_pool(self._job)
-        task = Task("check the whole model", WholeModelCheck.run, ())
-        self._own = run_tasks(workers, check, [task], pool, label="check", unit="model")[task.name]
+        task = Task("check the whole model", check.run, ())
+        self._own = run_tasks(workers, [task], pool, label="check", unit="model")[task.name]
 
     def enforce(self) -> None:
         """This comes after the gate, whose errors name the layer at fault."""

@@ -5,23 +5,25 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint import writer
-from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.fold import Edit, Folds, edits_by_tensor, sites_of
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.checkpoint.weights import Weights, require_finite
 from ray_smooth.checkpoint.writer import ShardWriter
 from ray_smooth.errors import GateError
 from ray_smooth.export.formats import in_module
+from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel, static_ranges
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.plan.configs import first_of_each_kind, language_config
-from ray_smooth.plan.site import Layer, Site
+from ray_smooth.plan.site import Layer, Site, sites_by_layer
 from ray_smooth.quality import verify
 from ray_smooth.quality.decoding import verify_quantized
 from ray_smooth.run.checkpoints import SavedCheckpoint
@@ -133,7 +135,8 @@ class Convert(Stage):
         if output.quantized in shards:
             folds = load_folds(output.scales, job.sites)
             ranges = static_ranges(job.selection, self._scales.stats.folder, folds)
-            export = Export(shards[output.quantized], job.selection, ranges, self._levels.folder)
+            levels = LevelReader.open(self._levels.folder) if self._levels.folder else None
+            export = Export(shards[output.quantized], job.selection, ranges, levels)
         model = shards.get(output.model)
         converter = Converter(job.weights, job.sites, output.scales, model, export)
         pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
@@ -169,24 +172,24 @@ def write_shards(
 ) -> None:
     source = converter.source.shards
     tasks = [
-        Task(f"convert {piece}", Converter.write, (names,), source.size(names))
+        Task(f"convert {piece}", converter.only(names).write, (names,), source.size(names))
         for piece, names in source.pieces().items()
     ]
-    run_tasks(workers, converter, tasks, pool, label="convert", unit="B", journal=journal)
+    run_tasks(workers, tasks, pool, label="convert", unit="B", journal=journal)
 
 
 def gate_shards(workers: Workers, converter: "Converter", pool: Pool) -> GateErrors:
     """Gate each changed layer, and read back all that was written, even before a crash."""
-    layers = dict.fromkeys(site.layer for site in converter.sites)
+    layers = converter.by_layer()
     config = load_config(converter.source.folder, converter.source.trusted)
     # Random scales test the site table, so one layer of each kind is enough.
     stressed = first_of_each_kind(language_config(config), converter.sites)
     tasks = [
-        Task(f"gate {layer.name}", Converter.verify_layer, (layer, layer in stressed))
-        for layer in layers
+        Task(f"gate {layer.name}", own.verify_layer, (layer, layer in stressed))
+        for layer, own in layers.items()
     ]
     tasks += [
-        Task(f"verify {piece}", Converter.verify_piece, (names,))
+        Task(f"verify {piece}", converter.only(names).verify_piece, (names,))
         for piece, names in converter.source.shards.pieces().items()
     ]
     worst = 0.0
@@ -196,7 +199,7 @@ def gate_shards(workers: Workers, converter: "Converter", pool: Pool) -> GateErr
         worst = max([worst, *(errors or {}).values()])
         workers.set_metric("gate_error", worst)
 
-    found = run_tasks(workers, converter, tasks, pool, label="gate", unit="checks", watch=watch)
+    found = run_tasks(workers, tasks, pool, label="gate", unit="checks", watch=watch)
     return {layer.name: found[f"gate {layer.name}"] for layer in layers}
 
 
@@ -205,7 +208,21 @@ class Export:
     target: Shards
     selection: Selection
     ranges: Mapping[str, float]
-    levels: Path | None
+    levels: LevelReader | None
+
+    def only(self, names: Sequence[str], source: Weights) -> Self:
+        """What it takes to export these tensors of the source."""
+        selection = self.selection.only(dict.fromkeys(names))
+        model = QuantizedModel(source, selection, Folds(), {})
+        written = [name for name in names if name not in model]
+        written += [own for name in names for own in model.describe(name)]
+        return replace(
+            self,
+            target=self.target.only(written),
+            selection=selection,
+            ranges={tap: self.ranges[tap] for tap in selection.static_taps},
+            levels=self.levels.only(selection.schemes) if self.levels else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -217,6 +234,33 @@ class Converter:
     scales: Path
     model: Shards | None
     export: Export | None = None
+
+    def only(self, names: Sequence[str]) -> Self:
+        """A converter for one piece, which knows nothing of the rest of the model."""
+        export = self.export.only(names, self.source) if self.export else None
+        read = dict.fromkeys([*names, *(export.selection.by_tensor if export else ())])
+        sites = sites_of(edit for name in read for edit in self._edits.get(name, ()))
+        # In another order, a tensor with two scales would differ in its last bits.
+        sites.sort(key=lambda site: self._order[site.name])
+        model = self.model.only(names) if self.model else None
+        return replace(self, source=self.source.only(read), sites=sites, model=model, export=export)
+
+    def by_layer(self) -> dict[Layer, Self]:
+        """A converter for each changed layer, which can only gate that layer."""
+        found = {}
+        for layer, sites in sites_by_layer(self.sites).items():
+            names = self.source.layer(layer.name)
+            source, model = self.source.only(names), self.model.only(names) if self.model else None
+            found[layer] = replace(self, source=source, sites=sites, model=model, export=None)
+        return found
+
+    @cached_property
+    def _edits(self) -> dict[str, list[Edit]]:
+        return edits_by_tensor(self.sites)
+
+    @cached_property
+    def _order(self) -> dict[str, int]:
+        return {site.name: place for place, site in enumerate(self.sites)}
 
     @cached_property
     def _folds(self) -> Folds:
@@ -275,8 +319,7 @@ class Converter:
                 export.put(own, values)
 
     def verify_layer(self, layer: Layer, stress: bool, device: torch.device) -> dict[str, float]:
-        folds = Folds([site for site in self.sites if site.layer == layer], self._folds.scales)
-        return verify.verify_layer(layer, self.source, self.model, folds, stress, device)
+        return verify.verify_layer(layer, self.source, self.model, self._folds, stress, device)
 
     def verify_piece(self, names: Sequence[str], device: torch.device) -> None:
         """Check all that `verify_layer` does not read back: the copies, and the export."""

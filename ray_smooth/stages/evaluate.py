@@ -14,6 +14,7 @@ from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import INPUT_NAMES, Corpus
 from ray_smooth.errors import SmoothError
+from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel, static_ranges
 from ray_smooth.modeling.streamed import State, StreamedModel
@@ -100,17 +101,17 @@ class Evaluate(Stage):
         keys = {variant: self._key(variant) for variant in (ORIGINAL, QUANTIZED)}
         # The smoothed model goes first, since its task also runs the check and takes longest.
         left = [SMOOTHED, *(variant for variant, key in keys.items() if key not in known)]
-        tasks = [Task(f"evaluate {variant}", Evaluator.run, (variant,)) for variant in left]
+        tasks = [Task(f"evaluate {variant}", evaluator.run, (variant,)) for variant in left]
         pool = evaluation_pool(job)
-        ran = run_tasks(workers, evaluator, tasks, pool, label="evaluate", unit="models")
+        ran = run_tasks(workers, tasks, pool, label="evaluate", unit="models")
         smoothed, self.checked = ran[f"evaluate {SMOOTHED}"]
         known |= {keys[variant]: ran[f"evaluate {variant}"][0] for variant in left[1:]}
         states = {variant: known[key] for variant, key in keys.items()} | {SMOOTHED: smoothed}
 
         record = self.origin.record() | {"tokens": text.tokens, "text": text.origin}
-        compare = Task("compare predictions", Evaluator.compare, (states,))
+        compare = Task("compare predictions", evaluator.compare, (states,))
         try:
-            workers.run(evaluator, [compare], pool, lambda _, figures: record.update(figures))
+            workers.run([compare], pool, lambda _, figures: record.update(figures))
         except NonFinitePredictions:
             job.weights.require_all_finite()  # a damaged weight is the likelier cause
             raise
@@ -184,7 +185,7 @@ class Evaluator:
         """What the last layer gives for each sequence, and the result of any check."""
         folds = load_folds(self.scales, self.sites) if variant == SMOOTHED else Folds()
         ranges = static_ranges(self.selection, self.stats, folds)
-        levels = self.levels if variant == SMOOTHED else None
+        levels = LevelReader.open(self.levels) if self.levels and variant == SMOOTHED else None
         quantized = QuantizedModel(self.source, self.selection, folds, ranges, levels)
         rounding, exact = ActivationRounding(self.selection, ranges), variant == ORIGINAL
         model, batches = self._model(device), self._batches(device)

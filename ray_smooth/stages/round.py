@@ -103,9 +103,8 @@ class Round(Stage):
         if self._taps:
             stats.require_rows()
         tasks = [self._task(batch, staged / f"{batch.name}.safetensors") for batch in every]
-        rounder = Rounder(job.weights, stats.folder, self._output.scales)
         pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
-        run_tasks(workers, rounder, tasks, pool, label="round", unit="modules", journal=journal)
+        run_tasks(workers, tasks, pool, label="round", unit="modules", journal=journal)
 
         remove_unfinished(staged)
         modules = {f"{b.name}.safetensors": [p.module for p in b.projections] for b in every}
@@ -126,8 +125,10 @@ class Round(Stage):
         taps = {name: self._taps[name] for name in names}
         kinds = {name: self._kinds[name] for name in read & self._kinds.keys()}
         sites = sites_of([edit for p in methods for edit in self._edits.get(p.tensor, ())])
+        weights = job.weights.only(p.tensor for p in methods)
+        rounder = Rounder(weights, self.scales.stats.folder, self._output.scales)
         arguments = methods, sites, taps, kinds, path
-        return Task(f"round {batch.name}", Rounder.round, arguments, len(methods))
+        return Task(f"round {batch.name}", rounder.round, arguments, len(methods))
 
     @cached_property
     def _edits(self) -> dict[str, list[Edit]]:

@@ -172,9 +172,13 @@ class Search(Stage):
                 "Check that the calibration data is not only padding."
             )
 
-        def task(name: str, function: Any, some: Sequence[PlannedSite], size: int) -> Task:
-            own = taps_read([planned.site for planned in some], self._taps)
-            return Task(name, function, (some, own, journal.folder / name), size)
+        def task(name: str, method: Any, some: Sequence[PlannedSite], size: int) -> Task:
+            sites = [planned.site for planned in some]
+            weights = job.weights.only(part.tensor for site in sites for part in site.slices)
+            schemes = {site.name: job.site_schemes[site.name] for site in sites}
+            searcher = Searcher(weights, folder, job.settings.search, schemes)
+            arguments = searcher, some, taps_read(sites, self._taps), journal.folder / name
+            return Task(name, method, arguments, size)
 
         searches = [
             task(_shard_name(shard), Searcher.search, shard, len(shard))
@@ -182,17 +186,8 @@ class Search(Stage):
         ]
         sample = self._to_survey(applied) if manifest["row_chunks"] else []
         surveys = [task("survey alphas", Searcher.survey, sample, 0)] if sample else []
-        searcher = Searcher(job.weights, folder, job.settings.search, job.site_schemes)
         pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
-        run_tasks(
-            workers,
-            searcher,
-            searches + surveys,
-            pool,
-            label="search",
-            unit="sites",
-            journal=journal,
-        )
+        run_tasks(workers, searches + surveys, pool, label="search", unit="sites", journal=journal)
 
         def results(tasks: Sequence[Task]) -> list[SiteResult]:
             return [one for task in tasks for one in load_results(journal.folder / task.name)]

@@ -21,7 +21,7 @@ _COUNTED = {"search": "sites_searched", "convert": "bytes_written"}  # their met
 
 @dataclass(frozen=True)
 class Task:
-    """One call of `function`, with the stage's worker object before `args`."""
+    """One call of `function`. It carries all that it needs, and no more of the model than that."""
 
     name: str  # for the dashboard, the log and the journal
     function: Callable[..., Any]
@@ -55,8 +55,8 @@ class Workers(Protocol):
     def check_storage(self, files: Mapping[Path, int], output: Path) -> None:
         """Raise unless every node sees `files` at these sizes, and can write to `output`."""
 
-    def run(self, worker: object, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
-        """Call `task.function(worker, *task.args, device)` for each task, in any order."""
+    def run(self, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
+        """Call `task.function(*task.args, device)` for each task, in any order."""
 
     def collect(self, calibration: "Calibration") -> int:
         """Run a calibration on its collectors and a reducer. Returns the reducer's messages."""
@@ -111,17 +111,16 @@ def list_written(workers: Workers, paths: Iterable[Path], pool: Pool) -> Listing
     """Each file's entry for a record. The workers read them, side by side."""
     tasks = [Task(f"digest {path.parent.name}/{path.name}", _describe, (path,)) for path in paths]
     listing: Listing = {}
-    workers.run(None, tasks, pool, lambda task, entry: listing.update({task.args[0].name: entry}))
+    workers.run(tasks, pool, lambda task, entry: listing.update({task.args[0].name: entry}))
     return dict(sorted(listing.items()))
 
 
-def _describe(_: None, path: Path, device: object) -> dict[str, Any]:
+def _describe(path: Path, device: object) -> dict[str, Any]:
     return describe(path, with_time=True)
 
 
 def run_tasks(
     workers: Workers,
-    worker: object,
     tasks: Sequence[Task],
     pool: Pool,
     *,
@@ -142,5 +141,5 @@ def run_tasks(
             watch(result)
             bar.advance(task.size)
 
-        workers.run(worker, left, pool, done)
+        workers.run(left, pool, done)
     return results
