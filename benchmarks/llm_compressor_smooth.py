@@ -48,6 +48,8 @@ def four_bit_recipe(scheme: str) -> list[Modifier]:
     if scheme == "w4a16":
         four_bits.weights.group_size = 64
     if scheme == "nvfp4_experts":
+        # 11 steps for each group. Its default of 112 takes hours on a CPU.
+        four_bits.weights.observer_kwargs = {"grid": 20.0}
         four_bits.targets = [r"re:.*experts\.\d+\.\w+_proj"]
         fp8 = preset_name_to_scheme("FP8_DYNAMIC", [r"re:.*self_attn\.\w_proj"])
         return [GPTQModifier(config_groups={"experts": four_bits, "others": fp8})]
