@@ -9,7 +9,7 @@ from ray_smooth import smooth
 
 Header = tuple[str, str, tuple[int, ...]]  # a tensor's name, stored dtype and shape
 
-_BYTES = {"BF16": 2, "F8_E4M3": 1, "F32": 4, "I32": 4}
+_BYTES = {"BF16": 2, "F8_E4M3": 1, "F32": 4, "I32": 4, "U8": 1}
 
 
 def write_hollow(folder: Path, tensors: Iterable[Header]) -> None:

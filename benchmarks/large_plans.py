@@ -29,12 +29,16 @@ KIMI |= {
 QWEN = {"hidden_size": 4096, "num_hidden_layers": 60, "num_attention_heads": 32}
 QWEN |= {"num_experts": 512, "num_experts_per_tok": 10, "linear_num_value_heads": 64}
 QWEN |= {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
+MXFP4 = {"quant_method": "mxfp4"}
+MAVERICK = {"num_local_experts": 128, "interleave_moe_layer_step": 2, "use_qk_norm": False}
 # What each config changes in transformers' defaults, and how its weights are stored.
 MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
     "DeepSeek-V3.2": ("deepseek_v32", {}, FP8),
     "Kimi-K2.5": ("kimi_k25", {"text_config": KIMI, "tie_word_embeddings": False}, PACKED),
     "Qwen3.5-397B-A17B": ("qwen3_5_moe", {"text_config": QWEN}, None),
     "GLM-5": ("glm_moe_dsa", {}, None),
+    "gpt-oss-120b": ("gpt_oss", {}, MXFP4),
+    "Llama-4-Maverick": ("llama4", {"text_config": MAVERICK}, None),
 }
 
 
@@ -55,6 +59,10 @@ def tensors(config: Any, quantization: dict[str, Any] | None) -> Iterator[Header
             yield f"{name}_packed", "I32", (shape[0], shape[1] // 8)
             yield f"{name}_scale", "BF16", (shape[0], shape[1] // 32)
             yield f"{name}_shape", "I32", (2,)
+        elif quantization is MXFP4 and len(shape) == 3:
+            groups = shape[0], shape[2], shape[1] // 32
+            yield f"{name}_blocks", "U8", (*groups, 16)
+            yield f"{name}_scales", "U8", groups
         else:
             yield name, "BF16", shape
 
@@ -71,7 +79,8 @@ def main() -> None:
             config.save_pretrained(model)
             write_hollow(model, headers)
             start = time.perf_counter()
-            text = needs(model, {"quant": "nvfp4_experts"})
+            unloadable = {"quant.ignore": ["*.experts"]} if quantization is MXFP4 else {}
+            text = needs(model, {"quant": "nvfp4_experts", **unloadable})
             print(
                 f"{name}: {len(headers):,} tensors in {time.perf_counter() - start:.0f} s\n{text}"
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,25 @@ from ray_smooth.utils.patching import replaced, watched
 
 Feed = Callable[[RoutedRows], None]
 
+_OAI_LIMIT, _OAI_SLOPE = 7.0, 1.702
+
+
+def _gated(function: Callable[[Tensor], Tensor], both_SO: Tensor) -> Tensor:
+    gate_SC, up_SC = both_SO.chunk(2, -1)
+    return function(gate_SC).mul_(up_SC)
+
+
+def _clamped_swiglu(both_SO: Tensor) -> Tensor:
+    gate_SC, up_SC = both_SO.clamp(max=_OAI_LIMIT).chunk(2, -1)
+    return gate_SC * torch.sigmoid(_OAI_SLOPE * gate_SC) * (up_SC.clamp(min=-_OAI_LIMIT) + 1)
+
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": partial(_gated, functional.silu),
+    "gelu": partial(_gated, functional.gelu),
+    "gelu_tanh": partial(_gated, partial(functional.gelu, approximate="tanh")),
+    "swigluoai": _clamped_swiglu,
+    "relu2_no_mul": lambda up_SC: up_SC.relu().square_(),
 }
 
 
@@ -32,8 +48,6 @@ def routed_experts(runner: Any, name: str) -> Any:
             f"vLLM runs {name} in a monolithic kernel, which hides the routing. "
             "Remove moe_backend from engine.vllm_args."
         )
-    if layer.apply_router_weight_on_input:
-        raise SmoothError(f"{name} weighs its input by the router. Use engine=transformers.")
     return layer
 
 
@@ -59,31 +73,32 @@ def kernel_tap(layer: Any, feed: Feed) -> Iterator[None]:
         feed(RoutedRows(output[:, :width], experts_TK.flatten(), tokens_S))
 
     with (
-        _on_routing(layer, lambda _, experts_TK: chosen.append(experts_TK)),
+        _on_routing(layer, lambda _, __, experts_TK: chosen.append(experts_TK)),
         replaced(kernel, "activation", activation),
     ):
         yield
 
 
-def recomputed_tap(layer: Any, gate_up_EOH: Tensor, feed: Feed) -> AbstractContextManager[None]:
+def recomputed_tap(
+    layer: Any, gate_up_EOH: Tensor, bias_EO: Tensor | None, feed: Feed
+) -> AbstractContextManager[None]:
     """Compute the activation again, from this rank's rows. A back end may have repacked its own."""
     name = layer.activation.value
     if name not in _ACTIVATIONS:
         raise SmoothError(f"Cannot recompute the experts' {name}. Use engine=transformers.")
 
-    def activate(both_SO: Tensor) -> Tensor:
-        gate_SC, up_SC = both_SO.chunk(2, -1)
-        return _ACTIVATIONS[name](gate_SC).mul_(up_SC)
-
-    def look(x_TH: Tensor, experts_TK: Tensor) -> None:
+    def look(x_TH: Tensor, weights_TK: Tensor, experts_TK: Tensor) -> None:
         x_TH = x_TH[:, : gate_up_EOH.shape[2]]  # a back end may pad it
-        feed(activations(x_TH, experts_TK, gate_up_EOH.to(x_TH.device), activate)[0])
+        if layer.apply_router_weight_on_input:  # then each token has one expert
+            x_TH = x_TH * weights_TK.to(x_TH.dtype)
+        first = gate_up_EOH.to(x_TH.device), None if bias_EO is None else bias_EO.to(x_TH)
+        feed(activations(x_TH, experts_TK, *first, _ACTIVATIONS[name])[0])
 
     return _on_routing(layer, look)
 
 
-def _on_routing(layer: Any, look: Callable[[Tensor, Tensor], None]) -> AbstractContextManager[None]:
+def _on_routing(layer: Any, look: Callable[..., None]) -> AbstractContextManager[None]:
     def arguments(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> None:
-        look(x, topk_ids)
+        look(x, topk_weights, topk_ids)
 
     return replaced(layer, "forward_modular", watched(layer.forward_modular, arguments))

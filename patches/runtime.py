@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.plan.site import Address
 from ray_smooth.utils.patching import replaced, watched
 
 
@@ -43,13 +44,16 @@ def before_forward(
 
 
 def attention_input(
-    attention: nn.Module, which: str, feed: Callable[[Tensor], None]
+    attention: nn.Module, address: Address, feed: Callable[[Tensor], None]
 ) -> AbstractContextManager[None]:
     """Report q, k or v. A hook will not do: the Transformers back end calls `forward` itself."""
-    position = "qkv".index(which)
-    return replaced(
-        attention, "forward", watched(attention.forward, lambda *args, **_: feed(args[position]))
-    )
+    position, head = "qkv".index(address.point), address.unzipped
+
+    def look(*args: Tensor, **_: Any) -> None:
+        x = args[position]
+        feed(x.reshape(len(x), -1, 2, head // 2).mT if head else x)
+
+    return replaced(attention, "forward", watched(attention.forward, look))
 
 
 def refuse_fused_attention(model: nn.Module) -> None:

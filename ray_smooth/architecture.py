@@ -4,10 +4,10 @@ from ray_smooth.plan.blocks import (
     MLP,
     Architecture,
     Attention,
-    MoE,
     NoNorm,
     Stack,
 )
+from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Fold, Linear, Norm
 from ray_smooth.plan.site import Rope, Span
 

@@ -1,6 +1,7 @@
 """Mixtures of experts, against transformers and arithmetic written out here."""
 
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
+from ray_smooth.modeling.experts import given_routing
 from ray_smooth.plan.site import Address, Experts, Layer, Tap
 from ray_smooth.stats import experts
 from ray_smooth.stats.experts import RoutedRows
@@ -33,7 +35,10 @@ def routed_through(model, ids):
         for name, module in model.named_modules()
         if name.endswith(".experts")
     ]
-    with torch.no_grad():
+    with torch.no_grad(), ExitStack() as stack:
+        for module in model.modules():
+            if type(module).__name__ == "Llama4TextMoe":
+                stack.enter_context(given_routing(module))
         model(ids)
     for hook in hooks:
         hook.remove()

@@ -20,6 +20,7 @@ from ray_smooth.stages.round import Round
 from tests import stages, tiny
 from tests.command import contents
 from tests.test_evaluation import held_out
+from tests.test_expert_forms import FORMS
 from tests.test_export import config_of, figures, load_export
 from tests.test_reuse import disturb, redone
 from tests.vllm_parameters import loaded_parameters
@@ -355,7 +356,9 @@ def test_levels_that_could_not_be_exported_are_refused_before_calibration(checkp
         stages.plan(checkpoint(), quant="w4a16", stage="round", **{"quant.group_size": 48})
 
 
-@pytest.mark.parametrize("name", ["qwen2_moe", "granitemoe", "mixtral", "glm4_moe", "hy_v3"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_moe", "granitemoe", "mixtral", "glm4_moe", "hy_v3", *FORMS]
+)
 def test_taking_a_few_experts_at_a_time_changes_no_figure(name, checkpoint, tmp_path, monkeypatch):
     settings = JUDGED | {"quant": "w4a8", "evaluate.samples": 1, "export": False}
     whole = stages.run(checkpoint(name), tmp_path / "whole", **settings).summary
@@ -384,7 +387,13 @@ def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tm
     rules = {"layers.0": "nvfp4", "*.o_proj": "w4a8", "layers.1.self_attn.[qkv]_proj": None}
     cases.append({"quant": "w4a16", "quant.per_module": rules})
     runs = [(source, case) for case in cases]
-    for name in ("granitemoe", "mixtral", "hy_v3", "qwen3_next"):  # vLLM renames or fuses modules
+    for name in (
+        "granitemoe",
+        "mixtral",
+        "hy_v3",
+        "qwen3_next",
+        *FORMS[1:],
+    ):
         runs.append((checkpoint(name, "bfloat16"), {"quant": "nvfp4_experts"}))
     runs.append(
         (checkpoint("deepseek_v3", "bfloat16", **tiny.REAL_LATENT), {"quant": "nvfp4_experts"})

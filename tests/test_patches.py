@@ -42,14 +42,12 @@ def test_a_changed_signature_stops_a_collector(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("spread", "monolithic", "weighed", "message"),
-    [(1, 0, 0, "expert parallelism"), (0, 1, 0, "monolithic"), (0, 0, 1, "weighs its input")],
+    ("spread", "monolithic", "message"), [(1, 0, "expert parallelism"), (0, 1, "monolithic")]
 )
-def test_experts_that_no_tap_can_see_are_refused(spread, monolithic, weighed, message):
+def test_experts_that_no_tap_can_see_are_refused(spread, monolithic, message):
     layer = SimpleNamespace(
         moe_config=SimpleNamespace(use_ep=spread),
         quant_method=SimpleNamespace(is_monolithic=monolithic),
-        apply_router_weight_on_input=weighed,
     )
     with pytest.raises(SmoothError, match=message):
         experts.routed_experts(SimpleNamespace(routed_experts=layer), "experts")

@@ -1,6 +1,7 @@
 """Tiny models of every family, with random norms and biases and a few large channels."""
 
 import copy
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -39,6 +40,20 @@ DELTA = LLAMA | {"head_dim": 32, "layer_types": ["linear_attention", "full_atten
 DELTA |= {"linear_num_key_heads": 2, "linear_key_head_dim": 32}
 DELTA |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
 DELTA_MOE = DELTA | ROUTED | {"num_experts": 6, "shared_expert_intermediate_size": 96}
+GPT_OSS = MIXTRAL | {"head_dim": 32, "sliding_window": 16}
+LLAMA4 = MIXTRAL | {"head_dim": 32, "num_experts_per_tok": 1, "intermediate_size_mlp": 192}
+LLAMA4 |= {"intermediate_size": 96, "no_rope_layer_interval": 2, "floor_scale": 16}
+GEMMA4 = LLAMA | {"head_dim": 32, "global_head_dim": 64, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+GEMMA4_MOE |= {"moe_intermediate_size": 64, "attention_k_eq_v": True}
+GEMMA4_MOE |= {"num_global_key_value_heads": 1}
+GEMMA4_SMALL = GEMMA4 | {"num_hidden_layers": 4, "layer_types": 2 * GEMMA4["layer_types"]}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
+NEMOTRON = ROUTED | {"num_hidden_layers": 4, "hybrid_override_pattern": "ME*-"}
+NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 2}
+NEMOTRON |= {"n_routed_experts": 6, "moe_shared_expert_intermediate_size": 96, "chunk_size": 16}
 FAIRSEQ = {
     "vocab_size": VOCABULARY,
     "d_model": 128,
@@ -62,6 +77,10 @@ CLIP = {
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
 PARTIAL_MROPE = {"rope_parameters": MROPE["rope_parameters"] | {"mrope_section": [2, 1, 1]}}
+LLAMA4_VISION = CLIP | {"intermediate_size": 128, "vision_output_dim": 32}
+LLAMA4_VISION |= {"projector_input_dim": 32, "projector_output_dim": 32}
+GEMMA4_VISION = {key: value for key, value in CLIP.items() if key != "image_size"}
+GEMMA4_VISION |= {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
 KIMI_VISION = {key: value for key, value in CLIP.items() if key != "image_size"}
 
 ATTENTION = {"qk", "vo"}
@@ -70,6 +89,7 @@ GATED = ATTENTION | NORMS | {"down"}
 GELU = ATTENTION | NORMS
 RELU = GELU | {"relu_bridge"}
 LATENTS = GATED - {"qk"} | {"q_latent", "kv_latent"}
+MAMBA = RELU | {"ln_to_mamba", "mamba_out"}
 HYBRID = GATED | {"ln_to_delta", "delta_out"}
 
 
@@ -171,6 +191,14 @@ FAMILIES = {
     "glm_moe_dsa": Family("glm_moe_dsa", LATENTS, SPARSE | {"index_topk_pattern": "FS"}),
     "qwen3_next": Family("qwen3_next", HYBRID, DELTA_MOE | {"mlp_only_layers": [1]}),
     "qwen3_5_moe_text": Family("qwen3_5_moe_text", HYBRID, DELTA_MOE | PARTIAL_MROPE),
+    "gpt_oss": Family("gpt_oss", GATED - {"down"}, GPT_OSS),
+    "llama4_text": Family("llama4_text", GATED, LLAMA4),
+    "gemma4_text-moe": Family("gemma4_text", GATED - {"vo"}, GEMMA4_MOE),
+    "gemma4_text-shared-kv": Family("gemma4_text", GATED - ATTENTION, GEMMA4_SMALL),
+    "nemotron_h": Family("nemotron_h", MAMBA, NEMOTRON),
+    "nemotron_h-latent": Family(
+        "nemotron_h", MAMBA | {"latent_to_experts"}, NEMOTRON | {"moe_latent_size": 96}
+    ),
     "m2m_100": Family("m2m_100", RELU, FAIRSEQ),
     "mbart": Family("mbart", GELU, FAIRSEQ | {"decoder_start_token_id": None}),
     "mbart-relu": Family("mbart", RELU, FAIRSEQ | {"activation_function": "relu"}),
@@ -189,6 +217,15 @@ FAMILIES = {
         LLAMA | MROPE | {"head_dim": 32},
         QWEN_VISION | {"out_hidden_size": 128, "deepstack_visual_indexes": []},
     ),
+    "qwen3_vl_moe": wrapper(
+        "qwen3_vl_moe",
+        ROUTED | MROPE | {"num_experts": 6, "moe_intermediate_size": 96},
+        QWEN_VISION | {"out_hidden_size": 128, "deepstack_visual_indexes": []},
+    ),
+    "llama4": wrapper(
+        "llama4", LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2}, LLAMA4_VISION
+    ),
+    "gemma4": wrapper("gemma4", GEMMA4, GEMMA4_VISION, GATED - {"vo"}),
     "qwen3_5": wrapper(
         "qwen3_5", DELTA | PARTIAL_MROPE, QWEN_VISION | {"out_hidden_size": 128}, HYBRID
     ),
@@ -240,12 +277,12 @@ def plant_outliers(model):
         module = model.get_submodule(name.rpartition(".")[0])
         kind = type(module).__name__
         if name.endswith("bias"):
-            tensor.normal_(0, 0.1)
+            tensor.normal_(0, 4 if name.endswith("gate_up_proj_bias") else 0.1)  # to reach a clamp
         elif "Norm" in kind:
             tensor.uniform_(0.2, 0.6)
             tensor.view(-1)[torch.randperm(tensor.numel())[:2]] *= 12
             tensor -= float(
-                kind.startswith(("Gemma", "Qwen3Next", "Qwen3_5")) and "Gated" not in kind
+                re.match(r"Gemma(?!4)|Qwen3Next|Qwen3_5", kind) is not None and "Gated" not in kind
             )
         elif kind.endswith(("Linear", "Conv1D")) and "lm_head" not in name:
             rows = tensor.T if kind == "Conv1D" else tensor
@@ -255,11 +292,14 @@ def plant_outliers(model):
             tensor.normal_(0, 0.5)
         elif name.endswith("A_log"):  # a state that lasts, as a trained one does
             tensor.uniform_(-4, -2)
-        elif kind.endswith("Router"):
+        elif name.endswith(("sinks", "_scale")):
+            tensor.uniform_(0.5, 1.5)
+        elif kind.endswith("Router") and tensor.dim() == 2:
             tensor.normal_(0, tensor.shape[1] ** -0.5)
         elif kind.endswith("Experts"):
-            tensor.normal_(0, 0.5 * tensor.shape[2] ** -0.5)
-            tensor[:, 3::29] *= 8
+            rows = tensor.mT if kind.startswith(("GptOss", "Llama4")) else tensor
+            rows.normal_(0, 0.5 * rows.shape[2] ** -0.5)
+            rows[:, 3::29] *= 8
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.02)

@@ -9,14 +9,14 @@ from typing import Self
 from torch import Tensor, uint8
 
 from ray_smooth.checkpoint.encodings import Encoding, declared_encodings
-from ray_smooth.checkpoint.shards import DTYPES, FLOATS, Entry, Shards
+from ray_smooth.checkpoint.shards import FLOATS, Entry, Shards
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.errors import SmoothError
 
 # What follows a matrix's name in those of its other tensors, and compressed-tensors' name for each.
 _PARTS = {f"_{key}": f"weight_{key}" for key in ("global_scale", "zero_point", "g_idx", "shape")}
-_PARTS |= dict.fromkeys(("_scale", "_scale_inv"), "weight_scale")
-_WEIGHT_SCALES = (".weight_scale", "_scale_inv")
+_PARTS |= dict.fromkeys(("_scale", "_scale_inv", "_scales"), "weight_scale")
+_WEIGHT_SCALES = (".weight_scale", "_scale_inv", "_proj_scales")
 # The scales of activations and of the KV cache. Smoothing makes them wrong.
 _DROPPED = (
     *(f".{x}_{key}" for x in ("input", "output", *"qkv", "kv") for key in ("scale", "zero_point")),
@@ -77,7 +77,7 @@ class DecodedShards(Shards):
             )
         if len(entry.shape) == 2:
             return entry.encoding.decode(stored)
-        values = stored["weight"].new_empty(entry.shape, dtype=FLOATS[entry.dtype])
+        values = stored["weight_scale"].new_empty(entry.shape, dtype=FLOATS[entry.dtype])
         for expert, matrix in enumerate(values):
             matrix.copy_(entry.encoding.decode({key: x[expert] for key, x in stored.items()}))
         return values
@@ -113,7 +113,7 @@ def decoded(source: Source, stored: Shards) -> Shards:
         if not _holds_levels(name, entry):
             entries[name] = entry
             continue
-        matrix = name.removesuffix("_packed")
+        matrix = name.removesuffix("_packed").removesuffix("_blocks")
         beside = {
             matrix + end: key for end, key in _PARTS.items() if matrix + end in stored.entries
         }
@@ -135,25 +135,27 @@ def decoded(source: Source, stored: Shards) -> Shards:
 
 def _holds_levels(name: str, entry: Entry) -> bool:
     narrow = entry.dtype in ("F8_E4M3", "I8") and len(entry.shape) in (2, 3)
-    return name.endswith(".weight_packed") or (narrow and not name.endswith(tuple(_PARTS)))
+    return name.endswith((".weight_packed", "_proj_blocks")) or (
+        narrow and not name.endswith(tuple(_PARTS))
+    )
 
 
 def _fitting(
     name: str, levels: Entry, beside: Mapping[str, Entry], encodings: Sequence[Encoding]
 ) -> Encoding:
     """The declared encoding that these tensors have. Loaders spell a config's targets apart."""
-    matrices = len(levels.shape) == 2 or levels.dtype == "F8_E4M3"
-    alike = [one for one in encodings if one.stored_dtype == levels.dtype and matrices]
+    alike = [one for one in encodings if one.holds(levels.dtype, levels.shape)]
     if not alike:
         raise SmoothError(
-            f"{name} is stored as {levels.dtype}, which no scheme of the quantization_config has."
+            f"{name} is stored as {levels.dtype}, which no scheme of the quantization_config has "
+            f"in the shape {levels.shape}."
         )
     whole = [one for one in alike if beside.keys() >= set(one.required)]
     if not whole:
         missing = next(key for key in alike[0].required if key not in beside)
         raise SmoothError(f"{name} is quantized, and the checkpoint lacks its {missing}.")
     scale = beside["weight_scale"]
-    if scale.dtype not in DTYPES or not DTYPES[scale.dtype].is_floating_point:
+    if scale.dtype not in whole[0].scale_dtypes:
         raise SmoothError(f"The scales of {name} are {scale.dtype}, which ray-smooth cannot read.")
     fitting = [one for one in whole if one.takes(levels.shape, scale.shape)]
     if not fitting:

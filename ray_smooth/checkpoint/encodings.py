@@ -1,13 +1,14 @@
 """The ways in which a quantized source stores a matrix, and how each is decoded."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from ray_smooth.checkpoint.shards import FLOATS
 from ray_smooth.errors import SmoothError
 
 Shape = tuple[int, ...]
@@ -47,6 +48,14 @@ class Encoding:
             "weight_zero_point": not self.symmetric,
         }
         return [key for key, needed in wanted.items() if needed]
+
+    @property
+    def scale_dtypes(self) -> Collection[str]:
+        return *FLOATS, "F8_E4M3"
+
+    def holds(self, dtype: str, stored: Shape) -> bool:
+        """Whether its levels can be stored so. Only FP8 stacks a layer's experts."""
+        return dtype == self.stored_dtype and (len(stored) == 2 or dtype == "F8_E4M3")
 
     def shape(self, stored: Shape) -> Shape:
         """The shape of the values, from that of the stored levels."""
@@ -98,9 +107,49 @@ class Encoding:
         return QuantizationArgs(**fields)
 
 
+@dataclass(frozen=True)
+class Mxfp4(Encoding):
+    """gpt-oss's experts. 32 values share a power of two, and each matrix is stored transposed."""
+
+    type: Literal["int", "fp"] = "fp"
+    bits: int = 4
+    rows: int | None = 1
+    columns: int | None = 32
+    packed: bool = True
+
+    @property
+    def numbers(self) -> str:
+        return "mxfp4"
+
+    @property
+    def scale_dtypes(self) -> Collection[str]:
+        return ("U8",)  # exponents
+
+    def holds(self, dtype: str, stored: Shape) -> bool:
+        return dtype == "U8" and len(stored) == 4 and stored[-1] == 16
+
+    def takes(self, stored: Shape, scale: Shape) -> bool:
+        return scale == self.steps(stored)
+
+    def shape(self, stored: Shape) -> Shape:
+        *experts, outputs, groups, size = stored
+        return *experts, groups * size * 2, outputs
+
+    def steps(self, stored: Shape) -> Shape:
+        return stored[:-1]
+
+    def decode(self, stored: Mapping[str, Tensor]) -> Tensor:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        blocks, scales = stored["weight_packed"][None], stored["weight_scale"][None]
+        return convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[0]
+
+
 def declared_encodings(quantization: Mapping[str, Any]) -> list[Encoding]:
     """The encodings that a config's `quantization_config` allows."""
     try:
+        if quantization["quant_method"] == "mxfp4":
+            return [Mxfp4()]
         if quantization["quant_method"] == "fp8":
             rows, columns = map(int, quantization.get("weight_block_size") or (0, 0))
             blocks = [Encoding("fp", 8, rows, columns)] if rows else []

@@ -53,6 +53,8 @@ def fold(
     for edit in edits:
         part = edit.part
         scale = expand(scales[edit.site.name].to(result), edit.site.ties, part.span.width)
+        if part.power != 1:
+            scale = scale.pow(part.power)
         scale = scale.view(part.span.blocks, part.span.size)
         channels = view_span(result, part.axis, part.span)
         # Where the scale is 1, adding the offset and taking it off again would change low bits.

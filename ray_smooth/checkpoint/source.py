@@ -31,7 +31,7 @@ _WEIGHTS = (
 # Files with such names that are parts of the model beside its layers.
 _PARTS = ("[0-9]_*/*", "value_head.*", "*projector*", "training_args.bin")
 _QUANTIZATION = ("quantization_config", "compression_config", "quantization")
-_DECODED = ("fp8", "compressed-tensors")
+_DECODED = ("fp8", "compressed-tensors", "mxfp4")
 CONVERT = "ray-smooth reads the safetensors or .bin files that save_pretrained writes."
 
 
@@ -89,7 +89,7 @@ class Source:
                 return settings
         raise SmoothError(
             f"{self.repo or self.folder} is already quantized, in {method}. ray-smooth decodes "
-            f"only {' and '.join(_DECODED)}. Smooth the original model."
+            f"only {', '.join(_DECODED)}. Smooth the original model."
         )
 
     def plain_config(self) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class EngineSpec:
     vllm_args: dict[str, Any]
     layers: tuple[Layer, ...]
     # Each observed expert's gate and up rows, for a back end that hides the activation.
-    gate_up_rows: Mapping[Layer, Sequence[tuple[Slice, Slice]]] = field(default_factory=dict)
+    gate_up_rows: Mapping[Layer, Sequence[tuple[Slice, ...]]] = field(default_factory=dict)
     expert_rows: bool = True
     widen: bool = False  # run in float32 on a CPU that would only emulate `dtype`
     stream: bool | None = None  # hold one layer at a time; None: if the model does not fit

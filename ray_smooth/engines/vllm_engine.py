@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from ray_smooth.patches import check, experts, runtime, variables
 from ray_smooth.plan.configs import has_latent, language_config
 from ray_smooth.plan.site import Layer, Slice
 from ray_smooth.plan.sizes import kv_bytes, state_bytes
+from ray_smooth.plan.stacked import part_name
+from ray_smooth.scales.channels import as_matrix
 from ray_smooth.stats.recorder import Recorder
 from ray_smooth.utils.scratch import scratch
 
@@ -96,11 +99,12 @@ class VllmEngine:
                 if experts.runs_on_triton(layer) and not quantized:
                     taps[tap.layer] = partial(experts.kernel_tap, layer)
                 else:
-                    rank = layer.moe_config.tp_rank
-                    rows = _gate_up(weights(), spec.gate_up_rows[tap.layer], rank, spec.ranks)
+                    every, biases = spec.gate_up_rows[tap.layer], tap.layer.experts.first_bias
+                    own = partial(_own_rows, weights(), layer.moe_config.tp_rank, spec.ranks)
+                    rows, bias = own(every), own(_in_biases(every, biases)) if biases else None
                     # Decoded rows would not fit beside a model that needs quantizing to fit.
                     rows = rows.to("cpu" if quantized else self.device, getattr(torch, spec.dtype))
-                    taps[tap.layer] = partial(experts.recomputed_tap, layer, rows)
+                    taps[tap.layer] = partial(experts.recomputed_tap, layer, rows, bias)
         return taps
 
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
@@ -127,7 +131,7 @@ class VllmEngine:
                     hooks.enter_context(module.register_forward_hook(hook))
                 elif tap.expert is None:
                     feed = partial(recorder.feed, tap)
-                    hooks.enter_context(runtime.attention_input(module, tap.vllm.point, feed))
+                    hooks.enter_context(runtime.attention_input(module, tap.vllm, feed))
             sample = variables.enabled(variables.ROWS)
             for layer, tap_experts in self._expert_taps.items():
                 hooks.enter_context(
@@ -146,15 +150,22 @@ def _without_other_weights(model: Path) -> Iterator[Path]:
         yield folder
 
 
-def _gate_up(
-    weights: Weights, rows: Sequence[tuple[Slice, Slice]], rank: int, ranks: int
-) -> Tensor:
+def _own_rows(weights: Weights, rank: int, ranks: int, rows: Sequence[Sequence[Slice]]) -> Tensor:
     """This rank's rows of each expert's gate, and then of its up."""
 
     def own(part: Slice) -> Tensor:
-        return weights.read(part.tensor)[part.span.start : part.span.end].chunk(ranks)[rank]
+        w_OH = as_matrix(weights.read(part.tensor), part.axis, part.span).T.chunk(ranks)[rank]
+        return w_OH[:, 0] if part.axis is None else w_OH
 
-    return torch.stack([torch.cat([own(gate), own(up)]) for gate, up in rows])
+    return torch.stack([torch.cat([own(part) for part in parts]) for parts in rows])
+
+
+def _in_biases(rows: Sequence[Sequence[Slice]], biases: str) -> list[list[Slice]]:
+    """The same channels, in the tensor that stacks their biases."""
+    return [
+        [replace(part, tensor=part_name(biases, expert), axis=None) for part in parts]
+        for expert, parts in enumerate(rows)
+    ]
 
 
 def _announce(recorder: Recorder, lengths: list[int], ids_T: Tensor, positions_T: Tensor) -> None:

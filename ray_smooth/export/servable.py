@@ -76,12 +76,18 @@ def _check_kernel(projection: Projection, scheme: Scheme) -> None:
     kernel = tuple(side and f"{side.type} {side.granularity}" for side in sides)
     if kernel not in _LINEAR:
         raise SmoothError(f"vLLM cannot load {scheme}. Export one of the quant= presets.")
-    if projection.expert is not None and kernel not in _EXPERTS:
+    routed = projection.expert is not None
+    if routed and kernel not in _EXPERTS:
         raise SmoothError(
             f"vLLM cannot load experts with {scheme}. Use quant=int8_dynamic or an FP8 preset, "
             "or leave the experts out with 'quant.ignore=[*.experts]'."
         )
-    if projection.transposed:
+    if projection.layer.experts and projection.layer.experts.first_bias and routed:
+        raise SmoothError(
+            "vLLM cannot load quantized experts that have biases, as gpt-oss's do, from "
+            "compressed-tensors' form. Leave the experts out with 'quant.ignore=[*.experts]'."
+        )
+    if projection.transposed and not routed:  # experts are exported one by one, in the usual way
         raise SmoothError(
             f"compressed-tensors has no form for transposed weights such as {projection.tensor}"
             ". Leave export off, and give model/ to another quantizer."
@@ -91,13 +97,13 @@ def _check_kernel(projection: Projection, scheme: Scheme) -> None:
 def _wrong_int4_group(selection: Selection, shapes: Shapes, projection: Projection) -> SmoothError:
     weights = selection.schemes[projection.module].weights
     alike = (p for p in selection.projections if selection.schemes[p.module].weights == weights)
-    widths = {shapes[p.tensor][1] for p in alike}
+    widths = {p.shape(shapes)[1] for p in alike}
     sizes = [size for size in _INT4_GROUPS if not any(width % size for width in widths)]
     cure = "Leave such modules out with quant.ignore, or use quant=fp8_dynamic."
     if sizes:
         cure = f"Set quant.group_size={min(sizes, key=lambda n: abs(n - weights.group_size))}."
     return SmoothError(
         "vLLM's int4 kernels take groups of 32, 64 or 128 that divide a module's inputs. "
-        f"{projection.module} has {shapes[projection.tensor][1]} inputs, and quant.group_size is "
+        f"{projection.module} has {projection.shape(shapes)[1]} inputs, and quant.group_size is "
         f"{weights.group_size}. {cure}"
     )

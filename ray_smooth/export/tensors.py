@@ -42,9 +42,9 @@ def static_ranges(selection: Selection, stats: Path, folds: Folds) -> dict[str, 
 
 
 def own_rows(projection: Projection, tensor: Tensor) -> Tensor:
-    """A projection's part of its tensor, as outputs by inputs."""
+    """A view of a projection's part of its tensor, as outputs by inputs."""
     w_OC, rows = tensor.T if projection.transposed else tensor, projection.rows
-    return w_OC[rows.start : rows.end] if rows else w_OC
+    return w_OC[rows.start : rows.end : rows.stride or 1] if rows else w_OC
 
 
 class QuantizedModel:
@@ -107,15 +107,16 @@ class QuantizedModel:
         """The values that a server computes with in place of `original`."""
         if name not in self:
             return self._folds.apply(name, original).to(original.dtype)
-        parts, folded = [], cache(lambda: self._folds.apply(name, original))
+        values = torch.empty_like(original, dtype=torch.float32)
+        folded = cache(lambda: self._folds.apply(name, original))
         for projection in self.projections[name]:
             if ready := self._ready(projection):
                 stored = {key: x.to(original.device) for key, x in ready[0].items()}
                 w_OC = self.format(projection).decode(stored)
             else:
                 w_OC = self._nearest(projection, folded()).values()
-            parts.append(w_OC.T if projection.transposed else w_OC)
-        return torch.cat(parts)
+            own_rows(projection, values).copy_(w_OC)
+        return values
 
     def _ready(self, projection: Projection) -> tuple[dict[str, Tensor], Lazy] | None:
         """A module's tensors and `row_sums`, if the levels or the source hold them already."""
@@ -131,7 +132,9 @@ class QuantizedModel:
 
     def _nearest(self, projection: Projection, folded: Tensor) -> Rounded:
         shared_absmax = self._shared_absmax(projection, folded)
-        return self.format(projection).nearest(own_rows(projection, folded), shared_absmax)
+        return self.format(projection).nearest(
+            own_rows(projection, folded).contiguous(), shared_absmax
+        )
 
     def _shared_absmax(self, projection: Projection, folded: Tensor) -> Tensor | None:
         """The range that fused matrices share, if the scheme has one. vLLM keeps only one."""

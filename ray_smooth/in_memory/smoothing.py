@@ -120,7 +120,7 @@ def _check_layer(
 
     def run(applied: Folds, dtype: torch.dtype) -> gate.Outputs:
         twin = copy.deepcopy(original).to(dtype)
-        if layer.experts:  # the grouped kernel takes no float64
+        if layer.experts and not layer.experts.weighs_input:  # the grouped kernel takes no float64
             experts: Any = twin.get_submodule(layer.experts.module)
             experts.config._experts_implementation = "eager"
         tensors = _tensors(twin, layer.name, stacked)

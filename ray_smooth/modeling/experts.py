@@ -1,6 +1,8 @@
 """Runs a layer's experts as grouped products, where the input of down can be seen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +10,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from ray_smooth.stats.experts import RoutedRows
+from ray_smooth.utils.patching import replaced
 
 _ALIGNMENT = 16  # bytes, of the rows that grouped_mm takes
 
 
 def activations(
-    x_TH: Tensor, experts_TK: Tensor, gate_up_EOH: Tensor, activate: Callable[[Tensor], Tensor]
+    x_TH: Tensor,
+    experts_TK: Tensor,
+    gate_up_EOH: Tensor,
+    bias_EO: Tensor | None,
+    activate: Callable[[Tensor], Tensor],
 ) -> tuple[RoutedRows, Tensor, Tensor]:
     """Compute the input of each expert's down, in rows sorted by expert.
 
@@ -25,7 +32,8 @@ def activations(
     groups_S, order_S = experts_S.clamp(min=0).sort(stable=True)
     ends_E = torch.searchsorted(groups_S, torch.arange(1, count + 1, device=x_TH.device)).int()
     tokens_S = order_S // slots
-    hidden_SC = activate(_grouped(x_TH[tokens_S], gate_up_EOH, ends_E))
+    both_SO = _grouped(x_TH[tokens_S], gate_up_EOH, ends_E)
+    hidden_SC = activate(both_SO if bias_EO is None else both_SO + bias_EO[groups_S])
     return RoutedRows(hidden_SC, experts_S[order_S], tokens_S), order_S, ends_E
 
 
@@ -37,15 +45,51 @@ def run_experts(
     top_k_weights: Tensor,
 ) -> Tensor:
     """Stands in for the forward of transformers' experts. `look` may replace the input of down."""
-    routed, order_S, ends_E = activations(
-        hidden_states, top_k_index, module.gate_up_proj, module._apply_gate
-    )
+    gated = hasattr(module, "gate_up_proj")
+    first = _weight_and_bias(module, "gate_up_proj" if gated else "up_proj")
+    activate = module._apply_gate if gated else module.act_fn
+    routed, order_S, ends_E = activations(hidden_states, top_k_index, *first, activate)
     changed_SC = look(routed)
-    y_SH = _grouped(
-        routed.hidden_SC if changed_SC is None else changed_SC, module.down_proj, ends_E
-    )
+    down_EHC, bias_EH = _weight_and_bias(module, "down_proj")
+    y_SH = _grouped(routed.hidden_SC if changed_SC is None else changed_SC, down_EHC, ends_E)
+    if bias_EH is not None:
+        y_SH += bias_EH[routed.experts_S]
     y_TKH = torch.empty_like(y_SH).index_copy_(0, order_S, y_SH).unflatten(0, top_k_index.shape)
     return (top_k_weights[:, None].to(y_SH.dtype) @ y_TKH)[:, 0]
+
+
+@contextmanager
+def given_routing(block: Any) -> Iterator[None]:
+    """Make Llama 4's block call its experts as the others do: with the tokens and their routing.
+
+    Its own forward gives each expert every token, multiplied by 0 unless it is routed there.
+    """
+    experts = block.experts
+
+    def apply_gate(both_SO: Tensor) -> Tensor:
+        gate_SC, up_SC = both_SO.chunk(2, -1)
+        return experts.act_fn(gate_SC) * up_SC
+
+    def forward(x_BTH: Tensor) -> tuple[Tensor, Tensor]:
+        x_TH = x_BTH.flatten(0, -2)
+        scores_TE, logits_TE = block.router(x_TH)
+        score_T1, chosen_T1 = scores_TE.max(1, keepdim=True)
+        y_TH = experts(x_TH * score_T1, chosen_T1, torch.ones_like(score_T1))
+        return block.shared_expert(x_TH) + y_TH, logits_TE
+
+    with (
+        replaced(block, "forward", forward),
+        replaced(experts, "forward", partial(run_experts, experts, lambda _: None)),
+        replaced(experts, "_apply_gate", apply_gate),
+        replaced(experts, "is_transposed", True),
+    ):
+        yield
+
+
+def _weight_and_bias(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
+    """The stacked matrices as outputs by inputs, and any bias."""
+    weights = getattr(module, name)
+    return weights.mT if module.is_transposed else weights, getattr(module, f"{name}_bias", None)
 
 
 def _grouped(x_SI: Tensor, weights_EOI: Tensor, ends_E: Tensor) -> Tensor:

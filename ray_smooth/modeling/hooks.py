@@ -1,7 +1,7 @@
 """Attaches taps to a torch model that is laid out as transformers does it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.modeling.experts import run_experts
+from ray_smooth.modeling.experts import given_routing, run_experts
 from ray_smooth.plan.names import find_prefix
 from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.scales.channels import as_matrix
@@ -52,6 +52,7 @@ def attach(find: Find, taps: Sequence[Tap], feed: Feed, feed_experts: FeedExpert
             elif tap.address.point == "output":
                 hooks.enter_context(module.register_forward_hook(partial(on_output, feed, tap)))
             elif tap.address.point == "experts":
+                hooks.enter_context(usual_experts(find, tap.layer))
                 forward = partial(run_experts, module, partial(feed_experts, tap.layer))
                 hooks.enter_context(replaced(module, "forward", forward))
             else:
@@ -59,6 +60,13 @@ def attach(find: Find, taps: Sequence[Tap], feed: Feed, feed_experts: FeedExpert
         for module, members in attentions.items():
             hooks.enter_context(at_logits(module, partial(_on_logits, feed, members)))
         return hooks.pop_all()
+
+
+def usual_experts(find: Find, layer: Layer) -> AbstractContextManager[None]:
+    """Within this, a layer's experts take the tokens, their chosen experts and their weights."""
+    if not (layer.experts and layer.experts.weighs_input):
+        return nullcontext()
+    return given_routing(find(layer, layer.experts.module.rpartition(".")[0]))
 
 
 def keep_all_keys(model: nn.Module, tokens: int) -> None:
@@ -78,7 +86,9 @@ def on_input(feed: Feed, tap: Tap, module: nn.Module, args: tuple[Tensor, ...]) 
     feed(tap, args[0])
 
 
-def on_output(feed: Feed, tap: Tap, module: nn.Module, args: Any, output: Tensor) -> None:
+def on_output(feed: Feed, tap: Tap, module: nn.Module, args: Any, output: Any) -> None:
+    if isinstance(output, tuple):  # vLLM's linear layers also return a bias
+        output = output[0]
     feed(tap, as_matrix(output, -1, tap.address.span) if tap.address.span else output)
 
 

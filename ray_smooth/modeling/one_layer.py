@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.modeling.loading import model_class, own_class_name, quiet
-from ray_smooth.plan.configs import without_layers
+from ray_smooth.plan.configs import is_transposed_by_wrapper, language_config, without_layers
 from ray_smooth.plan.names import is_buffer
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import restack
@@ -23,6 +23,10 @@ def build_layer(
     """
     kind, path = model_class(config, head=False), layer.first
     state = {layer.as_first(name): x for name, x in restack(tensors, torch.stack).items()}
+    if layer.experts and layer.experts.transposed and is_transposed_by_wrapper(config):
+        for name in map(layer.as_first, layer.experts.stacked):
+            if state[name].shape[1] != state[name].shape[2]:  # that class goes by the shapes
+                state[name] = state[name].mT
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # for the tensors around the layer
         model, report = _load(
@@ -54,6 +58,12 @@ def build_layer(
 def build_ends(config: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype, head: bool) -> Any:
     """The model without its layers: embeddings, last norm, head and any other towers."""
     model, report = _load(model_class(config, head), without_layers(config), tensors, dtype)
+    if getattr(language_config(config), "hidden_size_per_layer_input", 0):
+        layers = model.get_decoder().layers  # stand-ins, which gave the embeddings their size
+        path = next(name for name, module in model.named_modules() if module is layers)
+        missing = [name for name in report["missing_keys"] if not name.startswith(f"{path}.")]
+        report = {**report, "missing_keys": missing}
+        del layers[:]
     require_whole(report)
     return model
 

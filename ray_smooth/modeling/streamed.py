@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.modeling.expert_groups import LayerOnDisk, run_in_groups
-from ray_smooth.modeling.hooks import Modules, StopForward
+from ray_smooth.modeling.hooks import Modules, StopForward, usual_experts
 from ray_smooth.modeling.loading import load_config, quiet
 from ray_smooth.modeling.one_layer import build_ends, build_layer
 from ray_smooth.plan.configs import attention_kernel, language_config, one_layer
@@ -24,6 +24,8 @@ from ray_smooth.utils.patching import replaced
 
 State = dict[str, Any]  # the latest output of each stack, for one batch
 Form = Callable[[str, Tensor], Tensor]  # from a tensor's name and values to those that are run
+
+_SHARED_KV = "shared_kv_states"
 
 
 class StreamedModel:
@@ -62,11 +64,14 @@ class StreamedModel:
         self.model.eval()
         self.modules = Modules(self.model, self._order[0].stack, self._base)
         self.layers = {layer: self.modules.get(layer, "") for layer in self._order}
+        self._patches = ExitStack()  # they last as long as the shell
+        for layer in self._order:
+            self._patches.enter_context(usual_experts(self.modules.get, layer))
+        _transplant(self._ends, self.model, self.device)
         # Some models build their RoPE tables by kind of layer, so those come from the full config.
         for module in self.model.modules():
             if type(module).__name__.endswith("RotaryEmbedding") and hasattr(module, "layer_types"):
                 _transplant(type(module)(module.config), module, self.device)
-        _transplant(self._ends, self.model, self.device)
 
     def read(self, layer: Layer) -> Mapping[str, Tensor]:
         """A layer's tensors, for `loaded`. Very many experts stay on the disk until they run."""
@@ -137,7 +142,15 @@ class StreamedModel:
             state[layer.stack] = output
             raise StopForward
 
-        with self.layers[layer].register_forward_hook(keep), suppress(StopForward):
+        def share(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            if _SHARED_KV in kwargs:  # what earlier layers left for this one
+                kwargs[_SHARED_KV] = state.setdefault(_SHARED_KV, {})
+
+        with (
+            self.layers[layer].register_forward_pre_hook(share, with_kwargs=True),
+            self.layers[layer].register_forward_hook(keep),
+            suppress(StopForward),
+        ):
             self.finish(inputs, state, but=layer)
 
     def finish(self, inputs: Mapping[str, Tensor], state: State, but: Layer | None = None) -> Any:

@@ -4,7 +4,7 @@ A new kind of block is one class with an `expand`. Module names are relative to 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from ray_smooth.errors import SmoothError
@@ -30,12 +30,17 @@ class NoNorm:
 
 
 POST_NORM = NoNorm("the norm's output also feeds the residual stream")
-_GATED = "the MLP is gated"
+BARE_V_NORM = "v passes a norm that has no weights"
+GATED = "the MLP is gated"
+_BRIDGES = {"relu": 1.0, "relu2": 0.5}  # f(x / s ** power) = f(x) / s
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """An attention block. With `cross`, k and v read the encoder's output."""
+    """An attention block. With `cross`, k and v read the encoder's output.
+
+    The fields after `cross` are not public.
+    """
 
     module: str
     norm: Norm | NoNorm
@@ -49,6 +54,9 @@ class Attention:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     cross: bool = False
+    bare_qk_norm: bool = False  # q and k pass a norm that has no weights
+    bare_v_norm: str | None = None  # such a norm on v
+    unzipped_in_vllm: bool = False  # it reorders RoPE's neighbours into halves
 
     def expand(self, tensors: LayerTensors, blocks: Sequence[Block]) -> Iterator[Part]:
         if min(self.heads, self.kv_heads) < 1:
@@ -57,7 +65,7 @@ class Attention:
         matrices += [b.first for b in blocks if isinstance(b, MLP) and b.is_parallel(blocks)]
         normed = Input(matrices, "norms")
         yield normed
-        yield _norm_fold("ln_to_qkv", self.module, self.norm, normed)
+        yield norm_fold("ln_to_qkv", self.module, self.norm, normed)
         if self.cross:
             yield Input([[self.k, self.v]], "norms", stream="source")
 
@@ -65,20 +73,29 @@ class Attention:
         q = self._heads("q", self.q, self.q_norm, head_dim)
         k = self._heads("k", self.k, self.k_norm, head_dim)
         yield from (q, k, self._heads("v", self.v, None, head_dim))
+        yield self._qk(tensors, q, k)
+        attended = Input([[self.o]], "attention")
+        yield attended
+        yield self._vo(attended, head_dim)
+
+    def _qk(self, tensors: LayerTensors, q: Heads, k: Heads) -> Fold | NoFold:
+        if self.bare_qk_norm:
+            return NoFold("qk", self.module, "q and k pass a norm that has no weights")
         keys, queries = self.k_norm or self.k, self.q_norm or self.q
-        groups = min(tensors.outputs(side)[0].span.width for side in (keys, queries)) // head_dim
-        yield Fold(
+        groups = min(tensors.outputs(side)[0].span.width for side in (keys, queries)) // q.head_dim
+        return Fold(
             applier="qk",
             module=self.module,
             source=keys,
             sinks=[queries],
             taps=[q, k],
-            ties=Ties(groups, head_dim, self.rope),
+            ties=Ties(groups, q.head_dim, self.rope),
         )
 
-        attended = Input([[self.o]], "attention")
-        yield attended
-        yield Fold(
+    def _vo(self, attended: Input, head_dim: int) -> Fold | NoFold:
+        if self.bare_v_norm:
+            return NoFold("vo", self.module, BARE_V_NORM, [self.o.module])
+        return Fold(
             applier="vo",
             module=self.module,
             source=self.v,
@@ -98,6 +115,8 @@ class Attention:
             count=self.heads if role == "q" else self.kv_heads,
             head_dim=head_dim,
             as_projected=role == "v" or not (self.rope or norm),
+            output_of=self.bare_v_norm if role == "v" else None,
+            unzipped_in_vllm=self.unzipped_in_vllm and role != "v",
             stream="source" if self.cross and role != "q" else None,
         )
 
@@ -134,70 +153,37 @@ class MLP:
         else:
             normed = Input([self.first], "norms")
             yield normed
-            yield _norm_fold("ln_to_mlp", self.module, self.norm, normed)
+            yield norm_fold("ln_to_mlp", self.module, self.norm, normed)
 
         hidden, outputs = Input([[self.down]], "down"), [self.down.module]
         yield hidden
         if self.gate:
             yield fold_into("down", self.module, self.up, hidden, outputs)
-            yield NoFold("relu_bridge", self.module, _GATED)
+            yield NoFold("relu_bridge", self.module, GATED)
             return
         yield NoFold("down", self.module, "the MLP has no gate", outputs)
-        if self.activation == "relu":
-            yield fold_into("relu_bridge", self.module, self.up, hidden)
-        else:
-            reason = f"a scale passes through ReLU only, not {self.activation}"
-            yield NoFold("relu_bridge", self.module, reason)
+        yield relu_bridge(self.module, self.up, hidden, self.activation)
 
 
-@dataclass(frozen=True, kw_only=True)
-class MoE:
-    """`count` gated experts of `size` channels under `module`.experts, `active` for each token.
+@dataclass(frozen=True)
+class Unfolded:
+    """Linear layers that take no fold. Each is still observed, rounded and exported."""
 
-    Names are the checkpoint's. `renames` maps their beginnings to transformers' where they differ.
-    """
-
-    module: str
-    norm: Norm | NoNorm
-    router: str
-    count: int
-    active: int
-    size: int
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    stacked: tuple[str, str] | None = None  # 3-D tensors in `module`: gate and up, then down
-    shared: str | None = None  # an MLP that every token takes
-    shared_gate: str | None = None
-    renames: Mapping[str, str] = field(default_factory=dict)
+    modules: Sequence[str]
 
     def expand(self, tensors: LayerTensors, blocks: Sequence[Block]) -> Iterator[Part]:
-        storage = ExpertStorage(
-            self.module, self.router, self.count, self.active, self.size, self.names
-        ).found_in(tensors, self.stacked)
-        yield storage
-        routed: dict[str, Sequence[Linear]] = {
-            f"{storage.module}.{n}": storage.linears(n) for n in range(self.count)
-        }
-        shared: dict[str, Sequence[Linear]] = {}
-        if self.shared:
-            shared[self.shared] = [
-                Linear(f"{self.shared}.{n}_proj") for n in ("gate", "up", "down")
-            ]
-
-        gates = [Linear(name, quantized=False) for name in (self.router, self.shared_gate) if name]
-        firsts = [mlp[:2] for mlp in (*routed.values(), *shared.values())]
-        normed = Input([gates, *firsts], "norms", at=self.module)
-        yield normed
-        outputs = [self.module, *filter(None, [self.shared, self.shared_gate])]
-        yield _norm_fold("ln_to_mlp", self.module, self.norm, normed, outputs)
-
-        for module, (_, up, down) in (*shared.items(), *routed.items()):
-            hidden = Input([[down]], "down" if module in shared else "experts")
-            yield hidden
-            yield fold_into("down", module, up, hidden)
-        yield NoFold("relu_bridge", self.module, _GATED)
+        yield from (Input([[Linear(module)]], "norms") for module in self.modules)
 
 
-def _norm_fold(
+def relu_bridge(module: str, up: Linear, hidden: Input, activation: str) -> Fold | NoFold:
+    """The fold from `up` through the activation of an MLP that has no gate."""
+    if activation not in _BRIDGES:
+        reason = f"a scale passes through ReLU only, not {activation}"
+        return NoFold("relu_bridge", module, reason)
+    return replace(fold_into("relu_bridge", module, up, hidden), power=_BRIDGES[activation])
+
+
+def norm_fold(
     applier: str, module: str, norm: Norm | NoNorm, normed: Input, outputs: Sequence[str] = ()
 ) -> Fold | NoFold:
     if isinstance(norm, NoNorm):

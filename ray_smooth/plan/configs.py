@@ -7,18 +7,22 @@ from typing import Any
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Site
 
-_VOCABULARY = 8
+_VOCABULARY = _NARROW = 8
 _PROBED_KEYS = 16  # that an indexer keeps in the gate, whose input is shorter than a real top-k
 ALIASES = {"kimi_k2": "deepseek_v3"}  # model types that transformers knows by another name
 # The file of its own code that each of these still ships, though transformers has adopted it.
 _ADOPTED = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), "modeling_deepseek"),
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe"), "hunyuan"),
-    **{name: f"modeling_{name}" for name in ("falcon", "kimi_k25", "minimax_m2", "phi3")},
+    **{
+        name: f"modeling_{name}"
+        for name in ("falcon", "kimi_k25", "minimax_m2", "nemotron_h", "phi3")
+    },
 }
 _EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 _DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_ROUTING_COUNTS = ("num_experts_per_tok", "moe_topk", "top_k_experts", "n_group", "topk_group")
 
 
 def language_config(config: Any) -> Any:
@@ -52,9 +56,29 @@ def has_delta_nets(config: Any) -> bool:
     return hasattr(type(config), "linear_num_value_heads")
 
 
+def has_mamba(config: Any) -> bool:
+    return hasattr(type(config), "mamba_num_heads")
+
+
+def is_transposed_by_wrapper(config: Any) -> bool:
+    """Whether only the class around this language model can load its experts transposed."""
+    return bool(config.model_type == "qwen3_vl_moe_text")
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """The config of each layer if they differ, as in Gemma 4. Otherwise only the model's own."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
+def borrows_kv(config: Any, index: int) -> bool:
+    """Whether a layer reads an earlier one's keys and values, as in the small Gemma 4 models."""
+    return bool(index >= config.num_hidden_layers - config.num_kv_shared_layers)
+
+
 def suits_any_vllm(config: Any) -> bool:
     """False where CPU vLLM runs a language model only at some sizes or dtypes, or not at all."""
-    return not (has_latent(config) or has_delta_nets(config) or config.model_type == "minimax_m2")
+    mixers = has_latent(config) or has_delta_nets(config) or has_mamba(config)
+    return not mixers and config.model_type not in ("gpt_oss", "llama4_text", "minimax_m2")
 
 
 def attention_kernel(config: Any) -> str | None:
@@ -77,14 +101,19 @@ def make_hookable(config: Any) -> None:
 
 def some_layers(config: Any, indices: range) -> Any:
     """A copy of a language model's config that has only these layers, one at most."""
-    small = copy.deepcopy(config)
+    configs = layer_configs(config)
+    small = copy.deepcopy(configs[indices.start % len(configs)])
     for name, value in vars(config).items():
-        if name == "mlp_only_layers":
+        if name in ("mlp_only_layers", "moe_layers"):
             setattr(small, name, [0 for index in indices if index in value])
         elif name == "decoder_sparse_step":
             setattr(small, name, 2 if (indices.start + 1) % value else 1)
         elif name == "first_k_dense_replace":
             setattr(small, name, int(indices.start < value))
+        elif name == "num_kv_shared_layers":
+            small.num_kv_shared_layers = sum(borrows_kv(config, index) for index in indices)
+            if small.num_kv_shared_layers and config.use_double_wide_mlp:
+                small.intermediate_size *= 2  # the class widens no model's first layer
         elif _by_layer(name, value, config) and indices.stop <= len(value):
             setattr(small, name, value[indices.start : indices.stop])
     for name in _DEPTHS:
@@ -105,22 +134,31 @@ def one_layer(config: Any, index: int, experts: int | None = None) -> Any:
         if name.endswith("_token_id") and value is not None:
             setattr(small, name, 0)
     small.vocab_size = _VOCABULARY
+    if hasattr(small, "vocab_size_per_layer_input"):
+        small.vocab_size_per_layer_input = _VOCABULARY
     if hasattr(small, "index_topk"):
         small.index_topk = min(small.index_topk, _PROBED_KEYS)
     if experts is not None:
-        changes = dict.fromkeys(_EXPERT_COUNTS, experts)
-        for name, value in (
-            changes | {"num_experts_per_tok": 1, "moe_topk": 1, "n_group": 1, "topk_group": 1}
-        ).items():
+        changes = dict.fromkeys(_EXPERT_COUNTS, experts) | dict.fromkeys(_ROUTING_COUNTS, 1)
+        for name, value in changes.items():
             if hasattr(small, name):
                 setattr(small, name, value)
     return small
 
 
 def without_layers(config: Any) -> Any:
-    """A copy of a whole model's config in which the language model has no layers."""
-    bare = some_layers(language_config(config), range(0))
-    if language_config(config) is config:
+    """A copy of a whole model's config in which the language model has no layers.
+
+    Where its embeddings have a part for each layer, the layers stay, and are made very narrow.
+    """
+    language = language_config(config)
+    if getattr(language, "hidden_size_per_layer_input", 0):
+        bare = copy.deepcopy(layer_configs(language)[0])
+        bare.head_dim = bare.intermediate_size = _NARROW
+        bare.enable_moe_block = False
+    else:
+        bare = some_layers(language, range(0))
+    if language is config:
         return bare
     wrapper = copy.deepcopy(config)
     wrapper.text_config = bare

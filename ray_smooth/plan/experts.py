@@ -15,11 +15,11 @@ from ray_smooth.plan.tensors import DISAGREES, LayerTensors
 GROUP_ELEMENTS = 1 << 27  # the gate takes a layer's experts in groups of about this size
 WHOLE_ELEMENTS = 1 << 31  # above this, so do the evaluation and the whole-model check
 
-_STACKED_IN_TRANSFORMERS = ("experts.gate_up_proj", "experts.down_proj")
-_ROUTING_BIASES = ("expert_bias", "e_score_correction_bias")
+_STACKED_IN_TRANSFORMERS = [(f"experts.{up}_proj", "experts.down_proj") for up in ("gate_up", "up")]
+_BY_EXPERT = ("expert_bias", "e_score_correction_bias", "per_expert_scale")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExpertStorage:
     """A layer's experts as a checkpoint holds them: one by one, or stacked in two 3-D tensors."""
 
@@ -28,52 +28,71 @@ class ExpertStorage:
     count: int
     active: int
     size: int
-    names: Sequence[str]  # of an expert's gate, up and down
+    names: Sequence[str]  # of an expert's gate if it has one, its up and its down
+    interleaved: bool
+    weighs_input: bool
     stacked: tuple[str, ...] = ()  # the tensor of every gate and up, and that of every down
+    transposed: bool = False  # the stacked tensors are inputs by outputs
+    biases: tuple[str, ...] = ()  # of the stacked tensors
 
     @property
     def module(self) -> str:
-        return f"{self.block}.experts"
+        return self._in_block("experts")
 
     def found_in(self, tensors: LayerTensors, stacked: tuple[str, str] | None) -> Self:
         """This storage, in the form that the checkpoint has. `stacked` is the family's own."""
         router = tensors.name(self.router)
         if (routed := tensors.shape(f"{router}.weight")[0]) != self.count:
             raise SmoothError(f"{router} routes to {routed} experts, not {self.count}. {DISAGREES}")
-        for pair in filter(None, (_STACKED_IN_TRANSFORMERS, stacked)):
-            gate_up, down = (tensors.name(f"{self.block}.{name}") for name in pair)
-            if gate_up in tensors:
-                self._check_stacked(tensors, gate_up, down)
-                return replace(self, stacked=(gate_up, down))
+        for pair in filter(None, (*_STACKED_IN_TRANSFORMERS, stacked)):
+            first, down = (tensors.name(self._in_block(name)) for name in pair)
+            if first in tensors:
+                return self._as_stacked(tensors, first, down)
         for expert in range(self.count):
-            down = tensors.name(self.linears(expert)[2].module)
+            down = tensors.name(self.linears(expert)[-1].module)
             if (inputs := tensors.shape(f"{down}.weight")[-1]) != self.size:
                 raise SmoothError(f"{down} has {inputs} inputs, not {self.size}. {DISAGREES}")
         return self
 
     def linears(self, expert: int) -> list[ExpertLinear]:
-        """One expert's gate, up and down."""
-        gate, up, down = (
+        """One expert's gate if it has one, its up and its down."""
+        *firsts, down = (
             ExpertLinear(
-                f"{self.module}.{expert}.{name}", expert=expert, share=self.active / self.count
+                f"{self.module}.{expert}.{name}",
+                transposed=self.transposed,
+                expert=expert,
+                share=self.active / self.count,
             )
             for name in self.names
         )
         if self.stacked:
-            gate_up_part, down_part = (part_name(tensor, expert) for tensor in self.stacked)
-            gate = replace(gate, part=gate_up_part, rows=Span(0, self.size))
-            up = replace(up, part=gate_up_part, rows=Span(self.size, self.size))
+            first_part, down_part = (part_name(tensor, expert) for tensor in self.stacked)
+            firsts = [replace(x, part=first_part, rows=self._rows(n)) for n, x in enumerate(firsts)]
             down = replace(down, part=down_part)
-        return [gate, up, down]
+        return [*firsts, down]
 
-    def _check_stacked(self, tensors: LayerTensors, gate_up: str, down: str) -> None:
-        hidden = tensors.shape(gate_up)[-1]
-        for tensor, shape in ((gate_up, (2 * self.size, hidden)), (down, (hidden, self.size))):
-            if tensors.shape(tensor) != (self.count, *shape):
-                raise SmoothError(
-                    f"{tensor} has the shape {tensors.shape(tensor)}, not {(self.count, *shape)}. "
-                    + DISAGREES
-                )
+    def _in_block(self, name: str) -> str:
+        return f"{self.block}.{name}".removeprefix(".")
+
+    def _rows(self, place: int) -> Span:
+        if self.interleaved:
+            return Span(place, 1, blocks=self.size, stride=2)
+        return Span(place * self.size, self.size)
+
+    def _as_stacked(self, tensors: LayerTensors, first: str, down: str) -> Self:
+        found, outputs = (
+            [tensors.shape(first), tensors.shape(down)],
+            len(self.names[1:]) * self.size,
+        )
+        hidden = found[0][-1]
+        plain = [(self.count, outputs, hidden), (self.count, hidden, self.size)]
+        hidden = found[1][-1]
+        transposed = [(self.count, hidden, outputs), (self.count, self.size, hidden)]
+        for tensor, shape, expected in zip((first, down), found, plain, strict=True):
+            if shape != expected and found != transposed:
+                raise SmoothError(f"{tensor} has the shape {shape}, not {expected}. {DISAGREES}")
+        biases = (f"{first}_bias", f"{down}_bias") if f"{first}_bias" in tensors else ()
+        return replace(self, stacked=(first, down), transposed=found != plain, biases=biases)
 
 
 def expert_of(name: str, experts: Experts | None) -> int | None:
@@ -87,7 +106,8 @@ def expert_of(name: str, experts: Experts | None) -> int | None:
 
 def is_routing(name: str, experts: Experts) -> bool:
     """Whether a tensor belongs to the router, and has one row for each expert."""
-    return name == experts.router_tensor or name.endswith(_ROUTING_BIASES)
+    router = experts.router_tensor.removesuffix("weight")
+    return name in (f"{router}weight", f"{router}bias") or name.endswith(_BY_EXPERT)
 
 
 def is_held_whole(routed: int) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.blocks import Architecture, Block, MoE, Stack
+from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.names import find_prefix, module_names
 from ray_smooth.plan.parts import Fold
 from ray_smooth.plan.site import Layer, Projection, Site, Skipped, Slice, Tap
@@ -21,7 +22,7 @@ class Layout:
     taps: tuple[Tap, ...]
     sites: tuple[Site | Skipped, ...]
     projections: tuple[Projection, ...]
-    gate_up_rows: Mapping[Layer, list[tuple[Slice, Slice]]]  # of each routed expert
+    gate_up_rows: Mapping[Layer, list[tuple[Slice, ...]]]  # of each routed expert
     stacked: frozenset[str]  # the tensors that hold all of a layer's experts
     modules: frozenset[str]
     prefix: str  # in front of each stack, in this model's names

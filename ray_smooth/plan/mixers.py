@@ -1,4 +1,4 @@
-"""Blocks that stand where attention does: latent attention, and the delta net."""
+"""Blocks that stand where attention does: latent attention, the delta net and Mamba."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -96,3 +96,20 @@ class DeltaNet:
             ties=Ties(1, self.head_dim),  # all heads share that norm
             outputs=[mixed.module],
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba:
+    """Mamba-2. As in a delta net, only its two ends take a scale."""
+
+    module: str
+    norm: Norm
+
+    def expand(self, tensors: LayerTensors, blocks: Sequence[Block]) -> Iterator[Part]:
+        normed = Input([[Linear(f"{self.module}.in_proj")]], "norms")
+        yield normed
+        yield fold_into("ln_to_mamba", self.module, self.norm, normed, [normed.module])
+        mixed = Input([[Linear(f"{self.module}.out_proj")]], "attention")
+        yield mixed
+        gated_norm = Norm(f"{self.module}.norm")
+        yield fold_into("mamba_out", self.module, gated_norm, mixed, [mixed.module])

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ray_smooth.plan.site import Group, Span, Stream, Ties
+from ray_smooth.plan.site import Address, Group, Span, Stream, Ties
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Input:
     group: Group
     at: str | None = None  # the module to hook, if not the first linear layer
     stream: Stream | None = None  # if not the layer's own
+    vllm: Address | None = None  # if the architecture's names for vLLM do not lead to it
     absorbed_after: str | None = None  # the norm that gives it, if vLLM never calls its reader
 
     @property
@@ -67,6 +68,8 @@ class Heads:
     count: int
     head_dim: int
     as_projected: bool  # no norm and no RoPE lies between `linear` and the kernel
+    output_of: str | None = None  # the norm whose output goes straight to the kernel
+    unzipped_in_vllm: bool = False  # it reorders RoPE's neighbours into halves
     stream: Stream | None = None  # if not the layer's own
 
 
@@ -84,6 +87,7 @@ class Fold:
     module: str | None = None  # names the site; by default the first sink does
     taps: Sequence[Input | Heads] = ()  # by default, what the sinks read
     ties: Ties | None = None
+    power: float = 1.0  # the source is divided by this power of the scale
     outputs: Sequence[str] = ()  # modules whose outputs the gate compares
 
     def expand(self, *_: Any) -> Iterator["Fold"]:

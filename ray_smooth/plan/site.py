@@ -6,7 +6,7 @@ from typing import Literal
 
 APPLIERS = (
     *("ln_to_qkv", "q_latent", "kv_latent", "qk", "vo", "ln_to_delta", "delta_out"),
-    *("ln_to_mlp", "down", "relu_bridge"),
+    *("ln_to_mamba", "mamba_out", "ln_to_mlp", "latent_to_experts", "down", "relu_bridge"),
 )
 Group = Literal["norms", "attention", "down", "experts"]
 Stream = Literal["source", "target"]  # whose tokens: the input's, or a decoder's own
@@ -58,7 +58,10 @@ class Experts:
     router_tensor: str
     module: str  # this and `router` are transformers' names, relative to the layer
     router: str
-    stacked: tuple[str, ...] = ()  # the 3-D tensors that hold them all, if any do
+    stacked: tuple[str, ...] = ()  # the tensors that hold them all, if any do
+    transposed: bool = False  # the stacked matrices are inputs by outputs
+    first_bias: str | None = None  # the stacked biases of gate and up
+    weighs_input: bool = False  # the router's score multiplies their input, not their output
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ class Slice:
     scored: bool = True  # False for a sink that stays unquantized
     aliases: tuple[str, ...] = ()  # other modules that own these values, in a stacked tensor
     share: float = 1.0  # of the tokens that an expert sees, on average
+    power: float = 1.0  # of the site's scale, that these channels take
 
     @property
     def modules(self) -> tuple[str, ...]:
@@ -168,6 +172,7 @@ class Address:
     module: str
     point: Point
     span: Span | None = None
+    unzipped: int = 0  # if not 0, each head of this size has its even channels before its odd ones
 
 
 @dataclass(frozen=True)
@@ -216,4 +221,4 @@ class Projection:
     def shape(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
         """Its outputs and its inputs."""
         rows, columns = shapes[self.tensor][:: -1 if self.transposed else 1]
-        return self.rows.size if self.rows else rows, columns
+        return self.rows.width if self.rows else rows, columns

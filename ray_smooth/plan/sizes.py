@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ray_smooth.plan.configs import has_delta_nets, has_latent, head_dim
+from ray_smooth.plan.configs import has_delta_nets, has_latent, has_mamba, head_dim, layer_configs
 from ray_smooth.plan.experts import GROUP_ELEMENTS, expert_of, is_held_whole
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.names import numbered
@@ -95,7 +95,7 @@ def evaluator_memory(
     longest = max([*lengths, checked])
     outputs: Counter[Layer] = Counter()  # of a layer's linear layers, for one token
     for projection in layout.projections:
-        outputs[projection.layer] += math.ceil(projection.share * shapes[projection.tensor][0])
+        outputs[projection.layer] += math.ceil(projection.share * projection.shape(shapes)[0])
     activations = 12 * longest * max(outputs.values())  # each is rounded in two more copies
     if eager:
         activations += 12 * config.num_attention_heads * longest**2
@@ -121,8 +121,10 @@ def value_bytes(dtype: str) -> int:
 
 def kv_bytes(config: Any, dtype: str, ranks: int) -> int:
     """An upper bound on the KV cache that one token takes on one rank."""
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    values = 2 * math.ceil(heads / ranks) * head_dim(config)
+    values = 0
+    for own in layer_configs(config):
+        heads = getattr(own, "num_key_value_heads", None) or own.num_attention_heads
+        values = max(values, 2 * math.ceil(heads / ranks) * head_dim(own))
     if has_latent(config):  # each rank holds the whole latent
         values = config.kv_lora_rank + config.qk_rope_head_dim
     return int(config.num_hidden_layers * values * value_bytes(dtype))
@@ -131,13 +133,16 @@ def kv_bytes(config: Any, dtype: str, ranks: int) -> int:
 def state_bytes(config: Any, ranks: int) -> int:
     """What one sequence's recurrent states take on one rank, in float32.
 
-    vLLM gives all layers pages of one size, so each attention layer counts as a delta net.
+    vLLM gives all layers pages of one size, so each attention layer counts as a recurrent one.
     """
-    if not has_delta_nets(config):
+    if has_mamba(config):
+        values, size = config.mamba_num_heads * config.mamba_head_dim, config.ssm_state_size
+        keys, kernel = config.n_groups * size, config.conv_kernel
+    elif has_delta_nets(config):
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        size, kernel = config.linear_key_head_dim, config.linear_conv_kernel_dim
+        keys = config.linear_num_key_heads * size
+    else:
         return 0
-    values = config.linear_num_value_heads * config.linear_value_head_dim
-    keys = config.linear_num_key_heads * config.linear_key_head_dim
-    state = (
-        values * config.linear_key_head_dim + (2 * keys + values) * config.linear_conv_kernel_dim
-    )
+    state = values * size + (2 * keys + values) * kernel
     return int(4 * config.num_hidden_layers * state // ranks)

@@ -58,11 +58,11 @@ class Wiring:
                     name = f"{tensors.name(part.module)}:{part.applier}"
                     self.sites.append(Skipped(name, part.applier, self.layer, part.reason))
 
-    def gate_up_rows(self) -> list[tuple[Slice, Slice]]:
-        """The rows of each routed expert's gate and up."""
+    def gate_up_rows(self) -> list[tuple[Slice, ...]]:
+        """The rows of each routed expert's gate, if it has one, and of its up."""
         storage, rows = self._storage, self._tensors.rows
         linears = map(storage.linears, range(storage.count)) if storage else ()
-        return [(rows(gate), rows(up)) for gate, up, _ in linears]
+        return [tuple(map(rows, firsts)) for *firsts, _ in linears]
 
     def _experts(self) -> Experts | None:
         storage, tensors = self._storage, self._tensors
@@ -74,13 +74,18 @@ class Wiring:
             router_tensor=f"{tensors.name(storage.router)}.weight",
             module=tensors.in_transformers(storage.module),
             router=tensors.in_transformers(storage.router),
-            stacked=storage.stacked,
+            stacked=storage.stacked + storage.biases,
+            transposed=storage.transposed,
+            first_bias=next(iter(storage.biases), None),
+            weighs_input=storage.weighs_input,
         )
 
     def _add_site(self, fold: Fold) -> None:
         if not fold.sinks:
             raise SmoothError(f"The applier {fold.applier} needs at least one sink.")
         tensors, sources = self._tensors, self._tensors.outputs(fold.source)
+        if fold.power != 1:
+            sources = tuple(replace(part, power=fold.power) for part in sources)
         if any(isinstance(tap, Heads) for tap in fold.taps):
             sinks = tuple(part for sink in fold.sinks for part in tensors.outputs(sink))
             taps = [self._tap_name(tap) for tap in fold.taps]
@@ -137,10 +142,12 @@ class Wiring:
             address=Address(tensors.in_transformers(read.module), "input"),
             vllm=self._in_vllm(read.module, "input"),
         )
+        if read.vllm and tap.vllm:
+            tap = replace(tap, vllm=read.vllm)
         if read.absorbed_after:
             tap = replace(tap, vllm=self._in_vllm(read.absorbed_after, "output"))
-        if self._storage and isinstance(first, ExpertLinear):  # it exists only inside their module
-            module = self._storage.module
+        if self._storage and isinstance(first, ExpertLinear) and not read.at:
+            module = self._storage.module  # it exists only inside their module
             address = Address(tensors.in_transformers(module), "experts")
             vllm = self._in_vllm(module, "experts")
             tap = replace(tap, address=address, vllm=vllm, expert=first.expert)
@@ -180,6 +187,14 @@ class Wiring:
                 f"{rows.module} has {rows.span.width} outputs for {heads.role}, but the config "
                 f"says {heads.count} heads of {heads.head_dim}. {DISAGREES}"
             )
+        address = Address(heads.module, heads.role)
+        if heads.output_of:
+            address = Address(heads.output_of, "output")
+        elif heads.as_projected:
+            address = Address(linear.module, "output", linear.rows)
+        vllm = self._in_vllm(f"{heads.module}.attn", heads.role)
+        if vllm and heads.unzipped_in_vllm:
+            vllm = replace(vllm, unzipped=heads.head_dim)
         self.taps[name] = Tap(
             name=name,
             group="attention",
@@ -188,10 +203,8 @@ class Wiring:
             readers=(self._tensors.name(heads.module), rows.module),
             shards=heads.count,
             stream=heads.stream or self.layer.stream,
-            address=Address(linear.module, "output", linear.rows)
-            if heads.as_projected
-            else Address(heads.module, heads.role),
-            vllm=self._in_vllm(f"{heads.module}.attn", heads.role),
+            address=address,
+            vllm=vllm,
             role=heads.role,
             projected_by=rows.tensor,
         )

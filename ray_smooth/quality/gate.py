@@ -118,9 +118,18 @@ def observe(
             experts = module.get_submodule(layer.experts.module)
             router = module.get_submodule(layer.experts.router)
             count = len(router.get_parameter("weight"))
-            alone = partial(_each_alone, experts.forward, range(first_expert, first_expert + count))
-            hooks.enter_context(replaced(experts, "forward", partial(alone, seen)))
-            hooks.enter_context(router.register_forward_hook(partial(_keep_logits, count, seen)))
+            numbers = range(first_expert, first_expert + count)
+            if layer.experts.weighs_input:
+                hooks.enter_context(router.register_forward_hook(partial(_route_to_all, seen)))
+                hooks.enter_context(
+                    experts.register_forward_hook(partial(_keep_each, numbers, seen))
+                )
+            else:
+                alone = partial(_each_alone, experts.forward, numbers, seen)
+                hooks.enter_context(replaced(experts, "forward", alone))
+                hooks.enter_context(
+                    router.register_forward_hook(partial(_keep_logits, count, seen))
+                )
             wanted += [ROUTER, f"{EXPERTS}.{first_expert}"]
         call()
     if silent := [name for name in wanted if name not in seen]:
@@ -132,6 +141,17 @@ def _keep_logits(count: int, seen: dict[str, Tensor], _: Any, args: Any, output:
     parts = output if isinstance(output, tuple) else (output,)
     if logits := [x for x in parts if x.is_floating_point() and x.shape[-1] == count]:
         seen[ROUTER] = logits[0].clone()
+
+
+def _route_to_all(seen: dict[str, Tensor], _: Any, args: Any, output: Any) -> Any:
+    """For Llama 4's router, which gives a score for every expert, and then its logits."""
+    scores_TE, logits_TE = output
+    seen[ROUTER] = logits_TE.clone()
+    return torch.ones_like(scores_TE), logits_TE
+
+
+def _keep_each(numbers: range, seen: dict[str, Tensor], _: Any, args: Any, y_SH: Tensor) -> None:
+    seen |= {f"{EXPERTS}.{n}": y for n, y in zip(numbers, y_SH.chunk(len(numbers)), strict=True)}
 
 
 def _each_alone(
@@ -149,7 +169,7 @@ def _each_alone(
     some_TH, count = x_TH[:: max(len(x_TH) // _EXPERT_TOKENS, 1)], len(numbers)
     all_S1 = torch.arange(count, device=x_TH.device).repeat_interleave(len(some_TH))[:, None]
     y_SH = forward(some_TH.repeat(count, 1), all_S1, torch.ones_like(all_S1, dtype=x_TH.dtype))
-    seen |= {f"{EXPERTS}.{n}": y for n, y in zip(numbers, y_SH.chunk(count), strict=True)}
+    _keep_each(numbers, seen, None, None, y_SH)
     fixed_T1 = torch.arange(len(x_TH), device=x_TH.device)[:, None] % count
     return forward(x_TH, fixed_T1, torch.ones_like(fixed_T1, dtype=x_TH.dtype))
 

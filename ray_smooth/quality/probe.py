@@ -24,6 +24,10 @@ def run_layer(model: Any, layer: Layer, first_expert: int) -> Outputs:
             kwargs["prev_topk_indices"] = (
                 torch.arange(_TOKENS).to(x_BTC.device).expand(1, _TOKENS, -1)
             )
+        if getattr(config, "num_kv_shared_layers", 0):  # it reads an earlier layer's k and v
+            shape = 2, 1, config.num_key_value_heads, _TOKENS, config.head_dim
+            shared = torch.randn(shape, generator=random).to(weight).unbind()
+            kwargs["shared_kv_states"] = dict.fromkeys(config.layer_types, shared)
         return (x_BTC, *args[1:]), kwargs
 
     with module.register_forward_pre_hook(give, with_kwargs=True):

@@ -1,5 +1,6 @@
 """Reads what the search needs about a site, with the earlier sites' scales applied."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -28,16 +29,19 @@ class SiteReader(TapReader):
         self._sizes: dict[Slice, Tensor] = {}
         self.dtypes: dict[str, torch.dtype] = {}
 
-    def matrix(self, part: Slice) -> Tensor:
+    def _tensor(self, part: Slice) -> Tensor:
         tensor = self._tensors.get(part.tensor)
         if tensor is None:
             stored = self._data.tensor(part.tensor)
             require_finite(part.tensor, stored)
             self.dtypes[part.tensor] = stored.dtype
             tensor = self._earlier.apply(part.tensor, stored.to(self._data.device)).float()
-            if part.share == 1 or part.axis == -2:
+            if part.share == 1:
                 self._tensors[part.tensor] = tensor
-        matrix = as_matrix(tensor, part.axis, part.span)
+        return tensor
+
+    def matrix(self, part: Slice) -> Tensor:
+        matrix = as_matrix(self._tensor(part), part.axis, part.span)
         if part not in self._sizes:
             self._sizes[part] = absmax(matrix + part.offset if part.offset else matrix, 0)
         return matrix
@@ -64,7 +68,8 @@ class SiteReader(TapReader):
             self.vectors(taps, name) for name in ("absmax", "magnitude", "later_absmax")
         )
         source_BCI = None
-        if with_source and not sites[0].from_norm:
+        # The loss has no term for a source that takes only a root of the scale.
+        if with_source and not sites[0].from_norm and sites[0].sources[0].power == 1:
             source_BCI = _stacked([self.matrix(site.sources[0]).T for site in sites])
         return Problem(
             fit=seen.rows(slice(fit)),
@@ -93,7 +98,7 @@ class SiteReader(TapReader):
                     for w_OC, share in zip(matrices, _QKV_SHARES, strict=True)
                 ]
             return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-        stride = sum(self._shapes[p.tensor][0] * p.share for p in parts) / SAMPLED_SINK_ROWS
+        stride = sum(self._outputs(p) * p.share for p in parts) / SAMPLED_SINK_ROWS
         strides = [max(round(stride / part.share), 1) for part in parts]
         return torch.cat(
             [
@@ -102,11 +107,14 @@ class SiteReader(TapReader):
             ]
         )
 
+    def _outputs(self, sink: Slice) -> int:
+        return math.prod(self._shapes[sink.tensor]) // sink.span.width
+
     def source_shares(self, site: Site) -> Tensor:
         """Each source row's absmax over that of its whole tensor, which may be a fused one."""
         part = site.sources[0]
         rows_C = pool(self.sizes(part), site.ties, "max")
-        return rows_C / self._tensors[part.tensor].abs().max()
+        return rows_C / self._tensor(part).abs().max()
 
     def limits(self, sites: Sequence[Site]) -> tuple[Tensor, Tensor]:
         """The lowest and the highest scales that the sites' tensors and activations can take."""
@@ -126,6 +134,8 @@ class SiteReader(TapReader):
             # No tap sees this output. In a gated MLP it can be far larger than what down reads.
             bound_BC = torch.stack([self._output_bound(site) for site in sites])
             divided.append(within_range(bound_BC, dtype))
+        if (power := site.sources[0].power) != 1:
+            divided = [(low ** (1 / power), high ** (1 / power)) for low, high in divided]
         for side, ranges in zip(
             reversed(range(len(site.taps))), (divided, multiplied), strict=False
         ):

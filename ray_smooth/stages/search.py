@@ -282,6 +282,7 @@ def _spelt_out(planned: PlannedSite) -> list[Any]:
             p.span.size,
             p.span.blocks,
             p.span.stride,
+            *([] if p.power == 1 else [p.power]),
         ]
         for p in site.slices
     ]

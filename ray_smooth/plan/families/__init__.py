@@ -12,8 +12,8 @@ from ray_smooth.plan.configs import ALIASES, language_config
 
 # Multimodal models that run a plain language model, described by their `text_config`.
 WRAPPERS = (
-    *("gemma3", "idefics3", "kimi_k25", "llava", "mistral3"),
-    *("qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
+    *("gemma3", "gemma4", "idefics3", "kimi_k25", "llama4", "llava", "mistral3"),
+    *("qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
 )
 
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, MoE, Stack
+from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama
+from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Norm
 
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, MoE, Stack
+from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama, qwen3
+from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Norm
 
 SHARED = {"shared": "mlp.shared_expert", "shared_gate": "mlp.shared_expert_gate"}
@@ -35,7 +36,7 @@ def blocks(config: Any, index: int) -> list[Block]:
 
 
 ARCHITECTURE = Architecture(
-    model_types=["qwen2_moe", "qwen3_moe"],
+    model_types=["qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
 )

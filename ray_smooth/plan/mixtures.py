@@ -1,0 +1,89 @@
+"""The block for a mixture of experts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ray_smooth.plan.blocks import GATED, Block, NoNorm, Part, fold_into, norm_fold, relu_bridge
+from ray_smooth.plan.experts import ExpertStorage
+from ray_smooth.plan.parts import Input, Linear, NoFold, Norm
+from ray_smooth.plan.site import Address
+from ray_smooth.plan.tensors import LayerTensors
+
+_MLPs = Mapping[str, Sequence[Linear]]  # by module: any gate, then up and down
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoE:
+    """`count` gated experts of `size` channels under `module`.experts, `active` for each token.
+
+    Names are the checkpoint's. `renames` maps their beginnings to transformers' where they differ.
+    The fields after `renames` are not public.
+    """
+
+    module: str
+    norm: Norm | NoNorm
+    router: str
+    count: int
+    active: int
+    size: int
+    names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    stacked: tuple[str, str] | None = None  # 3-D tensors in `module`: gate and up, then down
+    shared: str | None = None  # an MLP that every token takes
+    shared_gate: str | None = None
+    renames: Mapping[str, str] = field(default_factory=dict)
+    activation: str | None = None  # of experts that have no gate, and so only two `names`
+    interleaved: bool = False  # the rows of gate and up take turns
+    no_down: str | None = None  # why no scale passes from up to down
+    weighs_input: bool = False  # the router's score multiplies the experts' input
+    router_reads_norm: bool = True
+    latent: str | None = None  # the linear layer that narrows the routed experts' input
+
+    def expand(self, tensors: LayerTensors, blocks: Sequence[Block]) -> Iterator[Part]:
+        storage = ExpertStorage(
+            block=self.module,
+            router=self.router,
+            count=self.count,
+            active=self.active,
+            size=self.size,
+            names=self.names,
+            interleaved=self.interleaved,
+            weighs_input=self.weighs_input,
+        ).found_in(tensors, self.stacked)
+        yield storage
+        routed = {f"{storage.module}.{n}": storage.linears(n) for n in range(self.count)}
+        shared = {}
+        if self.shared:
+            names = ("up", "down") if self.activation else ("gate", "up", "down")
+            shared[self.shared] = [Linear(f"{self.shared}.{name}_proj") for name in names]
+        yield from self._inputs(storage.module, routed, shared)
+        yield from self._hidden(routed, shared)
+
+    def _inputs(self, experts: str, routed: _MLPs, shared: _MLPs) -> Iterator[Part]:
+        module = self.module or experts  # which may lie in the layer itself
+        readers = (self.router if self.router_reads_norm else None, self.shared_gate, self.latent)
+        unquantized = [Linear(name, quantized=False) for name in readers if name]
+        firsts, shared_firsts = ([mlp[:-1] for mlp in some.values()] for some in (routed, shared))
+        matrices = [unquantized, *([] if self.latent else firsts), *shared_firsts]
+        normed = Input(matrices, "norms", at=module)
+        yield normed
+        outputs = [module, *filter(None, [self.shared, self.shared_gate])]
+        yield norm_fold("ln_to_mlp", module, self.norm, normed, outputs)
+        if self.latent:
+            narrowed = Input(firsts, "norms", at=experts, vllm=Address(self.latent, "output"))
+            yield narrowed
+            yield fold_into("latent_to_experts", module, Linear(self.latent), narrowed)
+
+    def _hidden(self, routed: _MLPs, shared: _MLPs) -> Iterator[Part]:
+        for module, (*_, up, down) in (*shared.items(), *routed.items()):
+            hidden = Input([[down]], "down" if module in shared else "experts")
+            yield hidden
+            if self.activation:
+                yield relu_bridge(module, up, hidden, self.activation)
+            elif not self.no_down:
+                yield fold_into("down", module, up, hidden)
+        if self.activation:
+            yield NoFold("down", self.module, "the experts have no gate")
+            return
+        if self.no_down:
+            yield NoFold("down", self.module, self.no_down)
+        yield NoFold("relu_bridge", self.module, GATED)
