@@ -382,29 +382,37 @@ def test_taking_a_few_experts_at_a_time_changes_no_figure(name, checkpoint, tmp_
 
 @pytest.mark.slow
 def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tmp_path):
-    source, config = checkpoint("qwen2_moe", "bfloat16"), SmoothQuantConfig(alpha=0.5)
+    source = checkpoint("qwen2_moe", "bfloat16")
     cases = [{"quant": preset} for preset in PRESETS]
     rules = {"layers.0": "nvfp4", "*.o_proj": "w4a8", "layers.1.self_attn.[qkv]_proj": None}
     cases.append({"quant": "w4a16", "quant.per_module": rules})
     runs = [(source, case) for case in cases]
-    for name in (
-        "granitemoe",
-        "mixtral",
-        "hy_v3",
-        "qwen3_next",
-        *FORMS[1:],
-    ):
+    for name in ("granitemoe", "mixtral", "hy_v3", "qwen3_next"):  # vLLM renames or fuses modules
         runs.append((checkpoint(name, "bfloat16"), {"quant": "nvfp4_experts"}))
     runs.append(
         (checkpoint("deepseek_v3", "bfloat16", **tiny.REAL_LATENT), {"quant": "nvfp4_experts"})
     )
+    assert_vllm_takes(runs, tmp_path)
+
+
+@pytest.mark.matrix
+def test_each_form_of_experts_fills_vllms_parameters(checkpoint, tmp_path):
+    runs = [(checkpoint(name, "bfloat16"), {"quant": "nvfp4_experts"}) for name in FORMS[1:]]
+    assert_vllm_takes(runs, tmp_path)
+
+
+def assert_vllm_takes(runs, tmp_path):
+    """Each model's export fills vLLM's class, and that class has a module for every tap."""
+    config = SmoothQuantConfig(alpha=0.5)
     folders = [
         stages.run(model, tmp_path / str(number), config, **SETTINGS | case).quantized
         for number, (model, case) in enumerate(runs)
     ]
     loaded = loaded_parameters(folders)
-    for (_, case), folder, (filled, empty) in zip(runs, folders, loaded, strict=True):
-        stored = tiny.tensors(folder)
+    for (model, case), folder, (filled, empty, modules) in zip(runs, folders, loaded, strict=True):
+        for tap in stages.plan(model).plan.taps:
+            assert f"model.layers.{tap.layer.index}.{tap.vllm.module}" in modules
+        stored = {re.sub("^backbone", "model", n): x for n, x in tiny.tensors(folder).items()}
         # The KV cache, and experts without rounded inputs, have parameters that need no values.
         optional = r"\.attn\.\w+$" + ("|experts.*input_global_scale" if "a16" in str(case) else "")
         assert not [name for name in empty if not re.search(optional, name)], case

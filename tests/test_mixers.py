@@ -1,4 +1,4 @@
-"""Latent attention, its indexer, and delta nets: what the tests of every family do not reach."""
+"""Latent attention, indexers, delta nets and shared caches: what the family tests do not reach."""
 
 import json
 import shutil
@@ -150,3 +150,16 @@ def test_what_cannot_work_is_refused_while_planning(
     edit_json(source / "config.json", **config)
     with pytest.raises(SmoothError, match=message):
         stages.plan(source, export=True, **settings).engine()
+
+
+def test_gemma4_may_ship_the_keys_and_values_that_its_sharing_layers_ignore(checkpoint, tmp_path):
+    def add_unused(tensors):
+        for name in ("k_proj", "v_proj", "k_norm"):
+            own = tensors[f"model.layers.1.self_attn.{name}.weight"]
+            tensors[f"model.layers.3.self_attn.{name}.weight"] = own.clone()
+
+    source = edited(checkpoint("gemma4_text-shared-kv"), tmp_path / "source", add_unused)
+    result = stages.run(source, tmp_path / "out", export=True, **{"engine.stream": True})
+
+    tiny.assert_same_logits(tiny.load(result.model), tiny.logits(tiny.load(source)))
+    assert "model.layers.3.self_attn.k_proj" in config_of(tmp_path / "out")["ignore"]

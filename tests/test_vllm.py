@@ -172,7 +172,7 @@ SERVED = [
     name
     for name, family in tiny.FAMILIES.items()
     # vLLM's wrapper for Kimi needs the real checkpoint's own image processor.
-    if name not in (*DELTA_NETS, "minimax_m2", "kimi_k25")
+    if name not in (*DELTA_NETS, "minimax_m2", "kimi_k25", "nemotron_h", "nemotron_h-latent")
     and getattr(built_in().get(family.model_types[-1]), "vllm", {}) is not None
 ]
 
@@ -220,6 +220,13 @@ def test_delta_nets_match_transformers(name, checkpoint, on_both_engines):
     """CPU vLLM runs them only in bfloat16, and with heads of the real size."""
     source = checkpoint(name, "bfloat16", linear_key_head_dim=128, linear_value_head_dim=128)
     assert_alike(*on_both_engines(source, **{"engine.dtype": "bfloat16"}), 0.03)
+
+
+@pytest.mark.matrix
+def test_nemotron_matches_transformers_without_its_experts(checkpoint, on_both_engines):
+    """CPU vLLM has no kernel for experts without a gate."""
+    source = checkpoint("nemotron_h", hybrid_override_pattern="M-*-")
+    assert_same_statistics(*on_both_engines(source))
 
 
 @pytest.mark.matrix

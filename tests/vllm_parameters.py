@@ -27,7 +27,7 @@ _CHOICES = {
 
 
 def loaded_parameters(folders):
-    """For each export, the parameters that vLLM has filled, and the names of those it has not."""
+    """For each export: the parameters that vLLM has filled, the others' names, and its modules."""
     with tempfile.TemporaryDirectory() as scratch:
         program = [sys.executable, "-m", "tests.vllm_parameters"]
         command.succeed(scratch, *map(str, folders), command=program, **LOCAL)
@@ -50,7 +50,8 @@ def _load(folder, scratch):
         stored = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
         filled = model.load_weights(stored)
     every = {name: x.data for name, x in model.named_parameters() if x.numel()}
-    return {name: every[name] for name in filled & every.keys()}, sorted(every.keys() - filled)
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    return {n: every[n] for n in filled & every.keys()}, sorted(every.keys() - filled), modules
 
 
 def _main(scratch, *folders):
