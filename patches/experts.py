@@ -16,24 +16,16 @@ from ray_smooth.utils.patching import replaced, watched
 
 Feed = Callable[[RoutedRows], None]
 
-_OAI_LIMIT, _OAI_SLOPE = 7.0, 1.702
-
 
 def _gated(function: Callable[[Tensor], Tensor], both_SO: Tensor) -> Tensor:
     gate_SC, up_SC = both_SO.chunk(2, -1)
     return function(gate_SC).mul_(up_SC)
 
 
-def _clamped_swiglu(both_SO: Tensor) -> Tensor:
-    gate_SC, up_SC = both_SO.clamp(max=_OAI_LIMIT).chunk(2, -1)
-    return gate_SC * torch.sigmoid(_OAI_SLOPE * gate_SC) * (up_SC.clamp(min=-_OAI_LIMIT) + 1)
-
-
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": partial(_gated, functional.silu),
     "gelu": partial(_gated, functional.gelu),
     "gelu_tanh": partial(_gated, partial(functional.gelu, approximate="tanh")),
-    "swigluoai": _clamped_swiglu,
     "relu2_no_mul": lambda up_SC: up_SC.relu().square_(),
 }
 
@@ -79,9 +71,7 @@ def kernel_tap(layer: Any, feed: Feed) -> Iterator[None]:
         yield
 
 
-def recomputed_tap(
-    layer: Any, gate_up_EOH: Tensor, bias_EO: Tensor | None, feed: Feed
-) -> AbstractContextManager[None]:
+def recomputed_tap(layer: Any, gate_up_EOH: Tensor, feed: Feed) -> AbstractContextManager[None]:
     """Compute the activation again, from this rank's rows. A back end may have repacked its own."""
     name = layer.activation.value
     if name not in _ACTIVATIONS:
@@ -91,8 +81,9 @@ def recomputed_tap(
         x_TH = x_TH[:, : gate_up_EOH.shape[2]]  # a back end may pad it
         if layer.apply_router_weight_on_input:  # then each token has one expert
             x_TH = x_TH * weights_TK.to(x_TH.dtype)
-        first = gate_up_EOH.to(x_TH.device), None if bias_EO is None else bias_EO.to(x_TH)
-        feed(activations(x_TH, experts_TK, *first, _ACTIVATIONS[name])[0])
+        feed(
+            activations(x_TH, experts_TK, gate_up_EOH.to(x_TH.device), None, _ACTIVATIONS[name])[0]
+        )
 
     return _on_routing(layer, look)
 

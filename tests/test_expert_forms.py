@@ -1,5 +1,6 @@
 """Experts that are transposed, interleaved, biased, ungated, or given a weighted input."""
 
+import re
 import shutil
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 import torch
 import transformers
 
-from ray_smooth import GateError, SmoothError, SmoothQuantConfig
+from ray_smooth import SmoothError, SmoothQuantConfig
+from ray_smooth.plan.spellings import ignore_list, target_list
 from tests import stages, tiny
 from tests.test_checkpoints import edit_json, edited
 from tests.test_quantized_sources import decoded_copy, read_all
@@ -15,17 +17,6 @@ from tests.test_quantized_sources import decoded_copy, read_all
 JUDGED = {"evaluate.samples": 4, "evaluate.length": 128, "evaluate.max_kl": 10.0}
 JUDGED |= {"data.samples": 6}
 FORMS = ["gpt_oss", "llama4_text", "gemma4_text-moe", "nemotron_h-latent"]
-WITH_DOWN = """
-from dataclasses import replace
-from ray_smooth.architecture import Stack
-from ray_smooth.plan.families import gpt_oss
-
-def blocks(config, index):
-    attention, moe = gpt_oss.blocks(config, index)
-    return [attention, replace(moe, no_down=None)]
-
-ARCHITECTURE = replace(gpt_oss.ARCHITECTURE, stacks=[Stack("layers", blocks)])
-"""
 
 
 def transpose_experts(tensors):
@@ -77,7 +68,7 @@ def hidden_of(model, layer, ids):
     return seen
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", FORMS[1:])
 @torch.no_grad()
 def test_each_experts_statistics_are_those_of_its_own_class(name, checkpoint, tmp_path):
     job = stages.plan(checkpoint(name), **{"data.samples": 1})
@@ -111,10 +102,62 @@ def test_the_tiny_gpt_oss_reaches_its_clamp():
     assert (clamped - free).abs().max() > 0.01
 
 
-def test_a_fold_through_the_up_of_gpt_oss_fails_the_gate(checkpoint, tmp_path):
-    (file := tmp_path / "down.py").write_text(WITH_DOWN)
-    with pytest.raises(GateError, match=r"what model\.layers\.0 computes"):
-        stages.run(checkpoint("gpt_oss"), tmp_path / "out", SmoothQuantConfig(architecture=file))
+def test_gpt_oss_is_calibrated_without_a_look_inside_its_experts(checkpoint):
+    job = stages.plan(checkpoint("gpt_oss"))
+    assert [tap for tap in job.layout.taps if tap.expert is not None]
+    assert not job.engine().gate_up_rows
+
+
+@pytest.mark.parametrize(
+    ("name", "ignore"),
+    [
+        *((name, []) for name in ("gemma4_text-moe", "granitemoe", "mistral4", "qwen3_vl_moe")),
+        *((name, []) for name in ("llama4_text", "nemotron_h", "qwen3_5_moe")),
+        ("llama4_text", ["*.experts"]),
+    ],
+)
+def test_a_warning_says_when_transformers_would_miss_the_experts(
+    name, ignore, checkpoint, tmp_path
+):
+    settings = {"quant": "fp8_dynamic", "quant.ignore": ignore, "data.samples": 1}
+    result = stages.run(checkpoint(name), tmp_path, export=True, **settings)
+
+    _, report = tiny.auto_class(stages.plan(checkpoint(name)).config).from_pretrained(
+        result.quantized,
+        quantization_config=transformers.CompressedTensorsConfig(dequantize=True),
+        output_loading_info=True,
+    )
+
+    warned = any("with random values" in note for note in result.summary["notes"])
+    assert warned == any(".experts." in key for key in report["missing_keys"])
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("gpt_oss", "model.layers.1.attn.o_proj"),
+        ("gemma4_text-moe", "model.layers.1.self_attn.v_proj"),
+    ],
+)
+def test_an_export_names_a_module_as_vllm_looks_it_up(name, module, checkpoint):
+    def named(patterns):
+        return any(re.match(one.removeprefix("re:"), module) for one in patterns)
+
+    job = stages.plan(checkpoint(name))
+    attention = [p for p in job.layout.projections if ".1.self_attn." in p.module]
+    assert named(target_list(attention))
+    assert named(ignore_list(job.layout, job.shapes, attention))
+    assert not named(ignore_list(job.layout, job.shapes, []))
+
+
+def test_powers_of_two_lose_no_bit_through_a_squared_relu(checkpoint, tmp_path):
+    source, config = checkpoint("nemotron_h"), SmoothQuantConfig(only_appliers=["relu_bridge"])
+    stages.smooth(source, tmp_path, config, **{"search.power_of_two": True})
+
+    before, after = tiny.tensors(source), tiny.tensors(tmp_path / "model")
+    assert any("up_proj" in name for name in tiny.changed(before, after))
+    for name, tensor in before.items():
+        assert torch.equal(after[name].frexp().mantissa, tensor.frexp().mantissa), name
 
 
 def test_a_squared_relu_takes_the_root_of_its_scale(checkpoint, tmp_path):
@@ -184,6 +227,8 @@ def test_mxfp4_with_wrong_scales_is_refused_while_planning(damage, message, mxfp
         ("gpt_oss", {}, {"export": True}, r"have biases.*quant\.ignore=\[\*\.experts\]"),
         ("gpt_oss", {"intermediate_size": 32}, {}, "The config disagrees"),
         ("llama4_text", {"num_experts_per_tok": 2}, {}, "one expert for each token"),
+        ("llama4_text", {}, {"export": True, "quant": "fp8_block"}, "reorders the rows"),
+        ("llama4_text", {}, {"export": True, "quant.ignore": ["layers.0"]}, "all its routed"),
         ("gemma4_text-shared-kv", {}, {"quant.kv_cache": "fp8"}, "Remove quant.kv_cache"),
     ],
 )

@@ -59,6 +59,9 @@ def _main(scratch, *folders):
         owner = importlib.import_module(f"{_PACKAGE}.{module}")
         assert hasattr(owner, name), (module, name)
         setattr(owner, name, MagicMock(return_value=choice))
+    # vLLM refuses to build experts without a gate on a CPU.
+    settings = importlib.import_module("vllm.model_executor.layers.fused_moe.config")
+    settings.current_platform = MagicMock(wraps=settings.current_platform, is_xpu=lambda: True)
     torch.save([_load(folder, scratch) for folder in folders], Path(scratch, "found.pt"))
 
 

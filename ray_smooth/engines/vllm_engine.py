@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,6 @@ from ray_smooth.patches import check, experts, runtime, variables
 from ray_smooth.plan.configs import has_latent, language_config
 from ray_smooth.plan.site import Layer, Slice
 from ray_smooth.plan.sizes import kv_bytes, state_bytes
-from ray_smooth.plan.stacked import part_name
 from ray_smooth.scales.channels import as_matrix
 from ray_smooth.stats.recorder import Recorder
 from ray_smooth.utils.scratch import scratch
@@ -99,12 +97,11 @@ class VllmEngine:
                 if experts.runs_on_triton(layer) and not quantized:
                     taps[tap.layer] = partial(experts.kernel_tap, layer)
                 else:
-                    every, biases = spec.gate_up_rows[tap.layer], tap.layer.experts.first_bias
-                    own = partial(_own_rows, weights(), layer.moe_config.tp_rank, spec.ranks)
-                    rows, bias = own(every), own(_in_biases(every, biases)) if biases else None
+                    rank = layer.moe_config.tp_rank
+                    rows = _gate_up(weights(), spec.gate_up_rows[tap.layer], rank, spec.ranks)
                     # Decoded rows would not fit beside a model that needs quantizing to fit.
                     rows = rows.to("cpu" if quantized else self.device, getattr(torch, spec.dtype))
-                    taps[tap.layer] = partial(experts.recomputed_tap, layer, rows, bias)
+                    taps[tap.layer] = partial(experts.recomputed_tap, layer, rows)
         return taps
 
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
@@ -150,22 +147,13 @@ def _without_other_weights(model: Path) -> Iterator[Path]:
         yield folder
 
 
-def _own_rows(weights: Weights, rank: int, ranks: int, rows: Sequence[Sequence[Slice]]) -> Tensor:
+def _gate_up(weights: Weights, rows: Sequence[Sequence[Slice]], rank: int, ranks: int) -> Tensor:
     """This rank's rows of each expert's gate, and then of its up."""
 
     def own(part: Slice) -> Tensor:
-        w_OH = as_matrix(weights.read(part.tensor), part.axis, part.span).T.chunk(ranks)[rank]
-        return w_OH[:, 0] if part.axis is None else w_OH
+        return as_matrix(weights.read(part.tensor), part.axis, part.span).T.chunk(ranks)[rank]
 
     return torch.stack([torch.cat([own(part) for part in parts]) for parts in rows])
-
-
-def _in_biases(rows: Sequence[Sequence[Slice]], biases: str) -> list[list[Slice]]:
-    """The same channels, in the tensor that stacks their biases."""
-    return [
-        [replace(part, tensor=part_name(biases, expert), axis=None) for part in parts]
-        for expert, parts in enumerate(rows)
-    ]
 
 
 def _announce(recorder: Recorder, lengths: list[int], ids_T: Tensor, positions_T: Tensor) -> None:

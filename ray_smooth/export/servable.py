@@ -1,11 +1,13 @@
 """Refuses an export that vLLM could not load, and names a setting that works."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import pairwise
+from typing import Any
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.selection import Selection
-from ray_smooth.plan.site import Projection
+from ray_smooth.plan.configs import loads_only_stacked_experts
+from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.scales.quantizers import Scheme
 
@@ -31,8 +33,11 @@ _LINEAR = _EXPERTS | {
 _INT4_GROUPS = (32, 64, 128)
 
 
-def check_exportable(selection: Selection, shapes: Shapes, observed: Collection[str]) -> None:
+def check_exportable(
+    selection: Selection, taps: Iterable[Tap], shapes: Shapes, observed: Collection[str]
+) -> None:
     schemes = selection.schemes
+    _check_llama4(selection, taps)
     for projection in selection.projections:
         scheme, inputs = schemes[projection.module], projection.shape(shapes)[1]
         _check_kernel(projection, scheme)
@@ -55,8 +60,8 @@ def check_exportable(selection: Selection, shapes: Shapes, observed: Collection[
         raise SmoothError(reason)
 
 
-def loader_warnings(selection: Selection) -> list[str]:
-    """The loaders that cannot take the export's experts."""
+def loader_warnings(selection: Selection, config: Any) -> list[str]:
+    """The loaders that cannot take the export's experts. `config` is the language model's."""
     routed = {selection.schemes[p.module] for p in selection.projections if p.expert is not None}
     warnings = []
     if any(scheme.weights.type == "int4" and scheme.activations for scheme in routed):
@@ -68,7 +73,33 @@ def loader_warnings(selection: Selection) -> list[str]:
             "Serve this export with vLLM. transformers 5.19 ignores the global scales of NVFP4 "
             "experts, and so computes with wrong weights."
         )
+    elif (routed and loads_only_stacked_experts(config)) or _weighing(selection.ignored):
+        warnings.append(
+            "Serve this export with vLLM. transformers 5.19 looks for this family's experts under "
+            "other names, and fills them with random values."
+        )
     return warnings
+
+
+def _weighing(projections: Iterable[Projection]) -> list[Projection]:
+    """Those of Llama 4's routed experts."""
+    routed = (p for p in projections if p.expert is not None)
+    return [p for p in routed if p.layer.experts and p.layer.experts.weighs_input]
+
+
+def _check_llama4(selection: Selection, taps: Iterable[Tap]) -> None:
+    if (ignored := _weighing(selection.ignored)) and _weighing(selection.projections):
+        raise SmoothError(
+            f"{ignored[0].module} stays unquantized, while other experts do not. vLLM loads "
+            "Llama 4 only if all its routed experts are quantized, or none."
+        )
+    reordered = (tap.projected_by for tap in taps if tap.vllm and tap.vllm.unzipped)
+    for projection in (p for name in reordered for p in selection.by_tensor.get(name or "", ())):
+        if selection.schemes[projection.module].weights.granularity == "block":
+            raise SmoothError(
+                f"vLLM reorders the rows of {projection.module} as it loads them, which it cannot "
+                "do in blocks. Use quant=fp8_dynamic."
+            )
 
 
 def _check_kernel(projection: Projection, scheme: Scheme) -> None:
@@ -82,7 +113,7 @@ def _check_kernel(projection: Projection, scheme: Scheme) -> None:
             f"vLLM cannot load experts with {scheme}. Use quant=int8_dynamic or an FP8 preset, "
             "or leave the experts out with 'quant.ignore=[*.experts]'."
         )
-    if projection.layer.experts and projection.layer.experts.first_bias and routed:
+    if projection.layer.experts and projection.layer.experts.biased and routed:
         raise SmoothError(
             "vLLM cannot load quantized experts that have biases, as gpt-oss's do, from "
             "compressed-tensors' form. Leave the experts out with 'quant.ignore=[*.experts]'."

@@ -65,6 +65,11 @@ def is_transposed_by_wrapper(config: Any) -> bool:
     return bool(config.model_type == "qwen3_vl_moe_text")
 
 
+def loads_only_stacked_experts(config: Any) -> bool:
+    """Whether transformers cannot join this language model's experts from tensors of their own."""
+    return config.model_type in ("gemma4_text", "granitemoe", "mistral4", "qwen3_vl_moe_text")
+
+
 def layer_configs(config: Any) -> list[Any]:
     """The config of each layer if they differ, as in Gemma 4. Otherwise only the model's own."""
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]

@@ -1,7 +1,7 @@
 """The parts that every block expands into. Module names are relative to their layer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ray_smooth.plan.site import Address, Group, Span, Stream, Ties
@@ -15,6 +15,7 @@ class Linear:
     rows: Span | None = None
     transposed: bool = False
     quantized: bool = True
+    served_as: str | None = field(default=None, kw_only=True)  # not public; see `Projection`
 
 
 @dataclass(frozen=True)

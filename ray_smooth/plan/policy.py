@@ -143,6 +143,8 @@ class _Policy:
 
     def why_unobserved(self, tap: Tap) -> str | None:
         rules, first = self.rules, self.patterns.first
+        if tap.expert is not None and tap.layer.experts and tap.layer.experts.biased:
+            return "no fold and no export reads it"
         if pattern := first(rules.observe_exclude, tap.readers):
             return f"observe_exclude has {pattern!r}"
         if rules.observe_include is not None and not first(rules.observe_include, tap.readers):

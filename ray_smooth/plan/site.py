@@ -60,7 +60,7 @@ class Experts:
     router: str
     stacked: tuple[str, ...] = ()  # the tensors that hold them all, if any do
     transposed: bool = False  # the stacked matrices are inputs by outputs
-    first_bias: str | None = None  # the stacked biases of gate and up
+    biased: bool = False  # as in gpt-oss
     weighs_input: bool = False  # the router's score multiplies their input, not their output
 
 
@@ -213,10 +213,16 @@ class Projection:
     aliases: tuple[str, ...] = ()
     share: float = 1.0  # of the tokens that it sees, on average
     absorbed: bool = False  # vLLM multiplies it into its neighbours
+    served_as: str | None = None  # another name in the layer, by which vLLM looks up its scheme
 
     @property
     def modules(self) -> tuple[str, ...]:
         return (self.module, *self.aliases)
+
+    @property
+    def loaded_as(self) -> tuple[str, ...]:
+        """Its names within the layer, in transformers and in vLLM."""
+        return (self.address, self.served_as) if self.served_as else (self.address,)
 
     def shape(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
         """Its outputs and its inputs."""

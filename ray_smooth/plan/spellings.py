@@ -16,7 +16,7 @@ def ignore_list(layout: Layout, shapes: Shapes, ignored: Collection[Projection])
     """
     layers = {layer.name: layer for layer in layout.layers}
     stacks = stacks_of(layout.layers)
-    renamed = {projection.tensor: projection.address for projection in ignored}
+    renamed = {projection.tensor: projection.loaded_as for projection in ignored}
     quantized = {projection.tensor for projection in layout.projections} - renamed.keys()
     routed = {p.tensor for p in ignored if p.expert is not None}
     exact, open_ended = ["lm_head"], ["lm_head"]
@@ -35,14 +35,14 @@ def ignore_list(layout: Layout, shapes: Shapes, ignored: Collection[Projection])
             open_ended.append(above.removeprefix(layout.prefix))
         else:
             inner = module.removeprefix(f"{above}.")
-            names = [inner, renamed.get(name, inner)]
+            names = [inner, *renamed.get(name, ())]
             if layer.experts and name in routed:
                 names = [layer.experts.name.removeprefix(f"{layer.name}."), layer.experts.module]
             else:
                 exact.append(module)
             if layer.experts and name == layer.experts.router_tensor:
                 block = layer.experts.name.removeprefix(f"{layer.name}.").rpartition(".")[0]
-                names += [layer.experts.router, f"{block}.gate"]
+                names += [layer.experts.router, f"{block}.gate".removeprefix(".")]
             open_ended += [f"{layer.stack}.{layer.index}.{own}" for own in names]
     return list(dict.fromkeys([*exact, *map(_open_ended, open_ended)]))
 
@@ -52,7 +52,7 @@ def target_list(projections: Iterable[Projection]) -> list[str]:
     patterns = []
     for projection in projections:
         layer = projection.layer
-        names, rest = (projection.module, projection.address), ""
+        names, rest = (projection.module, *projection.loaded_as), ""
         if layer.experts and projection.expert is not None:
             names, rest = (layer.experts.name, layer.experts.module), r"\.\d+\.\w+"
         for name in names:

@@ -76,7 +76,7 @@ class Wiring:
             router=tensors.in_transformers(storage.router),
             stacked=storage.stacked + storage.biases,
             transposed=storage.transposed,
-            first_bias=next(iter(storage.biases), None),
+            biased=bool(storage.biases),
             weighs_input=storage.weighs_input,
         )
 
@@ -177,6 +177,7 @@ class Wiring:
             aliases=part.aliases,
             share=part.share,
             absorbed=bool(read.absorbed_after),
+            served_as=linear.served_as,
         )
 
     def _add_heads(self, heads: Heads) -> None:

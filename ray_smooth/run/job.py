@@ -185,8 +185,8 @@ def prepare(settings: Settings, source: Source) -> Job:
     observed = {tap.name for tap in plan.taps}
     notes = [*plan.warnings, *(imported.notes if imported else ())]
     if settings.export or settings.stage == "round":  # levels are made for a later export
-        check_exportable(selection, shapes, observed)
-        notes += [*loader_warnings(selection), *rounded_twice(selection, entries)]
+        check_exportable(selection, layout.taps, shapes, observed)
+        notes += [*loader_warnings(selection, language), *rounded_twice(selection, entries)]
 
     generates = all(str(name).endswith(_GENERATORS) for name in config.architectures or ())
     generates &= not (source.folder / "modules.json").exists()

@@ -142,7 +142,10 @@ def _allowed(
         # A fused neighbour shares the source's step, which must not grow.
         shares_BC = torch.stack([reader.source_shares(site) for site in sites])
         scales_KBC *= limits.keep_range(scales_KBC, shares_BC, exact)
-    return limits.bound(scales_KBC, *reader.limits(sites), exact)
+    # It is the source's part of the scale that has to be a power of two.
+    power = site.sources[0].power
+    low_BC, high_BC = (x.pow(power) for x in reader.limits(sites))
+    return limits.bound(scales_KBC.pow(power), low_BC, high_BC, exact).pow(1 / power)
 
 
 def _for_outputs(

@@ -43,10 +43,12 @@ class SharingAttention:
 
 def attention(config: Any, index: int) -> Block:
     kind = layer_type(config, "layer_types", index, ("sliding_attention", "full_attention"))
-    one_projection = config.attention_k_eq_v and kind == "full_attention"
+    v = Linear("self_attn.v_proj")
+    if config.attention_k_eq_v and kind == "full_attention":
+        v = Linear("self_attn.k_proj", served_as=v.module)
     usual = llama.attention(
         config.per_layer_config[index],
-        v=Linear("self_attn.k_proj" if one_projection else "self_attn.v_proj"),
+        v=v,
         bare_v_norm="self_attn.v_norm",
         **{name: Norm(f"self_attn.{name}") for name in ("q_norm", "k_norm")},
     )

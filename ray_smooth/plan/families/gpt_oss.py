@@ -5,7 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.mixtures import MoE
-from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.parts import Linear, Norm
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -19,7 +19,8 @@ def blocks(config: Any, index: int) -> list[Block]:
         interleaved=True,
         no_down="the output of up is clamped, and has 1 added",
     )
-    return [llama.attention(config), moe]
+    linears = {n: Linear(f"self_attn.{n}_proj", served_as=f"attn.{n}_proj") for n in "qkvo"}
+    return [llama.attention(config, **linears), moe]
 
 
 ARCHITECTURE = Architecture(
