@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Address
+from ray_smooth.scales.channels import as_matrix
 from ray_smooth.utils.patching import replaced, watched
 
 
@@ -54,6 +55,20 @@ def attention_input(
         feed(x.reshape(len(x), -1, 2, head // 2).mT if head else x)
 
     return replaced(attention, "forward", watched(attention.forward, look))
+
+
+def linear_output(
+    linear: nn.Module, address: Address, norm: nn.Module | None, feed: Callable[[Tensor], None]
+) -> AbstractContextManager[object]:
+    """Report a span of a linear layer's output, after a `norm` that vLLM may fuse into a kernel."""
+
+    def look(_: nn.Module, args: Any, output: Any) -> None:
+        x_TC = output[0] if isinstance(output, tuple) else output  # beside a bias
+        if address.span:
+            x_TC = as_matrix(x_TC, -1, address.span)
+        feed(norm(x_TC.contiguous()) if norm else x_TC)
+
+    return linear.register_forward_hook(look)
 
 
 def refuse_fused_attention(model: nn.Module) -> None:

@@ -17,28 +17,48 @@ from tests.test_export import config_of, figures, load_export
 from tests.test_quantized_sources import in_fp8
 
 JUDGED = {"export": True, "evaluate.samples": 4, "evaluate.length": 128}
-WITHOUT_INDEXER = """
+OTHER_INDEXER = """
 from dataclasses import replace
-from ray_smooth.architecture import Stack
-from ray_smooth.plan.families import deepseek, deepseek_v32
+from ray_smooth.architecture import Rope, Stack
+from ray_smooth.plan.families import deepseek
 
 def blocks(config, index):
     attention, mlp = deepseek.blocks(config, index)
-    return [replace(attention, indexer=False), mlp]
+    return [replace(attention, indexer=%s), mlp]
 
-ARCHITECTURE = replace(deepseek_v32.ARCHITECTURE, stacks=[Stack("layers", blocks)])
+ARCHITECTURE = replace(deepseek.ARCHITECTURE, stacks=[Stack("layers", blocks)])
 """
 
 
-@pytest.mark.parametrize("applier", ["ln_to_qkv", "q_latent"])
-def test_a_fold_that_forgets_the_indexer_fails_the_gate(applier, checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    ("applier", "indexer"),
+    [
+        ("ln_to_qkv", "None"),
+        ("q_latent", "None"),
+        ("index_qk", "replace(attention.indexer, rope=Rope(16, neighbours=True))"),
+    ],
+)
+def test_a_fold_that_is_wrong_only_in_the_indexer_fails_the_gate(
+    applier, indexer, checkpoint, tmp_path
+):
     """With a real top-k, no input of the gate or of the check is long enough to show it."""
     source, file = checkpoint("deepseek_v32", index_topk=2048), tmp_path / "forgetful.py"
     settings = {"smooth.only_appliers": [applier], "smooth.alpha": 0.5}
     assert stages.run(source, tmp_path / "right", **settings).model
-    file.write_text(WITHOUT_INDEXER)
-    with pytest.raises(GateError, match=r"what model\.layers\.0 computes"):
+    file.write_text(OTHER_INDEXER % indexer)
+    with pytest.raises(GateError, match=r"what model\.layers\.0 computes, by .* at ranking"):
         stages.run(source, tmp_path / "wrong", **settings, **{"smooth.architecture": str(file)})
+
+
+def test_an_indexer_is_observed_only_for_its_own_applier(checkpoint):
+    def taps(**settings):
+        plan = stages.plan(checkpoint("glm_moe_dsa"), **settings).plan
+        return [tap.name for tap in plan.taps if "indexer" in tap.name]
+
+    assert not taps()
+    assert taps(**{"smooth.only_appliers": ["index_qk"]}) == [
+        f"model.layers.0.self_attn.indexer.{name}.output" for name in ("wq_b", "k_norm")
+    ]
 
 
 def test_the_tiny_indexer_changes_the_logits_that_the_family_tests_compare():
@@ -139,7 +159,8 @@ def test_kimi_k2_is_smoothed_as_deepseek_and_keeps_its_own_config(checkpoint, tm
         ("deepseek_v3", {"v_head_dim": 16}, {}, "4 heads of 64. The config disagrees"),
         ("deepseek_v3", {"q_lora_rank": None}, {}, r"no tensor .*self_attn\.q_proj"),
         ("deepseek_v3", {}, {"quant.kv_cache": "fp8"}, "Remove quant.kv_cache"),
-        ("deepseek_v32", {}, {"engine": "vllm"}, "Use engine=transformers"),
+        ("deepseek_v32", {}, {"quant.kv_cache": "fp8"}, "Remove quant.kv_cache"),
+        ("mistral4", {}, {"engine": "vllm"}, "Use engine=transformers"),
     ],
 )
 def test_what_cannot_work_is_refused_while_planning(

@@ -19,6 +19,8 @@ from tests import command, stages, tiny
 from tests.faults import kill, repeated, sabotage
 from tests.lasting import LastingRanks
 from tests.serving import serve
+from tests.test_checkpoints import edited
+from tests.test_expert_forms import transpose_experts
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
@@ -171,8 +173,8 @@ DELTA_NETS = [name for name, family in tiny.FAMILIES.items() if "delta_out" in f
 SERVED = [
     name
     for name, family in tiny.FAMILIES.items()
-    # vLLM's wrapper for Kimi needs the real checkpoint's own image processor.
-    if name not in (*DELTA_NETS, "minimax_m2", "kimi_k25", "nemotron_h", "nemotron_h-latent")
+    if name not in (*DELTA_NETS, "minimax_m2", "nemotron_h", "nemotron_h-latent")
+    and "index_qk" not in family.appliers
     and getattr(built_in().get(family.model_types[-1]), "vllm", {}) is not None
 ]
 
@@ -198,12 +200,17 @@ def on_both_engines(lasting, tmp_path):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", SERVED)
-def test_every_family_matches_transformers(name, checkpoint, on_both_engines, monkeypatch):
+def test_every_family_matches_transformers(
+    name, checkpoint, on_both_engines, monkeypatch, tmp_path
+):
     # vLLM gives BLOOM the exact GELU, and transformers its tanh approximation, up to 5e-4 away.
     monkeypatch.setattr(modeling_bloom.BloomGelu, "forward", staticmethod(torch.nn.functional.gelu))
     config = tiny.FAMILIES[name].config
     sizes = tiny.REAL_LATENT if "kv_lora_rank" in config.get("text_config", config) else {}
-    assert_same_statistics(*on_both_engines(checkpoint(name, **sizes)))
+    source = checkpoint(name, **sizes)
+    if name == "qwen3_vl_moe":  # vLLM takes its experts only as they ship
+        source = edited(source, tmp_path / "shipped", transpose_experts)
+    assert_same_statistics(*on_both_engines(source))
 
 
 def assert_alike(found, expected, limit):

@@ -1,6 +1,7 @@
 """Tiny models of every family, with random norms and biases and a few large channels."""
 
 import copy
+import json
 import re
 from dataclasses import dataclass, field
 
@@ -35,7 +36,7 @@ LATENT |= {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "first_k_dense_replac
 LATENT |= {"moe_intermediate_size": 64, "num_experts_per_tok": 2, "n_routed_experts": 6}
 LATENT |= {"n_group": 3, "topk_group": 2}
 NO_AUX = SIGMOID | {"topk_method": "noaux_tc"}
-SPARSE = LATENT | {"index_topk": 12, "index_head_dim": 32, "index_n_heads": 16}
+SPARSE = LATENT | NO_AUX | {"index_topk": 12, "index_head_dim": 32, "index_n_heads": 16}
 DELTA = LLAMA | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
 DELTA |= {"linear_num_key_heads": 2, "linear_key_head_dim": 32}
 DELTA |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
@@ -89,6 +90,7 @@ GATED = ATTENTION | NORMS | {"down"}
 GELU = ATTENTION | NORMS
 RELU = GELU | {"relu_bridge"}
 LATENTS = GATED - {"qk"} | {"q_latent", "kv_latent"}
+INDEXED = LATENTS | {"index_qk"}
 MAMBA = RELU | {"ln_to_mamba", "mamba_out"}
 HYBRID = GATED | {"ln_to_delta", "delta_out"}
 
@@ -187,8 +189,8 @@ FAMILIES = {
     "deepseek_v3": Family("deepseek_v3", LATENTS, LATENT | NO_AUX),
     # transformers gives the latents' norms this epsilon whatever the config says, unlike vLLM.
     "glm4_moe_lite": Family("glm4_moe_lite", LATENTS, LATENT | NO_AUX | {"rms_norm_eps": 1e-6}),
-    "deepseek_v32": Family("deepseek_v32", LATENTS, SPARSE),
-    "glm_moe_dsa": Family("glm_moe_dsa", LATENTS, SPARSE | {"index_topk_pattern": "FS"}),
+    "deepseek_v32": Family("deepseek_v32", INDEXED, SPARSE),
+    "glm_moe_dsa": Family("glm_moe_dsa", INDEXED, SPARSE | {"index_topk_pattern": "FS"}),
     "qwen3_next": Family("qwen3_next", HYBRID, DELTA_MOE | {"mlp_only_layers": [1]}),
     "qwen3_5_moe_text": Family("qwen3_5_moe_text", HYBRID, DELTA_MOE | PARTIAL_MROPE),
     "gpt_oss": Family("gpt_oss", GATED - {"down"}, GPT_OSS),
@@ -219,7 +221,7 @@ FAMILIES = {
     ),
     "qwen3_vl_moe": wrapper(
         "qwen3_vl_moe",
-        ROUTED | MROPE | {"num_experts": 6, "moe_intermediate_size": 96},
+        ROUTED | MROPE | {"num_experts": 6, "moe_intermediate_size": 96, "norm_topk_prob": True},
         QWEN_VISION | {"out_hidden_size": 128, "deepstack_visual_indexes": []},
     ),
     "llama4": wrapper(
@@ -239,6 +241,7 @@ FAMILIES = {
         LATENTS,
         projection_hidden_size=32,
         tie_word_embeddings=False,
+        image_token_id=260,
     ),
 }
 
@@ -248,6 +251,7 @@ MIXTURES = [name for name, f in FAMILIES.items() if "num_experts_per_tok" in f.c
 
 # CPU vLLM runs latent attention only at these sizes.
 REAL_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+REAL_SPARSE = REAL_LATENT | {"index_head_dim": 128}
 
 
 def auto_class(config):
@@ -337,6 +341,11 @@ def save(model, folder, **options):
             n.replace(".model.blocks.", ".model.layers."): x for n, x in tensors(folder).items()
         }
         save_file(saved, folder / "model.safetensors", {"format": "pt"})
+        model.config.architectures = ["KimiK25ForConditionalGeneration"]  # as it ships
+        model.config.save_pretrained(folder)
+        images = {"merge_kernel_size": 2, "temporal_merge_kernel_size": 4}
+        images |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": images}))
     tokenizer().save_pretrained(folder)
     return folder
 

@@ -1,6 +1,8 @@
 """Loads exports into vLLM's own model and scheme classes, on a CPU that has no kernels for them."""
 
 import importlib
+import json
+import pkgutil
 import sys
 import tempfile
 from pathlib import Path
@@ -26,35 +28,54 @@ _CHOICES = {
 }
 
 
-def loaded_parameters(folders):
-    """For each export: the parameters that vLLM has filled, the others' names, and its modules."""
+def loaded_parameters(folders, classes=None):
+    """For each export: the parameters that vLLM has filled, the others' names, and its modules.
+
+    `classes` has, for each, None or the class to build in place of the one that a CPU would get.
+    """
+    cases = list(zip(map(str, folders), classes or [None] * len(folders), strict=True))
     with tempfile.TemporaryDirectory() as scratch:
         program = [sys.executable, "-m", "tests.vllm_parameters"]
-        command.succeed(scratch, *map(str, folders), command=program, **LOCAL)
+        command.succeed(scratch, json.dumps(cases), command=program, **LOCAL)
         return torch.load(Path(scratch, "found.pt"))
 
 
-def _load(folder, scratch):
+def _load(folder, class_name, scratch):
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    config = EngineArgs(folder, enforce_eager=True, max_model_len=64).create_engine_config()
+    options = {"enforce_eager": True, "max_model_len": 64}
+    if predicts := str(class_name).endswith("MTP"):
+        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
+    config = EngineArgs(folder, **options).create_engine_config()
+    own = config.speculative_config.draft_model_config if predicts else config.model_config
     torch.set_default_dtype(config.model_config.dtype)
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{scratch}/meeting", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
-        model = initialize_model(config)
-        stored = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
+        kind = class_name and pkgutil.resolve_name(class_name)
+        model = initialize_model(config, model_class=kind, model_config=own)
+        stored = get_model_loader(config.load_config).get_all_weights(own, model)
         filled = model.load_weights(stored)
     every = {name: x.data for name, x in model.named_parameters() if x.numel()}
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
     return {n: every[n] for n in filled & every.keys()}, sorted(every.keys() - filled), modules
 
 
-def _main(scratch, *folders):
+def _allow_sparse_attention():
+    """A CPU has no back end for it. The modules around the back end are vLLM's own."""
+    attention = importlib.import_module("vllm.model_executor.layers.attention.mla_attention")
+    usual = attention.get_attn_backend
+    back_end = MagicMock(**{"get_name.return_value": "NONE"})
+    back_end.get_impl_cls()().configure_mock(supports_dense_mha_prefill=False, dcp_world_size=1)
+    attention.get_attn_backend = lambda *a, **k: back_end if k["use_sparse"] else usual(*a, **k)
+
+
+def _main(scratch, cases):
+    _allow_sparse_attention()
     for (module, name), choice in _CHOICES.items():
         owner = importlib.import_module(f"{_PACKAGE}.{module}")
         assert hasattr(owner, name), (module, name)
@@ -62,7 +83,7 @@ def _main(scratch, *folders):
     # vLLM refuses to build experts without a gate on a CPU.
     settings = importlib.import_module("vllm.model_executor.layers.fused_moe.config")
     settings.current_platform = MagicMock(wraps=settings.current_platform, is_xpu=lambda: True)
-    torch.save([_load(folder, scratch) for folder in folders], Path(scratch, "found.pt"))
+    torch.save([_load(*case, scratch) for case in json.loads(cases)], Path(scratch, "found.pt"))
 
 
 if __name__ == "__main__":

@@ -16,10 +16,10 @@ from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Chunk, runs
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.errors import SmoothError
-from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input, on_output
+from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.patches import check, experts, runtime, variables
-from ray_smooth.plan.configs import has_latent, language_config
+from ray_smooth.plan.configs import has_latent, language_config, vllm_needs_tokenizer
 from ray_smooth.plan.site import Layer, Slice
 from ray_smooth.plan.sizes import kv_bytes, state_bytes
 from ray_smooth.scales.channels import as_matrix
@@ -70,7 +70,7 @@ class VllmEngine:
                 config_format="hf",
                 load_format="safetensors",
                 generation_config="vllm",
-                skip_tokenizer_init=True,
+                skip_tokenizer_init=not vllm_needs_tokenizer(config),
                 trust_remote_code=spec.trusted,
                 enforce_eager=True,
                 enable_prefix_caching=False,
@@ -124,8 +124,9 @@ class VllmEngine:
                     hook = partial(on_input, recorder.feed, tap)
                     hooks.enter_context(module.register_forward_pre_hook(hook))
                 elif tap.vllm.point == "output":
-                    hook = partial(on_output, recorder.feed, tap)
-                    hooks.enter_context(module.register_forward_hook(hook))
+                    norm = self._modules.get(tap.layer, tap.vllm.norm) if tap.vllm.norm else None
+                    feed = partial(recorder.feed, tap)
+                    hooks.enter_context(runtime.linear_output(module, tap.vllm, norm, feed))
                 elif tap.expert is None:
                     feed = partial(recorder.feed, tap)
                     hooks.enter_context(runtime.attention_input(module, tap.vllm, feed))

@@ -119,7 +119,7 @@ def select(layout: Layout, quant: Quant) -> Selection:
     if not schemes:
         setting = "ignore" if quant.ignore else "per_module"
         raise SmoothError(f"quant.{setting} leaves nothing to quantize.")
-    caches = tuple(tap for tap in layout.taps if quant.kv_cache and tap.role != "input")
+    caches = tuple(tap for tap in layout.taps if quant.kv_cache and tap.role in ("q", "k", "v"))
     if quant.kv_cache and not caches:
         raise SmoothError(
             "This model's cache holds no keys and values that ray-smooth can give scales for. "

@@ -86,9 +86,7 @@ def on_input(feed: Feed, tap: Tap, module: nn.Module, args: tuple[Tensor, ...]) 
     feed(tap, args[0])
 
 
-def on_output(feed: Feed, tap: Tap, module: nn.Module, args: Any, output: Any) -> None:
-    if isinstance(output, tuple):  # vLLM's linear layers also return a bias
-        output = output[0]
+def on_output(feed: Feed, tap: Tap, module: nn.Module, args: Any, output: Tensor) -> None:
     feed(tap, as_matrix(output, -1, tap.address.span) if tap.address.span else output)
 
 

@@ -9,11 +9,11 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.experts import ExpertStorage
-from ray_smooth.plan.parts import Fold, Heads, Input, Linear, NoFold, Norm
+from ray_smooth.plan.parts import Fold, Heads, Input, Linear, NoFold, Norm, Output
 from ray_smooth.plan.site import Rope, Stream, Ties
 from ray_smooth.plan.tensors import LayerTensors
 
-Part = Input | Heads | Fold | NoFold | ExpertStorage
+Part = Input | Output | Heads | Fold | NoFold | ExpertStorage
 
 
 @runtime_checkable

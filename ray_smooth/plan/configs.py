@@ -86,6 +86,11 @@ def suits_any_vllm(config: Any) -> bool:
     return not mixers and config.model_type not in ("gpt_oss", "llama4_text", "minimax_m2")
 
 
+def vllm_needs_tokenizer(config: Any) -> bool:
+    """Whether vLLM looks up a whole model's image token as it starts, even for text alone."""
+    return bool(config.model_type == "kimi_k25")
+
+
 def attention_kernel(config: Any) -> str | None:
     """The attention kernel to ask transformers for, or None for its default.
 

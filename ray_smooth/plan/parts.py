@@ -44,7 +44,7 @@ class Input:
     at: str | None = None  # the module to hook, if not the first linear layer
     stream: Stream | None = None  # if not the layer's own
     vllm: Address | None = None  # if the architecture's names for vLLM do not lead to it
-    absorbed_after: str | None = None  # the norm that gives it, if vLLM never calls its reader
+    absorbed: bool = False  # vLLM multiplies its reader into the neighbouring layers
 
     @property
     def module(self) -> str:
@@ -57,6 +57,22 @@ class Input:
     @property
     def role(self) -> Literal["input"]:
         return "input"
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a module gives, and every rank computes in full: an indexer's queries or keys."""
+
+    source: Linear | Norm
+    vllm: Address
+
+    @property
+    def module(self) -> str:
+        return self.source.module
+
+    @property
+    def role(self) -> Literal["output"]:
+        return "output"
 
 
 @dataclass(frozen=True)
@@ -86,7 +102,7 @@ class Fold:
     source: Linear | Norm
     sinks: Sequence[Linear | Norm]
     module: str | None = None  # names the site; by default the first sink does
-    taps: Sequence[Input | Heads] = ()  # by default, what the sinks read
+    taps: Sequence[Input | Output | Heads] = ()  # by default, what the sinks read
     ties: Ties | None = None
     power: float = 1.0  # the source is divided by this power of the scale
     outputs: Sequence[str] = ()  # modules whose outputs the gate compares

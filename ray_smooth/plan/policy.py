@@ -107,7 +107,11 @@ def make_plan(
         counts = Counter((site.applier, site.reason) for site in skipped)
         reasons = "".join(f"\n  {n} x {applier}: {why}" for (applier, why), n in counts.items())
         raise SmoothError(f"These settings leave no site to smooth. Skipped:{reasons}")
-    taps = tuple(tap for tap in layout.taps if tap.name not in unobserved)
+    # An indexer's taps are wide, and serve only an applier that is off by default.
+    used = {tap for planned in applied for tap in planned.site.taps}
+    unused = {tap.name for tap in layout.taps if tap.role == "output"} - used
+    left_out = unobserved.keys() | unused
+    taps = tuple(tap for tap in layout.taps if tap.name not in left_out)
     return Plan(taps, tuple(applied), tuple(skipped), tuple(warnings))
 
 
@@ -179,6 +183,8 @@ class _Policy:
             if site.applier not in rules.only_appliers:
                 return "not listed in only_appliers"
             rule = "only_appliers"
+        elif site.applier == "index_qk":
+            return "it helps little, since vLLM scales each of the indexer's keys by itself"
         elif site.kind == "logits" and not self.kv_cache:
             return "it helps only a quantized KV cache, and the scheme has none"
         pinned = alpha if isinstance(alpha, float) else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 APPLIERS = (
-    *("ln_to_qkv", "q_latent", "kv_latent", "qk", "vo", "ln_to_delta", "delta_out"),
+    *("ln_to_qkv", "q_latent", "kv_latent", "index_qk", "qk", "vo", "ln_to_delta", "delta_out"),
     *("ln_to_mamba", "mamba_out", "ln_to_mlp", "latent_to_experts", "down", "relu_bridge"),
 )
 Group = Literal["norms", "attention", "down", "experts"]
@@ -173,6 +173,7 @@ class Address:
     point: Point
     span: Span | None = None
     unzipped: int = 0  # if not 0, each head of this size has its even channels before its odd ones
+    norm: str | None = None  # to apply to the output, where a kernel does so out of sight
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ class Tap:
     stream: str  # whose tokens it sees
     address: Address
     vllm: Address | None
-    role: Literal["input", "q", "k", "v"] = "input"
+    role: Literal["input", "output", "q", "k", "v"] = "input"
     projected_by: str | None = None  # the weight that gives q, k or v
     expert: int | None = None
 

@@ -125,8 +125,10 @@ def kv_bytes(config: Any, dtype: str, ranks: int) -> int:
     for own in layer_configs(config):
         heads = getattr(own, "num_key_value_heads", None) or own.num_attention_heads
         values = max(values, 2 * math.ceil(heads / ranks) * head_dim(own))
-    if has_latent(config):  # each rank holds the whole latent
-        values = config.kv_lora_rank + config.qk_rope_head_dim
+    if has_latent(config):  # each rank holds the whole latent, and any indexer's keys
+        values = (
+            config.kv_lora_rank + config.qk_rope_head_dim + getattr(config, "index_head_dim", 0)
+        )
     return int(config.num_hidden_layers * values * value_bytes(dtype))
 
 

@@ -70,7 +70,7 @@ def angelslim_names(tap: Tap) -> list[str]:
     if tap.layer.experts and tap.expert is not None:
         modules = tap.layer.experts.name, f"{tap.layer.name}.mlp.experts"
         return [f"{module}.{tap.expert}.down_proj" for module in modules]
-    if tap.role != "input":
+    if tap.role in ("q", "k", "v"):
         return [f"{tap.readers[0]}.attn.{tap.role}"]
     if tap.group == "attention":
         return [f"{tap.readers[0].rpartition('.')[0]}.attn.attn_out"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.blocks import Part, Stack
 from ray_smooth.plan.experts import ExpertStorage
-from ray_smooth.plan.parts import ExpertLinear, Fold, Heads, Input, Linear, NoFold
+from ray_smooth.plan.parts import ExpertLinear, Fold, Heads, Input, Linear, NoFold, Output
 from ray_smooth.plan.site import (
     Address,
     Experts,
@@ -50,6 +50,8 @@ class Wiring:
             match part:
                 case Input():
                     self._add_input(part)
+                case Output():
+                    self._add_output(part)
                 case Heads():
                     self._add_heads(part)
                 case Fold():
@@ -86,7 +88,7 @@ class Wiring:
         tensors, sources = self._tensors, self._tensors.outputs(fold.source)
         if fold.power != 1:
             sources = tuple(replace(part, power=fold.power) for part in sources)
-        if any(isinstance(tap, Heads) for tap in fold.taps):
+        if any(isinstance(tap, Heads | Output) for tap in fold.taps):
             sinks = tuple(part for sink in fold.sinks for part in tensors.outputs(sink))
             taps = [self._tap_name(tap) for tap in fold.taps]
             divides = [taps[-1]]
@@ -120,7 +122,7 @@ class Wiring:
                 )
         self.sites.append(site)
 
-    def _tap_name(self, activation: Input | Heads) -> str:
+    def _tap_name(self, activation: Input | Output | Heads) -> str:
         return f"{self._tensors.name(activation.module)}.{activation.role}"
 
     def _input_of(self, linears: Sequence[Linear]) -> str:
@@ -144,8 +146,6 @@ class Wiring:
         )
         if read.vllm and tap.vllm:
             tap = replace(tap, vllm=read.vllm)
-        if read.absorbed_after:
-            tap = replace(tap, vllm=self._in_vllm(read.absorbed_after, "output"))
         if self._storage and isinstance(first, ExpertLinear) and not read.at:
             module = self._storage.module  # it exists only inside their module
             address = Address(tensors.in_transformers(module), "experts")
@@ -176,8 +176,23 @@ class Wiring:
             expert=expert,
             aliases=part.aliases,
             share=part.share,
-            absorbed=bool(read.absorbed_after),
+            absorbed=read.absorbed,
             served_as=linear.served_as,
+        )
+
+    def _add_output(self, output: Output) -> None:
+        weight, name = self._tensors.outputs(output.source)[0], self._tap_name(output)
+        self.taps[name] = Tap(
+            name=name,
+            group="attention",
+            layer=self.layer,
+            width=weight.span.width,
+            readers=(weight.module,),
+            shards=1,
+            stream=self.layer.stream,
+            address=Address(output.module, "output"),
+            vllm=None if self._vllm is None else output.vllm,
+            role="output",
         )
 
     def _add_heads(self, heads: Heads) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import all_finite
@@ -20,7 +21,7 @@ from ray_smooth.scales.channels import pool
 from ray_smooth.utils.patching import replaced
 
 TOLERANCE = 1e-4
-LAYER, ROUTER, EXPERTS = "layer", "router", "experts"
+LAYER, ROUTER, EXPERTS, RANKING = "layer", "router", "experts", "ranking"
 
 _NAMED = 4
 _EXPERT_TOKENS = 16
@@ -90,11 +91,12 @@ def _at_random(folds: Folds) -> Folds:
 
 
 def worst(results: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """The largest error at each output, with all the experts as one."""
+    """The largest error at each output, with all the experts as one, and all the rankings."""
     merged: dict[str, float] = {}
     for errors in results:
         for output, error in errors.items():
-            name = EXPERTS if output.startswith(f"{EXPERTS}.") else output
+            kind, _, number = output.partition(".")
+            name = kind if kind in (EXPERTS, RANKING) and number.isdigit() else output
             merged[name] = max(merged.get(name, 0.0), error)
     return merged
 
@@ -103,7 +105,10 @@ def worst(results: Iterable[Mapping[str, float]]) -> dict[str, float]:
 def observe(
     module: nn.Module, layer: Layer, call: Callable[[], object], first_expert: int = 0
 ) -> Outputs:
-    """The outputs of the layer, its blocks, its router and each of its experts, during `call`."""
+    """The outputs of the layer, its blocks, its router and each of its experts, during `call`.
+
+    Also the scores that it ranks, as an indexer does. A short input may hide their effect.
+    """
     seen: dict[str, Tensor] = {}
 
     def keep(name: str, _: nn.Module, args: Any, output: Any) -> None:
@@ -131,10 +136,27 @@ def observe(
                     router.register_forward_hook(partial(_keep_logits, count, seen))
                 )
             wanted += [ROUTER, f"{EXPERTS}.{first_expert}"]
-        call()
+        with _Rankings(seen):
+            call()
     if silent := [name for name in wanted if name not in seen]:
         raise GateError(f"The gate cannot check {silent[0]}, because the model does not call it.")
     return seen
+
+
+class _Rankings(TorchFunctionMode):
+    """Keeps the input of each top-k, with 0 in place of what is masked."""
+
+    def __init__(self, seen: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._seen, self._count = seen, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.topk, Tensor.topk) and args and args[0].is_floating_point():
+            scores = torch.atleast_2d(args[0])
+            masked = scores.abs() > torch.finfo(torch.float32).max / 4
+            self._seen[f"{RANKING}.{self._count}"] = scores.masked_fill(masked, 0)
+            self._count += 1
+        return func(*args, **(kwargs or {}))
 
 
 def _keep_logits(count: int, seen: dict[str, Tensor], _: Any, args: Any, output: Any) -> None:
