@@ -173,7 +173,8 @@ DELTA_NETS = [name for name, family in tiny.FAMILIES.items() if "delta_out" in f
 SERVED = [
     name
     for name, family in tiny.FAMILIES.items()
-    if name not in (*DELTA_NETS, "minimax_m2", "nemotron_h", "nemotron_h-latent")
+    # vLLM's class for Kimi-K2.5 imports numba, which breaks the start of its CPU worker.
+    if name not in (*DELTA_NETS, "minimax_m2", "kimi_k25", "nemotron_h", "nemotron_h-latent")
     and "index_qk" not in family.appliers
     and getattr(built_in().get(family.model_types[-1]), "vllm", {}) is not None
 ]

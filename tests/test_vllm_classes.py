@@ -31,6 +31,12 @@ def needing_values(names):
     ]
 
 
+def assert_has_taps(modules, source, base):
+    for tap in stages.plan(source, EVERYTHING).plan.taps:
+        for module in filter(None, (tap.vllm.module, tap.vllm.norm)):
+            assert f"{base}.layers.{tap.layer.index}.{module}" in modules
+
+
 def assert_has_indexer(filled, module, stored, layer):
     own = {name: stored[f"{layer}.self_attn.indexer.{name}.weight"] for name in ("wq_b", "k_norm")}
     parts = [stored[f"{layer}.self_attn.indexer.{name}.weight"] for name in ("wk", "weights_proj")]
@@ -51,11 +57,25 @@ def test_vllms_classes_have_every_tap_and_load_the_export(checkpoint, tmp_path):
 
     for (name, kind), (filled, empty, modules) in zip(cases, loaded, strict=True):
         assert not needing_values(empty), (name, kind)
-        for tap in stages.plan(sources[name], EVERYTHING).plan.taps:
-            for module in filter(None, (tap.vllm.module, tap.vllm.norm)):
-                assert f"model.layers.{tap.layer.index}.{module}" in modules, (name, kind)
+        assert_has_taps(modules, sources[name], "model")
         first = "model.layers.0"
         assert_has_indexer(filled, first, tiny.tensors(exports[name]), first)
+
+
+def drop_towers(tensors):
+    """transformers saves them under other names than those that ship."""
+    for name in [name for name in tensors if not name.startswith("language_model.")]:
+        del tensors[name]
+
+
+def test_vllms_wrapper_for_kimi_has_every_tap_and_loads_the_export(checkpoint, tmp_path):
+    source = checkpoint("kimi_k25", "bfloat16", **tiny.REAL_LATENT)
+    export = stages.run(source, tmp_path / "out", **EXPORT).quantized
+
+    ((_, empty, modules),) = loaded_parameters([edited(export, tmp_path / "text", drop_towers)])
+
+    assert not [name for name in needing_values(empty) if name.startswith("language_model.")]
+    assert_has_taps(modules, source, "language_model.model")
 
 
 def add_deepseeks_prediction_layer(tensors):
