@@ -9,7 +9,8 @@ from ray_smooth.plan.blocks import (
 )
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Fold, Linear, Norm
-from ray_smooth.plan.site import Rope, Span
+from ray_smooth.plan.readers import Readers
+from ray_smooth.plan.site import Rope, Span, Ties
 
 __all__ = [
     "MLP",
@@ -20,7 +21,9 @@ __all__ = [
     "MoE",
     "NoNorm",
     "Norm",
+    "Readers",
     "Rope",
     "Span",
     "Stack",
+    "Ties",
 ]

@@ -213,6 +213,8 @@ class Stack:
     blocks: Callable[[Any, int], Sequence[Block]]
     depth: str = "num_hidden_layers"  # the config field that counts the layers
     stream: Stream = "source"
+    # From the beginnings of the checkpoint's names within a layer to transformers'. The first wins.
+    renames: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,8 +21,9 @@ _ADOPTED = {
 }
 _EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 _DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_ROUTING_COUNTS = ("num_experts_per_tok", "moe_topk", "top_k_experts", "n_group", "topk_group")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ACTIVE_COUNTS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts", "moe_k")
+_ROUTING_COUNTS = (*_ACTIVE_COUNTS, "n_group", "topk_group", "num_expert_group")
 
 
 def language_config(config: Any) -> Any:
@@ -34,6 +35,20 @@ def head_dim(config: Any) -> int:
     return int(
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
+
+
+def expert_count(config: Any) -> int | None:
+    """The routed experts in each layer that has any."""
+    return _first_count(config, _EXPERT_COUNTS, least=2)
+
+
+def active_experts(config: Any) -> int:
+    return _first_count(config, _ACTIVE_COUNTS, least=1) or 1
+
+
+def _first_count(config: Any, fields: Iterable[str], least: int) -> int | None:
+    counts = (getattr(config, name, None) for name in fields)
+    return next((count for count in counts if isinstance(count, int) and count >= least), None)
 
 
 def layer_type(config: Any, field: str, index: int, known: Collection[str]) -> str:

@@ -16,12 +16,12 @@ GROUP_ELEMENTS = 1 << 27  # the gate takes a layer's experts in groups of about 
 WHOLE_ELEMENTS = 1 << 31  # above this, so do the evaluation and the whole-model check
 
 _STACKED_IN_TRANSFORMERS = [(f"experts.{up}_proj", "experts.down_proj") for up in ("gate_up", "up")]
-_BY_EXPERT = ("expert_bias", "e_score_correction_bias", "per_expert_scale")
+_BY_EXPERT = ("expert_bias", "e_score_correction_bias", "per_expert_scale", "router_bias")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertStorage:
-    """A layer's experts as a checkpoint holds them: one by one, or stacked in two 3-D tensors."""
+    """A layer's experts as a checkpoint holds them: one by one, or stacked in 3-D tensors."""
 
     block: str
     router: str
@@ -31,7 +31,7 @@ class ExpertStorage:
     names: Sequence[str]  # of an expert's gate if it has one, its up and its down
     interleaved: bool
     weighs_input: bool
-    stacked: tuple[str, ...] = ()  # the tensor of every gate and up, and that of every down
+    stacked: tuple[str, ...] = ()  # those of every gate and up, as one or two, and of every down
     transposed: bool = False  # the stacked tensors are inputs by outputs
     biases: tuple[str, ...] = ()  # of the stacked tensors
 
@@ -39,15 +39,15 @@ class ExpertStorage:
     def module(self) -> str:
         return self._in_block("experts")
 
-    def found_in(self, tensors: LayerTensors, stacked: tuple[str, str] | None) -> Self:
+    def found_in(self, tensors: LayerTensors, stacked: Sequence[str] | None) -> Self:
         """This storage, in the form that the checkpoint has. `stacked` is the family's own."""
         router = tensors.name(self.router)
         if (routed := tensors.shape(f"{router}.weight")[0]) != self.count:
             raise SmoothError(f"{router} routes to {routed} experts, not {self.count}. {DISAGREES}")
-        for pair in filter(None, (*_STACKED_IN_TRANSFORMERS, stacked)):
-            first, down = (tensors.name(self._in_block(name)) for name in pair)
-            if first in tensors:
-                return self._as_stacked(tensors, first, down)
+        for form in filter(None, (*_STACKED_IN_TRANSFORMERS, stacked)):
+            names = tuple(tensors.name(self._in_block(name)) for name in form)
+            if names[0] in tensors:
+                return self._as_stacked(tensors, names)
         for expert in range(self.count):
             down = tensors.name(self.linears(expert)[-1].module)
             if (inputs := tensors.shape(f"{down}.weight")[-1]) != self.size:
@@ -66,8 +66,11 @@ class ExpertStorage:
             for name in self.names
         )
         if self.stacked:
-            first_part, down_part = (part_name(tensor, expert) for tensor in self.stacked)
-            firsts = [replace(x, part=first_part, rows=self._rows(n)) for n, x in enumerate(firsts)]
+            *parts, down_part = (part_name(tensor, expert) for tensor in self.stacked)
+            if len(parts) == 1:
+                firsts = [replace(x, part=parts[0], rows=self._rows(n)) for n, x in enumerate(firsts)]
+            else:
+                firsts = [replace(x, part=part) for x, part in zip(firsts, parts, strict=True)]
             down = replace(down, part=down_part)
         return [*firsts, down]
 
@@ -79,20 +82,18 @@ class ExpertStorage:
             return Span(place, 1, blocks=self.size, stride=2)
         return Span(place * self.size, self.size)
 
-    def _as_stacked(self, tensors: LayerTensors, first: str, down: str) -> Self:
-        found, outputs = (
-            [tensors.shape(first), tensors.shape(down)],
-            len(self.names[1:]) * self.size,
-        )
+    def _as_stacked(self, tensors: LayerTensors, names: tuple[str, ...]) -> Self:
+        found, firsts = [tensors.shape(name) for name in names], len(names) - 1
+        outputs = len(self.names[1:]) * self.size // firsts
         hidden = found[0][-1]
-        plain = [(self.count, outputs, hidden), (self.count, hidden, self.size)]
-        hidden = found[1][-1]
-        transposed = [(self.count, hidden, outputs), (self.count, self.size, hidden)]
-        for tensor, shape, expected in zip((first, down), found, plain, strict=True):
+        plain = [*[(self.count, outputs, hidden)] * firsts, (self.count, hidden, self.size)]
+        hidden = found[-1][-1]
+        transposed = [*[(self.count, hidden, outputs)] * firsts, (self.count, self.size, hidden)]
+        for tensor, shape, expected in zip(names, found, plain, strict=True):
             if shape != expected and found != transposed:
                 raise SmoothError(f"{tensor} has the shape {shape}, not {expected}. {DISAGREES}")
-        biases = (f"{first}_bias", f"{down}_bias") if f"{first}_bias" in tensors else ()
-        return replace(self, stacked=(first, down), transposed=found != plain, biases=biases)
+        biases = tuple(f"{name}_bias" for name in names if f"{name}_bias" in tensors)
+        return replace(self, stacked=names, transposed=found != plain, biases=biases)
 
 
 def expert_of(name: str, experts: Experts | None) -> int | None:

@@ -1,7 +1,7 @@
 """Everything that an architecture offers in one model, before the user's rules choose from it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Layout:
     gate_up_rows: Mapping[Layer, list[tuple[Slice, ...]]]  # of each routed expert
     stacked: frozenset[str]  # the tensors that hold all of a layer's experts
     modules: frozenset[str]
+    renames: Mapping[str, str]  # transformers' names for modules within a layer, if it has others
     prefix: str  # in front of each stack, in this model's names
     base: str  # the prefix that transformers gives the base model
 
@@ -39,9 +40,7 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
         for index in range(getattr(config, stack.depth)):
             name = f"{prefix}{stack.path}.{index}"
             blocks = _blocks(stack, config, index, name)
-            tensors = _tensors(name, shapes, blocks)
-            parts = [part for block in blocks for part in block.expand(tensors, blocks)]
-            wirings.append(Wiring(tensors, stack, index, parts, architecture.vllm))
+            wirings.append(wire(stack, index, name, blocks, shapes, architecture.vllm))
     sites = tuple(site for wiring in wirings for site in wiring.sites)
     for name, count in Counter(site.name for site in sites).items():
         if count > 1:
@@ -55,9 +54,23 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
         gate_up_rows={w.layer: w.gate_up_rows() for w in wirings if w.layer.experts},
         stacked=frozenset(n for w in wirings if w.layer.experts for n in w.layer.experts.stacked),
         modules=module_names(shapes) | {n for p in projections for n in (p.module, *p.aliases)},
+        renames={old: new for s in architecture.stacks for old, new in s.renames.items()},
         prefix=prefix,
         base=f"{architecture.prefix}.",
     )
+
+
+def wire(
+    stack: Stack,
+    index: int,
+    name: str,
+    blocks: Sequence[Block],
+    shapes: Shapes,
+    vllm: Mapping[str, str] | None,
+) -> Wiring:
+    tensors = _tensors(name, shapes, blocks, stack.renames)
+    parts = [part for block in blocks for part in block.expand(tensors, blocks)]
+    return Wiring(tensors, stack, index, parts, vllm)
 
 
 def _blocks(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
@@ -75,9 +88,9 @@ def _blocks(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
     return sorted(blocks, key=lambda block: isinstance(block, Fold))  # they use the others' taps
 
 
-def _tensors(layer: str, shapes: Shapes, blocks: list[Block]) -> LayerTensors:
+def _tensors(layer: str, shapes: Shapes, blocks: Sequence[Block], renames: Mapping[str, str]) -> LayerTensors:
     for block in blocks:
         if isinstance(block, MoE):
             renamed = f"{layer}.{block.router}.weight" not in shapes
-            return LayerTensors(layer, shapes, block.renames, renamed)
-    return LayerTensors(layer, shapes, {}, renamed=False)
+            return LayerTensors(layer, shapes, {**renames, **block.renames}, renamed)
+    return LayerTensors(layer, shapes, renames, renamed=False)

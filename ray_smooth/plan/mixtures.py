@@ -17,7 +17,6 @@ class MoE:
     """`count` gated experts of `size` channels under `module`.experts, `active` for each token.
 
     Names are the checkpoint's. `renames` maps their beginnings to transformers' where they differ.
-    The fields after `renames` are not public.
     """
 
     module: str
@@ -26,11 +25,12 @@ class MoE:
     count: int
     active: int
     size: int
-    names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    stacked: tuple[str, str] | None = None  # 3-D tensors in `module`: gate and up, then down
+    names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+    stacked: Sequence[str] | None = None  # 3-D tensors in `module`: gate and up, then down
     shared: str | None = None  # an MLP that every token takes
     shared_gate: str | None = None
     renames: Mapping[str, str] = field(default_factory=dict)
+    readers: Sequence[Linear] = ()  # any other linear layers that read the norm
     activation: str | None = None  # of experts that have no gate, and so only two `names`
     interleaved: bool = False  # the rows of gate and up take turns
     no_down: str | None = None  # why no scale passes from up to down
@@ -63,7 +63,7 @@ class MoE:
         readers = (self.router if self.router_reads_norm else None, self.shared_gate, self.latent)
         unquantized = [Linear(name, quantized=False) for name in readers if name]
         firsts, shared_firsts = ([mlp[:-1] for mlp in some.values()] for some in (routed, shared))
-        matrices = [unquantized, *([] if self.latent else firsts), *shared_firsts]
+        matrices = [unquantized, *([] if self.latent else firsts), *shared_firsts, self.readers]
         normed = Input(matrices, "norms", at=module)
         yield normed
         outputs = [module, *filter(None, [self.shared, self.shared_gate])]
@@ -77,13 +77,13 @@ class MoE:
         for module, (*_, up, down) in (*shared.items(), *routed.items()):
             hidden = Input([[down]], "down" if module in shared else "experts")
             yield hidden
+            if self.no_down:
+                continue
             if self.activation:
                 yield relu_bridge(module, up, hidden, self.activation)
-            elif not self.no_down:
+            else:
                 yield fold_into("down", module, up, hidden)
-        if self.activation:
-            yield NoFold("down", self.module, "the experts have no gate")
-            return
+        own, other = ("relu_bridge", "down") if self.activation else ("down", "relu_bridge")
         if self.no_down:
-            yield NoFold("down", self.module, self.no_down)
-        yield NoFold("relu_bridge", self.module, GATED)
+            yield NoFold(own, self.module, self.no_down)
+        yield NoFold(other, self.module, "the experts have no gate" if self.activation else GATED)

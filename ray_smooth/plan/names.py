@@ -63,6 +63,23 @@ def in_any_layer(name: str, layer: Layer) -> str:
     return re.sub(r"\.experts\.\d+", ".experts.*", starred)
 
 
+def expert_number(name: str) -> int | None:
+    """Which expert a tensor or a module belongs to, if its name says so."""
+    found = re.search(r"(?:^|\.)experts\.(?:expert_)?(\d+)(?:\.|$)", name)
+    return int(found[1]) if found else None
+
+
+def is_router(module: str) -> bool:
+    """Whether a linear layer's name says that it chooses or weighs experts."""
+    return bool(re.search(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)", module))
+
+
+def has_row_for_each_expert(tensor: str) -> bool:
+    """Whether a name is that of stacked experts or of their router."""
+    routed = re.search(r"(experts|moe|_linear)\.|e_score|expert_(bias|scale)|router_bias", tensor)
+    return (bool(routed) or is_router(tensor)) and "shared" not in tensor
+
+
 def is_buffer(tensor: str) -> bool:
     """Whether a tensor is a mask or a table that older checkpoints store, and no class loads."""
     return tensor.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq"))

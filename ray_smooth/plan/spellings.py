@@ -35,7 +35,7 @@ def ignore_list(layout: Layout, shapes: Shapes, ignored: Collection[Projection])
             open_ended.append(above.removeprefix(layout.prefix))
         else:
             inner = module.removeprefix(f"{above}.")
-            names = [inner, *renamed.get(name, ())]
+            names = [inner, layout.renames.get(inner, inner), *renamed.get(name, ())]
             if layer.experts and name in routed:
                 names = [layer.experts.name.removeprefix(f"{layer.name}."), layer.experts.module]
             else:

@@ -40,10 +40,10 @@ def check(
     With `stress`, the same sites must also be exact under random scales.
     """
     before = cache(partial(run, Folds()))
-    errors = _compare(name, before, partial(run, folds), "smoothing changes")
+    found = _compare(name, before, partial(run, folds), "smoothing changes")
     if stress:
         what = "with scales large enough to reach any clamp, the folds change"
-        _compare(name, before, partial(run, _at_random(folds)), what)
+        _compare(name, before, partial(run, at_random(folds)), what)
     # The other dtypes have float32's range.
     if torch.float16 in stored:
         with WideProducts():
@@ -53,7 +53,15 @@ def check(
                         f"The gate failed: once smoothed, {name} overflows float16 at {output}. "
                         "Lower smooth.alpha, or store the model in bfloat16."
                     )
-    return errors
+    return found
+
+
+def errors(before: Outputs, after: Outputs) -> dict[str, float]:
+    return {output: _error(values, after[output]) for output, values in before.items()}
+
+
+def failures(found: Mapping[str, float]) -> dict[str, float]:
+    return {output: error for output, error in found.items() if not error <= TOLERANCE}
 
 
 def _compare(
@@ -64,11 +72,9 @@ def _compare(
 ) -> dict[str, float]:
     # Very large attention logits magnify float32's own rounding. A wrong fold fails in both.
     for dtype in (torch.float32, torch.float64):
-        found = after(dtype)
-        errors = {output: _error(values, found[output]) for output, values in before(dtype).items()}
-        failed = {output: error for output, error in errors.items() if not error <= TOLERANCE}
-        if not failed:
-            return errors
+        found = errors(before(dtype), after(dtype))
+        if not (failed := failures(found)):
+            return found
     named = [f"{error:.2g} at {output}" for output, error in failed.items()]
     places = ", ".join(named[:_NAMED])
     if len(named) > _NAMED:
@@ -80,7 +86,7 @@ def _compare(
     )
 
 
-def _at_random(folds: Folds) -> Folds:
+def at_random(folds: Folds) -> Folds:
     """The same sites with random powers of two as scales, which an exact fold also survives."""
     random, stressed = torch.Generator().manual_seed(0), Folds()
     for site in folds.sites:
@@ -93,8 +99,8 @@ def _at_random(folds: Folds) -> Folds:
 def worst(results: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """The largest error at each output, with all the experts as one, and all the rankings."""
     merged: dict[str, float] = {}
-    for errors in results:
-        for output, error in errors.items():
+    for found in results:
+        for output, error in found.items():
             kind, _, number = output.partition(".")
             name = kind if kind in (EXPERTS, RANKING) and number.isdigit() else output
             merged[name] = max(merged.get(name, 0.0), error)

@@ -1,5 +1,7 @@
 """Runs a model of one layer on a fixed random input, for the gate."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,14 +9,21 @@ import torch
 from ray_smooth.plan.site import Layer
 from ray_smooth.quality.gate import Outputs, observe
 
-_TOKENS = 48
+TOKENS = 48
 
 
 def run_layer(model: Any, layer: Layer, first_expert: int) -> Outputs:
+    with probing(model, layer) as run:
+        return observe(model.get_submodule(layer.first), layer, run, first_expert)
+
+
+@contextmanager
+def probing(model: Any, layer: Layer) -> Iterator[Callable[[], object]]:
+    """Gives a function that runs the model, with the random input in place of its layer's own."""
     config, module = model.config, model.get_submodule(layer.first)
     weight = max(module.parameters(), key=torch.numel)
     random = torch.Generator().manual_seed(layer.index)
-    x_BTC, memory_BTC = torch.randn(2, 1, _TOKENS, config.hidden_size, generator=random).to(weight)
+    x_BTC, memory_BTC = torch.randn(2, 1, TOKENS, config.hidden_size, generator=random).to(weight)
     inputs = _inputs(config, weight.device)
     if layer.stream == "target" and config.is_encoder_decoder:
         inputs["encoder_outputs"] = (memory_BTC,)
@@ -22,25 +31,29 @@ def run_layer(model: Any, layer: Layer, first_expert: int) -> Outputs:
     def give(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if "prev_topk_indices" in kwargs:  # for a layer that shares an earlier one's indexer
             kwargs["prev_topk_indices"] = (
-                torch.arange(_TOKENS).to(x_BTC.device).expand(1, _TOKENS, -1)
+                torch.arange(TOKENS).to(x_BTC.device).expand(1, TOKENS, -1)
             )
         if getattr(config, "num_kv_shared_layers", 0):  # it reads an earlier layer's k and v
-            shape = 2, 1, config.num_key_value_heads, _TOKENS, config.head_dim
+            shape = 2, 1, config.num_key_value_heads, TOKENS, config.head_dim
             shared = torch.randn(shape, generator=random).to(weight).unbind()
             kwargs["shared_kv_states"] = dict.fromkeys(config.layer_types, shared)
-        return (x_BTC, *args[1:]), kwargs
+        x, usual = x_BTC, args[0] if args else kwargs["hidden_states"]
+        if usual.shape != x.shape:  # such as several residual streams
+            x = torch.randn(usual.shape, generator=random).to(weight)
+        x = x.detach().requires_grad_(torch.is_grad_enabled()).clone()
+        return ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
 
     with module.register_forward_pre_hook(give, with_kwargs=True):
-        return observe(module, layer, lambda: model(**inputs, use_cache=False), first_expert)
+        yield lambda: model(**inputs, use_cache=False)
 
 
 def _inputs(config: Any, device: torch.device) -> dict[str, Any]:
-    limit = getattr(config, "max_position_embeddings", None) or _TOKENS
-    ids_BT = torch.ones(1, _TOKENS, dtype=torch.long, device=device)
+    limit = getattr(config, "max_position_embeddings", None) or TOKENS
+    ids_BT = torch.ones(1, TOKENS, dtype=torch.long, device=device)
     inputs = {"input_ids": ids_BT, "attention_mask": torch.ones_like(ids_BT)}
     if config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids_BT
-    elif getattr(config, "rope_parameters", None) or limit < _TOKENS:
+    elif getattr(config, "rope_parameters", None) or limit < TOKENS:
         # RoPE's slow pairs hardly turn between neighbours, and would hide a broken tie.
-        inputs["position_ids"] = torch.linspace(0, limit - 1, _TOKENS, device=device).long()[None]
+        inputs["position_ids"] = torch.linspace(0, limit - 1, TOKENS, device=device).long()[None]
     return inputs

@@ -10,6 +10,7 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.corpus.load import Texts
+from ray_smooth.discovery.discover import discover, unseen_weights
 from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.kept import rounded_twice, with_kept
@@ -20,7 +21,7 @@ from ray_smooth.modeling.fit import check_fit
 from ray_smooth.modeling.loading import load_config, load_tokenizer, model_class, own_class_name
 from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import attention_kernel, language_config, own_classes, suits_any_vllm
-from ray_smooth.plan.families import find_architecture
+from ray_smooth.plan.families import find_architecture, is_built_in
 from ray_smooth.plan.layout import Layout, lay_out
 from ray_smooth.plan.policy import Plan, make_plan
 from ray_smooth.plan.ranks import check_ranks
@@ -52,6 +53,7 @@ class Job:
     held_out: Corpus | None  # None without an evaluation
     check_text: Corpus | None  # for the whole-model check; None if nothing is published
     imported: Imported | None
+    discovered: str | None  # the text of an architecture file, if no family or file was there
     notes: tuple[str, ...]
 
     @cached_property
@@ -155,9 +157,13 @@ class Job:
 def prepare(settings: Settings, source: Source) -> Job:
     config = load_config(source.folder, source.trusted)
     language = language_config(config)
-    architecture = find_architecture(config, settings.smooth.architecture)
+    file, discovered = settings.smooth.architecture, None
+    architecture = find_architecture(config, file) if file or is_built_in(config) else None
     headers = Weights.headers(source)
     headers.refuse_quantized()
+    if architecture is None:
+        discovered = discover(config, headers.shapes)
+        architecture = discovered.architecture
     layout = lay_out(architecture, language, headers.shapes)
     entries = headers.shards.unstack(layout.stacked).entries
     shapes = {name: entry.shape for name, entry in entries.items()}
@@ -184,6 +190,8 @@ def prepare(settings: Settings, source: Source) -> Job:
         selection = with_kept(selection, entries, edits_by_tensor(p.site for p in plan.applied))
     observed = {tap.name for tap in plan.taps}
     notes = [*plan.warnings, *(imported.notes if imported else ())]
+    if discovered:
+        notes += unseen_weights(layout, shapes)
     if settings.export or settings.stage == "round":  # levels are made for a later export
         check_exportable(selection, layout.taps, shapes, observed)
         notes += [*loader_warnings(selection, language), *rounded_twice(selection, entries)]
@@ -225,6 +233,7 @@ def prepare(settings: Settings, source: Source) -> Job:
         held_out=texts.held_out,
         check_text=check_text,
         imported=imported,
+        discovered=discovered.source_code if discovered else None,
         notes=tuple(notes),
     )
 

@@ -25,6 +25,11 @@ def built_in() -> dict[str, Architecture]:
     return families
 
 
+def is_built_in(config: Any) -> bool:
+    inner = language_config(config).model_type
+    return inner in built_in() and config.model_type in (inner, *WRAPPERS)
+
+
 def find_architecture(config: Any, file: str | None) -> Architecture:
     """The family of a transformers config. An architecture file wins over the built-in ones."""
     inner = language_config(config).model_type

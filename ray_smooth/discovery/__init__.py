@@ -1,0 +1,1 @@
+"""Finds the exact folds of a model that no family describes. It reads no weights."""
