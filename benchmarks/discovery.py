@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 import tempfile
+import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -36,6 +37,7 @@ def judge(model_type: str, folder: Path) -> tuple[str, str]:
     except SmoothError as error:
         return REFUSED, str(error)
     except Exception as error:
+        traceback.print_exc()
         return CRASHED, repr(error)
     with quiet():
         error = float((tiny.logits(kind.from_pretrained(result.model)) - expected).abs().max())

@@ -17,6 +17,7 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.plan.names import may_be_infinite, numbered
 
 _BLOCK_VALUES = 1 << 18  # they stay in a CPU's cache
+_INTEGERS = {"I64": torch.int64, "I32": torch.int32}
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,11 @@ class Weights:
 
     def read_layer(self, layer: str) -> dict[str, Tensor]:
         return {name: self.read(name) for name in self.layer(layer)}
+
+    def read_table(self, name: str) -> Tensor:
+        """A tensor of whole numbers, in int64."""
+        dtype = _INTEGERS[self.shards.entries[name].dtype]
+        return self.shards.read_bytes(name).view(dtype).view(self.shapes[name]).long()
 
     def row_blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
         """A matrix in runs of rows, each with the number of its first row."""

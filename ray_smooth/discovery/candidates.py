@@ -1,6 +1,6 @@
 """Turns the trace of a layer into blocks. Their folds have yet to be proved."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ray_smooth.discovery.experts import Mixture, find_mixture
 from ray_smooth.discovery.matching import Match, match
-from ray_smooth.discovery.naming import applier_of, block_of
+from ray_smooth.discovery.naming import applier_of, block_of, in_attention
 from ray_smooth.discovery.specimen import Specimen
 from ray_smooth.discovery.trace import Call, trace
 from ray_smooth.plan.blocks import NoNorm
@@ -20,6 +20,7 @@ from ray_smooth.plan.parts import Linear, Norm
 from ray_smooth.plan.readers import Readers
 from ray_smooth.quality.probe import TOKENS
 
+_MOST_HEADS = 64
 NO_SOURCE = NoNorm("no norm or linear layer passes a scale to this input, and to nothing else")
 
 
@@ -69,8 +70,7 @@ class _Describer:
         for name, parts in self._stored.items():
             if self._calls[self._order[name]].is_matrix:
                 renames |= {part.module: name for part in parts}
-        changed = {old: new for old, new in renames.items() if old != new}
-        return Description(tuple(_with_unique_names(blocks)), changed)
+        return Description(tuple(_with_unique_names(blocks)), innermost_first(renames))
 
     def _start(self, block: Any) -> int:
         first = block.linears[0].module
@@ -124,9 +124,16 @@ class _Describer:
         return None
 
     def _is_quantized(self, call: Call) -> bool:
-        """Routers and indexers are not, since a small error changes what they choose."""
-        plain = type(call.module).forward in (nn.Linear.forward, Conv1D.forward)
-        plain |= isinstance(call.module, nn.Linear) and call.output is not None
+        """Routers and indexers are not, since a small error changes what they choose.
+
+        Nor are narrow gates with one output for each head, which servers have no kernels for.
+        """
+        if not call.is_matrix:
+            return False
+        narrow = call.outputs <= min(_MOST_HEADS, call.input.shape[-1] // 16)
+        if narrow and not in_attention(self._layer, call.name):
+            return False
+        plain = isinstance(call.module, nn.Linear | Conv1D) and call.output is not None
         return plain and call.input_signature_CK is not None and not is_router(call.name)
 
     def _linears(self, calls: Sequence[Call]) -> list[Linear]:
@@ -146,7 +153,7 @@ class _Describer:
         ends_block = not any(call.is_matrix and call.name.startswith(block) for call in later)
         gated = len(self._group_of(source.call)) > 1 or source.call.outputs > source.match.span.width
         applier = applier_of(self._layer, source.call, group, gated, ends_block)
-        readers = Readers(
+        return Readers(
             applier=applier or _own_name(source.part, linears),
             module=block_of([linear.module for linear in linears]),
             source=source.part,
@@ -154,7 +161,6 @@ class _Describer:
             ties=source.match.ties,
             power=source.match.power,
         )
-        return readers
 
     def _moe(self, mixture: Mixture) -> tuple[MoE, list[list[Call]]]:
         """The block, and the groups of readers that it covers."""
@@ -174,6 +180,12 @@ class _Describer:
             router_reads_norm=any(call is mixture.router for call in group),
         )
         return block, taken
+
+
+def innermost_first(renames: Mapping[str, str]) -> dict[str, str]:
+    """The names that change, in the order in which they have to be tried."""
+    changed = ((old, new) for old, new in renames.items() if old != new)
+    return dict(sorted(changed, key=lambda pair: -pair[0].count(".")))
 
 
 def _sees_every_token(call: Call) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ray_smooth.discovery.candidates import Description, describe
+from ray_smooth.discovery.candidates import Description, describe, innermost_first
 from ray_smooth.discovery.file import Kinds, source_code
 from ray_smooth.discovery.proof import proved
 from ray_smooth.discovery.specimen import Specimen
@@ -62,19 +62,29 @@ def unseen_weights(layout: Layout, shapes: Shapes) -> list[str]:
 
 def _discover(config: Any, shapes: Shapes) -> Discovered:
     model = empty_model(config)
-    stacks, base = find_stacks(model.base_model, config), model.base_model_prefix
+    stacks = find_stacks(model.base_model, config)
+    base = _base_name(shapes, stacks[0].path, model.base_model_prefix)
     prefix = find_prefix(shapes, stacks[0].path, base)
     described, kinds = [], {}
     for stack in stacks:
         layers = _describe_layers(config, stack, prefix, shapes)
-        renames = {old: new for layer in layers for old, new in layer.renames.items()}
-        renames = dict(sorted(renames.items(), key=lambda pair: -pair[0].count(".")))
+        renames = innermost_first({old: new for one in layers for old, new in one.renames.items()})
         described.append(replace(stack, blocks=partial(_blocks, layers), renames=renames))
         kinds[stack.path] = _kinds(layers)
     architecture = Architecture(
         model_types=[config.model_type], stacks=described, prefix=base, vllm=None
     )
     return Discovered(architecture, source_code(architecture, kinds))
+
+
+def _base_name(shapes: Shapes, path: str, usual: str) -> str:
+    """transformers' name for the base model, unless the checkpoint has another."""
+    try:
+        find_prefix(shapes, path, usual)
+    except SmoothError:
+        starts = (name.partition(f".{path}.0.") for name in shapes)
+        return next((start for start, found, _ in starts if found), usual)
+    return usual
 
 
 def _describe_layers(config: Any, stack: Stack, prefix: str, shapes: Shapes) -> list[Description]:

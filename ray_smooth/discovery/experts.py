@@ -8,6 +8,7 @@ import torch
 
 from ray_smooth.discovery.specimen import EXPERTS, Specimen
 from ray_smooth.discovery.trace import Call
+from ray_smooth.modeling.experts import run_experts
 from ray_smooth.plan.blocks import NoNorm
 from ray_smooth.plan.mixtures import MoE
 
@@ -26,6 +27,8 @@ def find_mixture(calls: Sequence[Call], specimen: Specimen) -> Mixture | None:
     if len(found) != 1 or len(found[0].args) not in (1, 3):
         return None
     experts = found[0]
+    if len(experts.args) == 3 and not _runs_as_ours(experts):
+        return None
     before = calls[: [call.name for call in calls].index(experts.name)]
     routers = [call for call in before if call.is_matrix and call.outputs == EXPERTS]
     if not routers or len(stored := specimen.stored_as(routers[-1].module)) != 1:
@@ -59,6 +62,16 @@ def find_mixture(calls: Sequence[Call], specimen: Specimen) -> Mixture | None:
 def _is_fused(module: Any) -> bool:
     shapes = {name: x.dim() for name, x in module.named_parameters(recurse=False)}
     return shapes.get("down_proj") == 3 and 3 in (shapes.get("gate_up_proj"), shapes.get("up_proj"))
+
+
+@torch.no_grad()
+def _runs_as_ours(experts: Call) -> bool:
+    """Whether the forward pass that calibration puts in place of theirs gives the same."""
+    try:
+        ours = run_experts(experts.module, lambda _: None, *experts.args)
+        return torch.allclose(ours, experts.output, rtol=1e-3, atol=1e-4)
+    except (AttributeError, IndexError, RuntimeError, TypeError):
+        return False
 
 
 def _with_storage(block: MoE, tensors: Sequence[str], gated: bool) -> MoE:

@@ -42,6 +42,10 @@ def applier_of(
     return (last or "down") if inside and ends_block else first
 
 
+def in_attention(layer: Any, module: str) -> bool:
+    return _appliers(layer, module)[0] == "ln_to_qkv"
+
+
 def _appliers(layer: Any, reader: str) -> tuple[str, str | None]:
     path = reader.split(".")[:-1]
     for depth in range(1, len(path) + 1):

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.one_layer import build_layer
 from ray_smooth.plan.configs import expert_count, one_layer
+from ray_smooth.plan.experts import expert_axis
 from ray_smooth.plan.names import expert_number, has_row_for_each_expert
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import Shapes
 
 EXPERTS = 2  # stand for all
+_MOST_WEIGHTS = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,12 @@ class Specimen:
         self.layer, count = layer, expert_count(config)
         self.config = one_layer(config, layer.index, EXPERTS if count else None)
         random = torch.Generator().manual_seed(0)
-        self.tensors = {
-            name: _random(name, shape, random) for name, shape in _few_experts(shapes, count)
-        }
+        kept = dict(_few_experts(shapes, count))
+        if (weights := sum(map(math.prod, kept.values()))) > _MOST_WEIGHTS:
+            raise SmoothError(
+                f"{layer.name} has {weights:,} weights beside its experts, which is too many to hold."
+            )
+        self.tensors = {name: _random(name, shape, random) for name, shape in kept.items()}
 
     def build(self, tensors: Mapping[str, Tensor]) -> Any:
         model = build_layer(self.config, self.layer, tensors, torch.float32)
@@ -93,8 +99,8 @@ def _few_experts(shapes: Shapes, count: int | None) -> Iterator[tuple[str, tuple
         elif (number := expert_number(name)) is not None:
             if number < EXPERTS:
                 yield name, shape
-        elif shape[:1] == (count,) and has_row_for_each_expert(name):
-            yield name, (EXPERTS, *shape[1:])
+        elif shape and shape[axis := expert_axis(shape)] == count and has_row_for_each_expert(name):
+            yield name, (*shape[:axis], EXPERTS, *shape[axis + 1 :])
         else:
             yield name, shape
 

@@ -9,6 +9,7 @@ from torch import nn
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.loading import model_class, quiet
 from ray_smooth.plan.blocks import Stack
+from ray_smooth.plan.configs import stack_depth
 
 
 def empty_model(config: Any) -> Any:
@@ -20,7 +21,8 @@ def empty_model(config: Any) -> Any:
 def find_stacks(base: nn.Module, config: Any) -> list[Stack]:
     """The stacks in the order in which they run. They have no blocks yet."""
     if not config.is_encoder_decoder:
-        return [Stack(_longest(base, "", config.num_hidden_layers), _no_blocks)]
+        depth = stack_depth(config)
+        return [Stack(_longest(base, "", getattr(config, depth)), _no_blocks, depth)]
     if not hasattr(config, "decoder_layers"):
         raise SmoothError("Its config has no encoder_layers and decoder_layers.")
     encoder = _longest(base, "encoder.", config.encoder_layers)
@@ -36,7 +38,7 @@ def _longest(base: nn.Module, start: str, depth: int) -> str:
     sizes = {
         path: sum(weight.numel() for weight in layers.parameters())
         for path, layers in _lists(base)
-        if path.startswith(start) and len(layers) == depth
+        if path.startswith(start) and len(layers) == depth and "vision" not in path
     }
     if not sizes:
         raise SmoothError(f"Its class has no list of {depth} layers.")

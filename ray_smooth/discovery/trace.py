@@ -112,6 +112,8 @@ def _sign(calls: list[Call], results: list[Tensor]) -> None:
         if weighted and call.output is not None and not call.output.numel() % call.outputs:
             places.append((call, "output_signature_CK", call.output, call.outputs))
     places = [place for place in places if place[2].requires_grad and place[2].numel()]
+    if not places or not results:
+        return
     random, tensors = torch.Generator().manual_seed(0), [place[2] for place in places]
     gradients = [
         torch.autograd.grad(

@@ -89,7 +89,8 @@ def given_routing(block: Any) -> Iterator[None]:
 def _weight_and_bias(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
     """The stacked matrices as outputs by inputs, and any bias."""
     weights = getattr(module, name)
-    return weights.mT if module.is_transposed else weights, getattr(module, f"{name}_bias", None)
+    transposed = getattr(module, "is_transposed", False)
+    return weights.mT if transposed else weights, getattr(module, f"{name}_bias", None)
 
 
 def _grouped(x_SI: Tensor, weights_EOI: Tensor, ends_E: Tensor) -> Tensor:

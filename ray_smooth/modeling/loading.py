@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import conversion_mapping
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.configs import ALIASES, language_config, make_hookable, own_classes
-from ray_smooth.plan.families import unknown_architecture
+from ray_smooth.plan.families import is_built_in, unknown_architecture
 from ray_smooth.utils.text import read_json
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
@@ -66,6 +68,8 @@ def load_config(folder: Path, trusted: bool = False) -> Any:
     for part in (config, language_config(config)):  # its weights are read decoded
         for key in ("quantization_config", "compression_config"):
             vars(part).pop(key, None)
+    if inner is not config and not is_built_in(config):
+        inner.wrapper_type = config.model_type  # see `layer_class`
     return config
 
 
@@ -80,14 +84,15 @@ def own_class_name(config: Any) -> str | None:
 def model_class(config: Any, head: bool) -> Any:
     """The class to build a config from `load_config` with: the generator, or else its base.
 
-    A model's own class always comes whole, since its constructor may change the base.
+    The generator comes whole where its constructor may change the base: in a model's own code,
+    and in a family that is not built in.
     """
     if name := own_class_name(config):
         try:
             return get_class_from_dynamic_module(name, config.name_or_path)
         except Exception as error:  # its code may raise anything
             raise SmoothError(f"Cannot load the model's own class {name}: {error!r}") from error
-    if not head:
+    if not head and not _is_unknown_generator(config):
         mapping: Any = transformers.MODEL_MAPPING
     elif language_config(config) is not config:
         mapping = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -95,9 +100,42 @@ def model_class(config: Any, head: bool) -> Any:
         mapping = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     else:
         mapping = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in mapping and not head and (base := _base_in_wrapper(config)):
+        return base
     if type(config) not in mapping:
         raise SmoothError(f"transformers has no class for {config.model_type!r}, nor has auto_map.")
     return mapping[type(config)]
+
+
+def layer_class(config: Any) -> Any:
+    """The class that loads a language model's layers from tensors named as in its checkpoint."""
+    kind = model_class(config, head=False)
+    wrapper = getattr(config, "wrapper_type", None)
+    return _with_renames_of(wrapper, kind) if wrapper else kind
+
+
+@cache
+def _with_renames_of(wrapper: str, kind: Any) -> Any:
+    """transformers may keep the renames within layers under the multimodal model's type."""
+    renames = conversion_mapping.get_checkpoint_conversion_mapping(wrapper)
+    if not (in_layers := [r for r in renames or () if not r.source_patterns[0].startswith("^")]):
+        return kind
+    name = f"{kind.__name__}In_{wrapper}"  # a class of our own, so that no other load changes
+    conversion_mapping.register_checkpoint_conversion_mapping(name, in_layers)
+    return type(name, (kind,), {"__module__": kind.__module__})
+
+
+def _base_in_wrapper(config: Any) -> Any:
+    """The class of a language model that transformers lists only inside a multimodal one."""
+    name = type(config).__name__.replace("Config", "Model")
+    return getattr(transformers, name, None)
+
+
+def _is_unknown_generator(config: Any) -> bool:
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if language_config(config) is not config or type(config) not in causal:
+        return False
+    return config.architectures == [causal[type(config)].__name__] and not is_built_in(config)
 
 
 def load_tokenizer(folder: Path, trusted: bool = False) -> Any:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ray_smooth.errors import GateError, SmoothError
-from ray_smooth.modeling.loading import model_class, own_class_name, quiet
+from ray_smooth.modeling.loading import layer_class, model_class, quiet
 from ray_smooth.plan.configs import is_transposed_by_wrapper, language_config, without_layers
-from ray_smooth.plan.names import is_buffer
+from ray_smooth.plan.names import is_buffer, is_token_table
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import restack
 
@@ -20,8 +20,9 @@ def build_layer(
     """A base model of that one layer. Raises unless the layer has exactly these tensors.
 
     `config` is the result of `one_layer`, and `tensors` are named as in the checkpoint.
+    A table with a row for each token is left blank, since that config has hardly any.
     """
-    kind, path = model_class(config, head=False), layer.first
+    kind, path = layer_class(config), layer.first
     state = {layer.as_first(name): x for name, x in restack(tensors, torch.stack).items()}
     if layer.experts and layer.experts.transposed and is_transposed_by_wrapper(config):
         for name in map(layer.as_first, layer.experts.stacked):
@@ -34,7 +35,7 @@ def build_layer(
         )
 
     def in_layer(names: Collection[str]) -> list[str]:
-        own = (name.removeprefix(f"{kind.base_model_prefix}.") for name in names)
+        own = (n.removeprefix(f"{kind.base_model_prefix}.") for n in names if not is_token_table(n))
         return sorted(layer.name + n.removeprefix(path) for n in own if n.startswith(f"{path}."))
 
     found = {
@@ -52,7 +53,7 @@ def build_layer(
                 f"{kind.__name__} cannot build {layer.name}, so no fold in it can be proved. "
                 f"The checkpoint {problem} {', '.join(names[:4])}."
             )
-    return model.base_model if own_class_name(config) else model
+    return model.base_model
 
 
 def build_ends(config: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype, head: bool) -> Any:

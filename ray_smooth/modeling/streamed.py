@@ -18,7 +18,7 @@ from ray_smooth.modeling.loading import load_config, quiet
 from ray_smooth.modeling.one_layer import build_ends, build_layer
 from ray_smooth.plan.configs import attention_kernel, language_config, one_layer
 from ray_smooth.plan.experts import expert_of, in_groups, is_held_whole, is_routing, renumbered
-from ray_smooth.plan.names import layer_of, stacks_of
+from ray_smooth.plan.names import is_token_table, layer_of, stacks_of
 from ray_smooth.plan.site import Layer
 from ray_smooth.utils.patching import replaced
 
@@ -47,6 +47,7 @@ class StreamedModel:
         self._weights = weights
         self._config, stacks = load_config(weights.folder, weights.trusted), stacks_of(layers)
         ends = {name: weights.read(name) for name in weights.dtypes if not layer_of(name, stacks)}
+        self._tables = {layer_of(n, stacks): n for n in weights.shapes if is_token_table(n)}
         self._ends = build_ends(self._config, ends, dtype, head)
         self._build_shell()
 
@@ -69,8 +70,10 @@ class StreamedModel:
             self._patches.enter_context(usual_experts(self.modules.get, layer))
         _transplant(self._ends, self.model, self.device)
         # Some models build their RoPE tables by kind of layer, so those come from the full config.
+        inside = {module for layer in self.layers.values() for module in layer.modules()}
         for module in self.model.modules():
-            if type(module).__name__.endswith("RotaryEmbedding") and hasattr(module, "layer_types"):
+            unfilled = hasattr(module, "layer_types") or any(x.is_meta for x in module.buffers(False))
+            if type(module).__name__.endswith("RotaryEmbedding") and unfilled and module not in inside:
                 _transplant(type(module)(module.config), module, self.device)
 
     def read(self, layer: Layer) -> Mapping[str, Tensor]:
@@ -96,6 +99,9 @@ class StreamedModel:
                 built = self._build(layer, {name: form(name, x) for name, x in tensors.items()})
                 _transplant(built, self.layers[layer], self.device)
                 del built, tensors
+            if layer.experts and (table := self._tables.get(layer.name)):
+                router = self.modules.get(layer, layer.experts.router)
+                setattr(router, table.rpartition(".")[2], self._weights.read_table(table).to(self.device))
             yield
 
     def _loaded_in_groups(

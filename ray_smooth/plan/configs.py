@@ -129,12 +129,20 @@ def some_layers(config: Any, indices: range) -> Any:
     configs = layer_configs(config)
     small = copy.deepcopy(configs[indices.start % len(configs)])
     for name, value in vars(config).items():
-        if name in ("mlp_only_layers", "moe_layers"):
+        if name in ("mlp_only_layers", "moe_layers", "attn_layer_indices") and value is not None:
             setattr(small, name, [0 for index in indices if index in value])
-        elif name == "decoder_sparse_step":
+        elif name in ("decoder_sparse_step", "moe_layer_interval"):
             setattr(small, name, 2 if (indices.start + 1) % value else 1)
-        elif name == "first_k_dense_replace":
+        elif name in ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"):
             setattr(small, name, int(indices.start < value))
+        elif name == "moe_layer_end_index":
+            setattr(small, name, 0 if indices.start <= value else -1)
+        elif name in ("attn_layer_period", "expert_layer_period"):
+            offset = name.replace("period", "offset")
+            setattr(small, name, 2)
+            setattr(small, offset, int(indices.start % value != getattr(config, offset)))
+        elif name == "block_types":  # a pattern that repeats
+            setattr(small, name, [value[indices.start % len(value)]])
         elif name == "num_kv_shared_layers":
             small.num_kv_shared_layers = sum(borrows_kv(config, index) for index in indices)
             if small.num_kv_shared_layers and config.use_double_wide_mlp:
@@ -161,7 +169,7 @@ def one_layer(config: Any, index: int, experts: int | None = None) -> Any:
     small.vocab_size = _VOCABULARY
     if hasattr(small, "vocab_size_per_layer_input"):
         small.vocab_size_per_layer_input = _VOCABULARY
-    if hasattr(small, "index_topk"):
+    if getattr(small, "index_topk", None):
         small.index_topk = min(small.index_topk, _PROBED_KEYS)
     if experts is not None:
         changes = dict.fromkeys(_EXPERT_COUNTS, experts) | dict.fromkeys(_ROUTING_COUNTS, 1)
@@ -200,6 +208,16 @@ def own_classes(model_type: object, auto_map: object) -> dict[str, str]:
     files = {name.rpartition("--")[2].partition(".")[0] for name in classes.values()}
     adopted = files == {_ADOPTED.get(str(model_type))}
     return {} if adopted else classes
+
+
+def stack_depth(config: Any) -> str:
+    """The field that counts the layers of a model that has no encoder."""
+    return "decoder_layers" if hasattr(config, "decoder_layers") else "num_hidden_layers"
+
+
+def spreads_positions(config: Any) -> bool:
+    """Whether a model has RoPE, and takes positions with gaps. An indexer of blocks does not."""
+    return bool(getattr(config, "rope_parameters", None)) and not hasattr(config, "index_block_size")
 
 
 def layer_kind(config: Any, index: int) -> str:

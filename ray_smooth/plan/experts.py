@@ -111,6 +111,11 @@ def is_routing(name: str, experts: Experts) -> bool:
     return name in (f"{router}weight", f"{router}bias") or name.endswith(_BY_EXPERT)
 
 
+def expert_axis(shape: Sequence[int]) -> int:
+    """The axis that counts the experts. ERNIE keeps its routing biases in a single row."""
+    return int(len(shape) == 2 and shape[0] == 1)
+
+
 def is_held_whole(routed: int) -> bool:
     """Whether a streamed model loads all of a layer's experts at once, given their elements."""
     return routed <= WHOLE_ELEMENTS
@@ -132,7 +137,7 @@ def renumbered(tensors: Mapping[str, Any], experts: Experts, kept: range) -> dic
     found = {}
     for name, tensor in tensors.items():
         if is_routing(name, experts):
-            found[name] = tensor[kept.start : kept.stop]
+            found[name] = tensor.narrow(expert_axis(tensor.shape), kept.start, len(kept))
         elif (expert := expert_of(name, experts)) is not None:
             old, new = (f"{experts.name}.{number}." for number in (expert, expert - kept.start))
             found[name.replace(old, new)] = tensor

@@ -80,6 +80,11 @@ def has_row_for_each_expert(tensor: str) -> bool:
     return (bool(routed) or is_router(tensor)) and "shared" not in tensor
 
 
+def is_token_table(tensor: str) -> bool:
+    """Whether a tensor is a router's table of each token's experts, as in DeepSeek V4."""
+    return tensor.endswith(".tid2eid")
+
+
 def is_buffer(tensor: str) -> bool:
     """Whether a tensor is a mask or a table that older checkpoints store, and no class loads."""
     return tensor.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq"))

@@ -98,7 +98,7 @@ def evaluator_memory(
         outputs[projection.layer] += math.ceil(projection.share * projection.shape(shapes)[0])
     activations = 12 * longest * max(outputs.values())  # each is rounded in two more copies
     if eager:
-        activations += 12 * config.num_attention_heads * longest**2
+        activations += 12 * getattr(config, "num_attention_heads", 0) * longest**2
     states = 4 * config.hidden_size * sum(lengths)  # one variant's; the comparison holds three
     logits = 20 * min(LOGITS_BLOCK, max(lengths, default=0) * config.vocab_size)
     checked_logits = 16 * checked * config.vocab_size

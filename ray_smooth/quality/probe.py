@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ray_smooth.plan.configs import spreads_positions
 from ray_smooth.plan.site import Layer
 from ray_smooth.quality.gate import Outputs, observe
 
@@ -53,7 +54,7 @@ def _inputs(config: Any, device: torch.device) -> dict[str, Any]:
     inputs = {"input_ids": ids_BT, "attention_mask": torch.ones_like(ids_BT)}
     if config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids_BT
-    elif getattr(config, "rope_parameters", None) or limit < TOKENS:
+    elif spreads_positions(config) or limit < TOKENS:
         # RoPE's slow pairs hardly turn between neighbours, and would hide a broken tie.
         inputs["position_ids"] = torch.linspace(0, limit - 1, TOKENS, device=device).long()[None]
     return inputs

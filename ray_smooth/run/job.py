@@ -162,7 +162,7 @@ def prepare(settings: Settings, source: Source) -> Job:
     headers = Weights.headers(source)
     headers.refuse_quantized()
     if architecture is None:
-        discovered = discover(config, headers.shapes)
+        discovered = discover(config, {name: headers.shapes[name] for name in headers.dtypes})
         architecture = discovered.architecture
     layout = lay_out(architecture, language, headers.shapes)
     entries = headers.shards.unstack(layout.stacked).entries

@@ -27,7 +27,9 @@ def built_in() -> dict[str, Architecture]:
 
 def is_built_in(config: Any) -> bool:
     inner = language_config(config).model_type
-    return inner in built_in() and config.model_type in (inner, *WRAPPERS)
+    if not (family := built_in().get(inner)) or config.model_type not in (inner, *WRAPPERS):
+        return False
+    return len(family.stacks) == 1 or bool(config.is_encoder_decoder)  # not its decoder alone
 
 
 def find_architecture(config: Any, file: str | None) -> Architecture:
