@@ -14,7 +14,10 @@ _MOST_WEIGHTS = 30_000_000
 _LAYERS = 4
 # Each value, with the names that configs have for it.
 _SIZES: list[tuple[Any, str]] = [
-    (tiny.VOCABULARY, "vocab_size vocab_size_per_layer_input encoder_vocab_size decoder_vocab_size"),
+    (
+        tiny.VOCABULARY,
+        "vocab_size vocab_size_per_layer_input encoder_vocab_size decoder_vocab_size",
+    ),
     (128, "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim"),
     (128, "input_embedding_size output_embedding_size attention_hidden_size lru_width"),
     (_LAYERS, "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers"),
@@ -100,7 +103,9 @@ def shrunk(model_type: str) -> Any:
     model = tiny.plant_outliers(auto.from_config(config).float().eval())
     for name, table in model.named_buffers():
         if is_token_table(name):
-            table.copy_(torch.rand(len(table), _BY_NAME["num_experts"]).topk(table.shape[1]).indices)
+            table.copy_(
+                torch.rand(len(table), _BY_NAME["num_experts"]).topk(table.shape[1]).indices
+            )
     if not tiny.logits(model).isfinite().all():
         raise ValueError("its logits are not finite")
     return model

@@ -99,6 +99,7 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
         folders += [name for name, stage in (("stats", stats), ("levels", levels)) if stage in left]
         staged = sum(place.staged_size() for place in {output, store})
         check_disk(output.root, sum(disk(job, folders).values()) - staged)
+        output.write_architecture(job.discovered)
         _begin(shared.workers, job, output, stats.folder)
     times = _run_stages(stages, shared.workers)
     if store is not output:
@@ -137,5 +138,6 @@ def _dry_run(job: Job, output: Output | None) -> Result:
     # plan.json must go on describing the scales and the model that are already there.
     if output and not output.winners.exists() and not output.model.folder.exists():
         with output.locked():
+            output.write_architecture(job.discovered)
             output.write_plan(job.plan)
     return Result(None, None, {"plan": job.plan.record()}, text)

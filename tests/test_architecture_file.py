@@ -27,8 +27,6 @@ def config_with(text, folder, **fields):
 def test_the_example_adds_a_family_and_an_applier(tmp_path):
     model = starcoder("relu")
     source = tiny.save(model, tmp_path / "source")
-    with pytest.raises(SmoothError, match="Unknown architecture 'starcoder2'"):
-        stages.plan(source)
     config = config_with(
         EXAMPLE, tmp_path, per_module={"layers.1": {"appliers": ["fc_to_proj", "qk"]}}
     )

@@ -314,7 +314,7 @@ def as_index(folder, weight_map):
         ),
         (
             lambda f: edit_json(f / "config.json", model_type="mamba"),
-            "Unknown architecture 'mamba'",
+            "Cannot discover the folds of 'mamba'",
         ),
         (
             lambda f: save_file(

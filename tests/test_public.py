@@ -23,9 +23,11 @@ from ray_smooth.architecture import (
     MoE,
     NoNorm,
     Norm,
+    Readers,
     Rope,
     Span,
     Stack,
+    Ties,
 )
 from ray_smooth.settings.schema import Settings
 from ray_smooth.settings.validation import keys_of
@@ -167,13 +169,32 @@ def blocks(config, index):
         shared="mlp.shared_expert",
         shared_gate="mlp.shared_expert_gate",
         renames={},
+        readers=[],
+        activation=None,
+        interleaved=False,
+        no_down=None,
+        weighs_input=False,
+        router_reads_norm=True,
+        latent=None,
     )
-    return [attention, moe]
+    vo = Readers(
+        applier="vo",
+        module="self_attn",
+        source=v,
+        linears=[attention.o],
+        ties=Ties(groups=config.num_key_value_heads, head_dim=config.head_dim),
+        power=1.0,
+        cross=False,
+    )
+    qkv = Readers(applier="ln_to_qkv", source=attention.norm, linears=[q, k, v])
+    return [qkv, vo, moe] if config.num_hidden_layers == 3 else [attention, moe]
 
 
 ARCHITECTURE = Architecture(
     model_types=["qwen2_moe"],
-    stacks=[Stack(path="layers", blocks=blocks, depth="num_hidden_layers", stream="source")],
+    stacks=[
+        Stack(path="layers", blocks=blocks, depth="num_hidden_layers", stream="source", renames={})
+    ],
     prefix="model",
     vllm=None,
 )
@@ -259,6 +280,16 @@ def test_a_module_in_memory_with_a_family_of_its_own():
     assert isinstance(scales["model.layers.1.mlp.gate_proj:own"], torch.Tensor)
     tiny.assert_same_logits(model, expected)
     assert issubclass(GateError, SmoothError)
+
+
+def test_attention_may_be_described_by_its_readers():
+    model = tiny.build("qwen2_moe", num_hidden_layers=3)
+    expected = tiny.logits(model)
+
+    scales = smooth_module(model, [tiny.token_ids()], SmoothQuantConfig(architecture=__file__))
+
+    assert scales["model.layers.2.self_attn:vo"].shape == (2 * 32,)
+    tiny.assert_same_logits(model, expected)
 
 
 def test_one_job_takes_every_setting_from_the_command_line(main, checkpoint, text):

@@ -7,6 +7,7 @@ import statistics
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from ray_smooth import smooth
 from ray_smooth.checkpoint.source import find_source
@@ -82,6 +83,18 @@ def test_a_trained_mixture_passes_the_whole_model_check(tmp_path):
     assert check["dtype"] == "bfloat16"
     assert 0 < check["error"] <= check["limit"] < 0.2
     assert 0 < check["tipped"] <= check["tipped_limit"]
+
+
+@pytest.mark.matrix
+def test_discovery_gives_a_trained_model_the_scales_of_its_family(tmp_path, monkeypatch):
+    def scales(name):
+        stages.run(fetched(SMOL), tmp_path / name, stage="search")
+        return load_file(tmp_path / name / "scales.safetensors")
+
+    declared = scales("declared")
+    monkeypatch.setattr("ray_smooth.plan.families.built_in", dict)
+    torch.testing.assert_close(scales("discovered"), declared, rtol=0, atol=0)
+    assert (tmp_path / "discovered/architecture.py").exists()
 
 
 @pytest.fixture(scope="module")

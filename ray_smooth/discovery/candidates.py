@@ -151,7 +151,10 @@ class _Describer:
         block = f"{block_of([group[0].name])}.".removeprefix(".")
         later = self._calls[self._order[group[-1].name] + 1 :]
         ends_block = not any(call.is_matrix and call.name.startswith(block) for call in later)
-        gated = len(self._group_of(source.call)) > 1 or source.call.outputs > source.match.span.width
+        gated = (
+            len(self._group_of(source.call)) > 1 or source.call.outputs > source.match.span.width
+        )
+        gated &= source.match.power == 1  # a squared ReLU, beside which a router may read
         applier = applier_of(self._layer, source.call, group, gated, ends_block)
         return Readers(
             applier=applier or _own_name(source.part, linears),

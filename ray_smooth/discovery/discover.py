@@ -33,7 +33,7 @@ class Discovered:
 
 
 def discover(config: Any, shapes: Shapes) -> Discovered:
-    log.info("No family describes %r, so its folds are being discovered.", config.model_type)
+    log.info("Discovering the folds of %r.", config.model_type)
     try:
         return _discover(language_config(config), shapes)
     except MemoryError:

@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.configs import ALIASES, language_config, make_hookable, own_classes
-from ray_smooth.plan.families import is_built_in, unknown_architecture
+from ray_smooth.plan.families import is_built_in
 from ray_smooth.utils.text import read_json
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
@@ -40,11 +40,14 @@ def load_config(folder: Path, trusted: bool = False) -> Any:
     unknown = (alias or str(model_type)) not in transformers.CONFIG_MAPPING
     own = own_classes(model_type, saved.get("auto_map"))
     if unknown and not saved.get("auto_map"):
-        raise unknown_architecture(model_type)
+        raise SmoothError(
+            f"Unknown architecture {model_type!r}: transformers {transformers.__version__} has no "
+            f"class for it, and {folder / 'config.json'} names no code of its own in auto_map."
+        )
     if unknown and not trusted:
         raise SmoothError(
             f"{folder} brings its own code for {model_type!r}. If you have read and trust it, set "
-            "trust_remote_code=true, and describe the model in smooth.architecture."
+            "trust_remote_code=true."
         )
     if own and not trusted:
         raise SmoothError(

@@ -72,8 +72,14 @@ class StreamedModel:
         # Some models build their RoPE tables by kind of layer, so those come from the full config.
         inside = {module for layer in self.layers.values() for module in layer.modules()}
         for module in self.model.modules():
-            unfilled = hasattr(module, "layer_types") or any(x.is_meta for x in module.buffers(False))
-            if type(module).__name__.endswith("RotaryEmbedding") and unfilled and module not in inside:
+            unfilled = hasattr(module, "layer_types") or any(
+                x.is_meta for x in module.buffers(False)
+            )
+            if (
+                type(module).__name__.endswith("RotaryEmbedding")
+                and unfilled
+                and module not in inside
+            ):
                 _transplant(type(module)(module.config), module, self.device)
 
     def read(self, layer: Layer) -> Mapping[str, Tensor]:
@@ -101,7 +107,11 @@ class StreamedModel:
                 del built, tensors
             if layer.experts and (table := self._tables.get(layer.name)):
                 router = self.modules.get(layer, layer.experts.router)
-                setattr(router, table.rpartition(".")[2], self._weights.read_table(table).to(self.device))
+                setattr(
+                    router,
+                    table.rpartition(".")[2],
+                    self._weights.read_table(table).to(self.device),
+                )
             yield
 
     def _loaded_in_groups(

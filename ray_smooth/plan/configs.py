@@ -22,7 +22,13 @@ _ADOPTED = {
 _EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 _DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_ACTIVE_COUNTS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts", "moe_k")
+_ACTIVE_COUNTS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "moe_topk",
+    "top_k_experts",
+    "moe_k",
+)
 _ROUTING_COUNTS = (*_ACTIVE_COUNTS, "n_group", "topk_group", "num_expert_group")
 
 
@@ -217,7 +223,9 @@ def stack_depth(config: Any) -> str:
 
 def spreads_positions(config: Any) -> bool:
     """Whether a model has RoPE, and takes positions with gaps. An indexer of blocks does not."""
-    return bool(getattr(config, "rope_parameters", None)) and not hasattr(config, "index_block_size")
+    return bool(getattr(config, "rope_parameters", None)) and not hasattr(
+        config, "index_block_size"
+    )
 
 
 def layer_kind(config: Any, index: int) -> str:

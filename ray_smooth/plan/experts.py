@@ -68,7 +68,9 @@ class ExpertStorage:
         if self.stacked:
             *parts, down_part = (part_name(tensor, expert) for tensor in self.stacked)
             if len(parts) == 1:
-                firsts = [replace(x, part=parts[0], rows=self._rows(n)) for n, x in enumerate(firsts)]
+                firsts = [
+                    replace(x, part=parts[0], rows=self._rows(n)) for n, x in enumerate(firsts)
+                ]
             else:
                 firsts = [replace(x, part=part) for x, part in zip(firsts, parts, strict=True)]
             down = replace(down, part=down_part)

@@ -88,7 +88,9 @@ def _blocks(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
     return sorted(blocks, key=lambda block: isinstance(block, Fold))  # they use the others' taps
 
 
-def _tensors(layer: str, shapes: Shapes, blocks: Sequence[Block], renames: Mapping[str, str]) -> LayerTensors:
+def _tensors(
+    layer: str, shapes: Shapes, blocks: Sequence[Block], renames: Mapping[str, str]
+) -> LayerTensors:
     for block in blocks:
         if isinstance(block, MoE):
             renamed = f"{layer}.{block.router}.weight" not in shapes

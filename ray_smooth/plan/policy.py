@@ -70,10 +70,12 @@ def make_plan(
     kv_cache: bool,
     saved_taps: Collection[str] | None = None,
     given_scales: Collection[str] = (),
+    exports: bool = False,
 ) -> Plan:
     """Apply the rules. `groups` are the kinds of tap to hook; `saved_taps` limits them further.
 
-    The sites in `given_scales` need no statistics.
+    The sites in `given_scales` need no statistics. A job that `exports` has work even if the
+    model has no exact fold.
     """
     policy = _Policy(layout, rules, kv_cache)
     warnings = policy.check()
@@ -106,7 +108,14 @@ def make_plan(
     if not applied:
         counts = Counter((site.applier, site.reason) for site in skipped)
         reasons = "".join(f"\n  {n} x {applier}: {why}" for (applier, why), n in counts.items())
-        raise SmoothError(f"These settings leave no site to smooth. Skipped:{reasons}")
+        if any(isinstance(site, Site) for site in layout.sites):
+            raise SmoothError(f"These settings leave no site to smooth. Skipped:{reasons}")
+        if not exports:
+            raise SmoothError(
+                "This model has no exact fold, so there is no site to smooth. With export=true it "
+                f"is still rounded and exported. Skipped:{reasons}"
+            )
+        warnings.append("This model has no exact fold, so it is only rounded and exported.")
     # An indexer's taps are wide, and serve only an applier that is off by default.
     used = {tap for planned in applied for tap in planned.site.taps}
     unused = {tap.name for tap in layout.taps if tap.role == "output"} - used

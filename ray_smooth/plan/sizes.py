@@ -38,7 +38,7 @@ def searcher_memory(plan: Plan, shapes: Shapes) -> int:
             return 2 * SAMPLED_SINK_ROWS * planned.site.sinks[0].span.width
         return elements([planned], shapes)
 
-    return 24 * max(map(held, plan.applied))
+    return 24 * max(map(held, plan.applied), default=0)
 
 
 def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int) -> int:
@@ -74,7 +74,7 @@ def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple
 
 def converter_memory(plan: Plan, shapes: Shapes) -> int:
     """The gate holds the largest layer as stored and in float32, with room for one more copy."""
-    layers = layer_elements(plan.by_layer(), shapes).values()
+    layers = layer_elements(plan.by_layer() or {tap.layer for tap in plan.taps}, shapes).values()
     return 12 * max(own + min(routed, 2 * GROUP_ELEMENTS) for own, routed in layers)
 
 

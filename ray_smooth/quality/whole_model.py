@@ -86,7 +86,8 @@ class WholeModelCheck:
     @contextmanager
     def passes(self, wide: StreamedModel, dtype: torch.dtype | None = None) -> Iterator["Passes"]:
         """Start the passes, for a caller that reads the layers anyway and has a float32 model."""
-        stored = self.source.dtypes[self.sites[0].sinks[0].tensor]
+        weights = self.source.layer(self.layers[0].name)
+        stored = self.source.dtypes[max(weights, key=lambda n: math.prod(self.source.shapes[n]))]
         with ExitStack() as stack:
             yield Passes(
                 self, wide, dtype or (stored if stored.itemsize < 4 else wide.dtype), stack

@@ -22,7 +22,7 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines += _sites(sites, paths["scales"])
     if "levels" in paths or len(summary["schemes"]) > 1:
         lines += [("Scheme", _scheme(entry)) for entry in summary["schemes"]]
-    if gate := summary.get("gate"):
+    if (gate := summary.get("gate")) and gate["layers"]:
         worst = f"{gate['worst_error']:.1e} (limit {gate['tolerance']:.0e})"
         lines.append(("Gate", f"{gate['layers']} layers passed, with a worst error of {worst}"))
     if check := summary.get("whole_model"):

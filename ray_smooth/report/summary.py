@@ -79,7 +79,7 @@ def conclude(
         record = run.shards.saved[result].record
         assert record
         paths[result.folder.name], layers = result.folder, record["layers"]
-        worst = max(error for outputs in layers.values() for error in outputs.values())
+        worst = max((error for found in layers.values() for error in found.values()), default=0.0)
         summary["gate"] = {"layers": len(layers), "worst_error": worst, "tolerance": TOLERANCE}
         summary["left_out"] = job.source.other_files()[1]
         if "whole_model" in record:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from ray_smooth.checkpoint.fold import edits_by_tensor
@@ -178,6 +179,7 @@ def prepare(settings: Settings, source: Source) -> Job:
     elif not imported.has_rows:
         search = settings.search.model_copy(update={"mode": "fixed"})
         settings = settings.model_copy(update={"search": search})
+    exports = settings.export or settings.stage == "round"  # levels are made for a later export
     plan = make_plan(
         layout,
         settings.smooth,
@@ -185,14 +187,15 @@ def prepare(settings: Settings, source: Source) -> Job:
         kv_cache=settings.quant.kv_cache is not None,
         saved_taps=imported.taps if imported else None,
         given_scales=imported.scales if imported else (),
+        exports=exports,
     )
     if headers.is_decoded:
         selection = with_kept(selection, entries, edits_by_tensor(p.site for p in plan.applied))
     observed = {tap.name for tap in plan.taps}
     notes = [*plan.warnings, *(imported.notes if imported else ())]
     if discovered:
-        notes += unseen_weights(layout, shapes)
-    if settings.export or settings.stage == "round":  # levels are made for a later export
+        notes += [_discovery_note(settings, config), *unseen_weights(layout, shapes)]
+    if exports:
         check_exportable(selection, layout.taps, shapes, observed)
         notes += [*loader_warnings(selection, language), *rounded_twice(selection, entries)]
 
@@ -241,6 +244,14 @@ def prepare(settings: Settings, source: Source) -> Job:
 def with_rows(settings: Settings, rows: int) -> Settings:
     calibrate = settings.calibrate.model_copy(update={"rows": rows})
     return settings.model_copy(update={"calibrate": calibrate})
+
+
+def _discovery_note(settings: Settings, config: Any) -> str:
+    file = Path(settings.output_dir or "<output_dir>", "architecture.py")
+    return (
+        f"No family describes {config.model_type!r}, so its folds were discovered. A run writes "
+        f"them to {file}, which you can edit and name in smooth.architecture."
+    )
 
 
 def _publishes(settings: Settings, *more_stages: str) -> bool:

@@ -15,10 +15,10 @@ from ray_smooth.export import levels
 from ray_smooth.plan.policy import Plan
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.journal import Journal
-from ray_smooth.run.ownership import foreign, refuse_foreign
+from ray_smooth.run.ownership import foreign, is_unedited, refuse_foreign, with_checksum
 from ray_smooth.search.results import CANDIDATES, SCALES, WINNERS
 from ray_smooth.stats.store import FILES, MANIFEST
-from ray_smooth.utils.records import digest, saved_record, write_record
+from ray_smooth.utils.records import atomic, digest, saved_record, write_record
 
 Inputs = Mapping[str, Any]
 
@@ -41,6 +41,7 @@ class Output:
         self.candidates = root / CANDIDATES
         self.plan, self.evaluation = root / "plan.json", root / "evaluation.json"
         self.summary, self.report = root / "summary.json", root / "report.html"
+        self.architecture = root / "architecture.py"
         self._results = self.model, self.quantized, self.stats, self.levels
         self._lock = FileLock(root / ".lock")
         ours = (*(result.folder for result in self._results), self.staging, self.converted)
@@ -90,6 +91,18 @@ class Output:
         record, saved = plan.record(), saved_record(self.plan, {}) or {}
         if digest(record) != digest({key: saved.get(key) for key in record}):
             write_record(self.plan, record)
+
+    def write_architecture(self, code: str | None) -> None:
+        """Save what discovery found, if it ran. A file that the user has edited is an error."""
+        if code is None:
+            return
+        if not is_unedited(self.architecture):
+            raise SmoothError(
+                f"{self.architecture} has been edited, or is not ray-smooth's, and this run would "
+                "not use it. Name it in smooth.architecture, or move it."
+            )
+        with atomic(self.architecture) as temporary:
+            temporary.write_text(with_checksum(code), "utf-8")
 
     def link_stats(self, shared: Path) -> None:
         """A sweep's run points at the statistics that it shares."""

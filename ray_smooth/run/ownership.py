@@ -7,10 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.utils.records import digest
 
 _RECORD_START = b'{\n "format_version": '
 _RECORD_KEYS = {"inputs", "applied", "settings", "runs"}  # each of our records has one
 _END_BYTES = 1 << 16
+_CHECKSUM = "# Checksum, so that no run replaces your edits: "
 
 
 def refuse_foreign(paths: Iterable[Path]) -> None:
@@ -25,6 +27,18 @@ def foreign(path: Path) -> SmoothError:
         f"{path} exists, and ray-smooth has no record of writing it. "
         "Move it, or choose another output_dir."
     )
+
+
+def with_checksum(code: str) -> str:
+    return f"{code}\n{_CHECKSUM}{digest(code)}\n"
+
+
+def is_unedited(path: Path) -> bool:
+    """Whether a file is absent, or is as `with_checksum` made it."""
+    if not path.is_file():
+        return not os.path.lexists(path)
+    text = path.read_text("utf-8", "replace")
+    return text == with_checksum(text.rpartition(f"\n{_CHECKSUM}")[0])
 
 
 def is_ours(path: Path) -> bool:
