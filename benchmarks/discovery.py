@@ -1,4 +1,4 @@
-"""Runs a whole job on every causal language model of transformers, shrunk, and judges its logits."""
+"""Runs a job on every causal language model of transformers, shrunk, and judges its logits."""
 
 import argparse
 import json

@@ -13,7 +13,7 @@ from benchmarks.shrunk import shrunk
 from ray_smooth import SmoothError, SmoothQuantConfig
 from ray_smooth.plan import families
 from ray_smooth.plan.site import Site
-from tests import stages, tiny
+from tests import command, stages, tiny
 from tests.test_checkpoints import edit_json
 
 NEWEST = [
@@ -83,7 +83,8 @@ def test_discovery_finds_a_built_in_familys_folds_and_no_other(name, checkpoint,
     declared = stages.plan(checkpoint(name))
     without_families()
     discovered = stages.plan(checkpoint(name))
-    assert discovered.discovered and not declared.discovered
+    assert discovered.discovered
+    assert not declared.discovered
     assert folds(discovered) == folds(declared)
 
 
@@ -218,6 +219,18 @@ def test_a_streamed_model_gives_the_scales_of_a_whole_one(tmp_path):
         for stream in (False, True)
     )
     torch.testing.assert_close(streamed, whole, rtol=1e-3, atol=0)
+
+
+@pytest.mark.slow
+def test_the_command_discovers_a_model_and_calibrates_it_on_two_replicas(tmp_path):
+    source = saved("olmoe", tmp_path)
+    settings = "engine.replicas=2", "engine.stream=true", "data.samples=8", "evaluate.samples=1"
+
+    done = command.succeed(f"model={source}", f"output_dir={tmp_path / 'out'}", *settings)
+
+    assert str(tmp_path / "out/architecture.py") in done.stdout + done.stderr
+    assert (tmp_path / "out/architecture.py").is_file()
+    tiny.assert_same_logits(tiny.load(tmp_path / "out/model"), own_logits(source))
 
 
 def test_tensors_that_match_no_module_are_refused(tmp_path):

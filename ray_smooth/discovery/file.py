@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields, is_dataclass
-from typing import Any
+from dataclasses import MISSING, fields, is_dataclass, replace
+from typing import Any, cast
 
 from ray_smooth import architecture as public
-from ray_smooth.plan.blocks import Architecture, Stack
+from ray_smooth.plan.blocks import Architecture
 
 _WIDTH, _INDENT = 100, "    "
 _HEAD = '''"""What ray-smooth discovered about a model. docs/families.md explains each name.
@@ -24,8 +24,8 @@ def source_code(architecture: Architecture, kinds: Mapping[str, Kinds]) -> str:
     for stack in architecture.stacks:
         name = "blocks" if len(kinds) == 1 else f"{stack.stream}_blocks"
         functions.append("\n".join(_function(name, kinds[stack.path])))
-        stacks.append(Stack(**vars(stack) | {"blocks": _Name(name)}))
-    whole = _code(Architecture(**vars(architecture) | {"stacks": stacks}), "", "ARCHITECTURE = ")
+        stacks.append(replace(stack, blocks=cast(Any, _Name(name))))
+    whole = _code(replace(architecture, stacks=stacks), "", "ARCHITECTURE = ")
     body = "\n\n\n".join([*functions, whole])
     used = ", ".join(name for name in public.__all__ if f"{name}(" in body)
     return f"{_HEAD}\nfrom ray_smooth.architecture import {used}\n\n\n{body}\n"

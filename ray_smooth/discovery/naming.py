@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
+from posixpath import commonpath
 from typing import Any
 
 from ray_smooth.discovery.trace import Call
@@ -18,8 +18,8 @@ _LATENTS = {"q_b": "q_latent", "wq_b": "q_latent", "kv_b": "kv_latent", "wkv_b":
 
 def block_of(modules: Sequence[str]) -> str:
     """The innermost module that holds all of these, or else the one that holds the first."""
-    paths = [module.split(".")[:-1] for module in modules]
-    return ".".join(commonprefix(paths) or paths[0])
+    parents = [module.rpartition(".")[0].replace(".", "/") for module in modules]
+    return (commonpath(parents) or parents[0]).replace("/", ".")
 
 
 def applier_of(

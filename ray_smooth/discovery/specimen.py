@@ -39,7 +39,7 @@ class Specimen:
         kept = dict(_few_experts(shapes, count))
         if (weights := sum(map(math.prod, kept.values()))) > _MOST_WEIGHTS:
             raise SmoothError(
-                f"{layer.name} has {weights:,} weights beside its experts, which is too many to hold."
+                f"{layer.name} has {weights:,} weights beside its experts: too many to hold."
             )
         self.tensors = {name: _random(name, shape, random) for name, shape in kept.items()}
 

@@ -135,7 +135,7 @@ def _base_in_wrapper(config: Any) -> Any:
 
 
 def _is_unknown_generator(config: Any) -> bool:
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if language_config(config) is not config or type(config) not in causal:
         return False
     return config.architectures == [causal[type(config)].__name__] and not is_built_in(config)
