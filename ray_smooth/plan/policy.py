@@ -112,10 +112,10 @@ def make_plan(
             raise SmoothError(f"These settings leave no site to smooth. Skipped:{reasons}")
         if not exports:
             raise SmoothError(
-                "This model has no exact fold, so there is no site to smooth. With export=true it "
-                f"is still rounded and exported. Skipped:{reasons}"
+                "ray-smooth knows no exact fold in this model, so there is no site to smooth. With "
+                f"export=true it is still rounded and exported. Skipped:{reasons}"
             )
-        warnings.append("This model has no exact fold, so it is only rounded and exported.")
+        warnings.append("ray-smooth knows no exact fold in this model, so it only rounds it.")
     # An indexer's taps are wide, and serve only an applier that is off by default.
     used = {tap for planned in applied for tap in planned.site.taps}
     unused = {tap.name for tap in layout.taps if tap.role == "output"} - used
