@@ -154,6 +154,7 @@ cli.main()
 """
 
 
+@pytest.mark.matrix
 def test_the_self_test_fails_when_a_tap_is_broken(tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN_TAP)
     mark, program = uuid.uuid4().hex, [sys.executable, tmp_path / "broken.py"]

@@ -94,6 +94,7 @@ def test_a_sample_of_transformers_models_keep_their_logits(model_type, tmp_path)
     assert outcome == discovery.KEPT, detail
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("model_type", NEWEST)
 def test_the_newest_families_keep_their_logits(model_type, tmp_path):
     outcome, detail = discovery.judge(model_type, tmp_path)
@@ -222,6 +223,7 @@ def test_a_streamed_model_gives_the_scales_of_a_whole_one(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_command_discovers_a_model_and_calibrates_it_on_two_replicas(tmp_path):
     source = saved("olmoe", tmp_path)
     settings = "engine.replicas=2", "engine.stream=true", "data.samples=8", "evaluate.samples=1"

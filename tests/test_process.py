@@ -1,12 +1,13 @@
-"""The garbage collector and the allocator are tuned only in our own processes."""
+"""What a process imports, and that only our own tune the garbage collector and the allocator."""
 
 import gc
+import sys
 
 import pytest
 
 from ray_smooth import smooth_module
 from ray_smooth.utils import process
-from tests import stages, tiny
+from tests import command, stages, tiny
 
 
 def test_garbage_made_during_a_pause_is_still_collected():
@@ -18,6 +19,13 @@ def test_garbage_made_during_a_pause_is_still_collected():
     assert paused
     assert gc.isenabled()
     assert gc.collect() >= 1
+
+
+def test_the_slowest_imports_wait_until_a_model_needs_them():
+    code = "import sys, ray_smooth.pipeline; print(*sys.modules)"
+    loaded = set(command.succeed("-c", code, command=[sys.executable]).stdout.split())
+    assert "transformers" in loaded
+    assert not loaded & {"torch._dynamo", "transformers.modeling_utils", "matplotlib", "vllm"}
 
 
 def test_a_users_program_keeps_its_own_settings(checkpoint, tmp_path, monkeypatch):

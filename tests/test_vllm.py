@@ -78,7 +78,7 @@ def assert_same_calibration(found, expected, model):
             assert_close(getattr(rows(found, tap), kind), value.numpy(), tap.name)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.matrix), 2, 4])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.matrix) for n in (1, 4))])
 def test_statistics_and_rows_match_transformers(ranks, calibrated, checkpoint):
     found = calibrated("vllm", ranks)
 
@@ -96,6 +96,7 @@ def test_two_replicas_give_the_same_statistics_as_one(calibrated):
     )
 
 
+@pytest.mark.matrix
 def test_the_scales_do_not_depend_on_the_tensor_parallel_size(calibrated, checkpoint, tmp_path):
     scales = []
     for ranks in (2, 4):
@@ -138,8 +139,8 @@ def test_vllm_serves_an_exported_mixture_with_its_ignore_list(name, ignore, chec
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        ("qwen3_moe", 1),
         ("hy_v3", 2),
+        pytest.param("qwen3_moe", 1, marks=pytest.mark.matrix),
         pytest.param("qwen3_moe", 2, marks=pytest.mark.matrix),
         pytest.param("hy_v3", 1, marks=pytest.mark.matrix),
     ],

@@ -218,7 +218,7 @@ def test_a_fold_that_breaks_another_layer_fails_the_check(dtype, samples, with_o
     assert stages.run(source, out, SmoothQuantConfig(skip_appliers=["vo"]), **settings).model
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_every_family_passes_in_16_bits(name, dtype, checkpoint, tmp_path):
     small = {"data.samples": 2, "engine.dtype": "float32", "search.steps": 3, "stage": "convert"}

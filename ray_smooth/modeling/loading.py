@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import conversion_mapping
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
@@ -120,6 +119,8 @@ def layer_class(config: Any) -> Any:
 @cache
 def _with_renames_of(wrapper: str, kind: Any) -> Any:
     """transformers may keep the renames within layers under the multimodal model's type."""
+    from transformers import conversion_mapping  # which takes seconds
+
     renames = conversion_mapping.get_checkpoint_conversion_mapping(wrapper)
     if not (in_layers := [r for r in renames or () if not r.source_patterns[0].startswith("^")]):
         return kind

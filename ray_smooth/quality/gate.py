@@ -75,7 +75,9 @@ def _compare(
         found = errors(before(dtype), after(dtype))
         if not (failed := failures(found)):
             return found
-    named = [f"{error:.2g} at {output}" for output, error in failed.items()]
+    # A router's or an indexer's ranking has no name in the model, so modules come first.
+    outputs = sorted(failed, key=lambda output: output.startswith(f"{RANKING}."))
+    named = [f"{failed[output]:.2g} at {output}" for output in outputs]
     places = ", ".join(named[:_NAMED])
     if len(named) > _NAMED:
         places += f" and {len(named) - _NAMED} more"

@@ -11,7 +11,6 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.corpus.load import Texts
-from ray_smooth.discovery.discover import discover, unseen_weights
 from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.kept import rounded_twice, with_kept
@@ -163,6 +162,9 @@ def prepare(settings: Settings, source: Source) -> Job:
     headers = Weights.headers(source)
     headers.refuse_quantized()
     if architecture is None:
+        # Its imports take seconds, which a built-in family's job and every actor can spare.
+        from ray_smooth.discovery.discover import discover, unseen_weights
+
         discovered = discover(config, {name: headers.shapes[name] for name in headers.dtypes})
         architecture = discovered.architecture
     layout = lay_out(architecture, language, headers.shapes)
