@@ -381,6 +381,7 @@ def test_taking_a_few_experts_at_a_time_changes_no_figure(name, checkpoint, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_each_export_fills_the_parameters_of_vllms_scheme_classes(checkpoint, tmp_path):
     source = checkpoint("qwen2_moe", "bfloat16")
     cases = [{"quant": preset} for preset in PRESETS]

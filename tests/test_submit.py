@@ -146,7 +146,8 @@ def test_a_bad_job_fails_with_the_cause_in_its_last_lines(head, checkpoint):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
 def test_hy3_in_two_phases_gives_the_bytes_of_one_shot(engine, head, checkpoint, tmp_path):
     plain = checkpoint("hy_v3", "bfloat16", num_nextn_predict_layers=1)
     model = edited(plain, tmp_path / "hy3", tiny.add_prediction_layer)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "The committee met on Friday and agreed to repair the old bridge before winter."
+THREE_RANKS = ["engine=vllm", "engine.tensor_parallel_size=3"]
 
 
 def fetched(name):
@@ -42,8 +43,8 @@ def divergence(original, smoothed):
     ("name", "sites", "limit", "settings"),
     [
         # bfloat16 weights are rounded once more, which float32 ones are not.
-        (SMOL, 120, 1e-3, ["engine=vllm", "engine.tensor_parallel_size=3"]),
-        pytest.param("distilbert/distilgpt2", 18, 1e-6, [], marks=pytest.mark.matrix),
+        pytest.param(SMOL, 120, 1e-3, THREE_RANKS, marks=pytest.mark.matrix),
+        ("distilbert/distilgpt2", 18, 1e-6, []),
         pytest.param("facebook/bart-large-cnn", 36, 1e-6, [], marks=pytest.mark.matrix),
     ],
 )
