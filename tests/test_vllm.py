@@ -232,6 +232,13 @@ def test_delta_nets_match_transformers(name, checkpoint, on_both_engines):
 
 
 @pytest.mark.matrix
+def test_latent_attention_matches_transformers_in_bfloat16(checkpoint, on_both_engines):
+    """On a CPU with AMX, this dtype has a back end of its own, which needs wider heads."""
+    source = checkpoint("deepseek_v3", "bfloat16", **tiny.REAL_LATENT, qk_nope_head_dim=128)
+    assert_alike(*on_both_engines(source, **{"engine.dtype": "bfloat16"}), 0.03)
+
+
+@pytest.mark.matrix
 def test_nemotron_matches_transformers_without_its_experts(checkpoint, on_both_engines):
     """CPU vLLM has no kernel for experts without a gate."""
     source = checkpoint("nemotron_h", hybrid_override_pattern="M-*-")

@@ -57,6 +57,8 @@ class VllmEngine:
         if has_latent(language) and device.type == "cpu":
             # vLLM's CPU kernel for RoPE misreads the sliced queries of latent attention.
             defaults["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
+            if spec.dtype != "bfloat16":  # the only dtype of the back end that vLLM picks with AMX
+                defaults["attention_backend"] = "CPU_MLA"
         # A prompt must be shorter than max_model_len. The one token generated is never run.
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
         with _without_other_weights(spec.model) as folder:
