@@ -20,7 +20,8 @@ from benchmarks.divergence import Judge, windows
 from ray_smooth import smooth
 from ray_smooth.actors.cluster import connect
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.modeling.loading import load_tokenizer, quiet
+from ray_smooth.modeling.loading import quiet
+from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.run.job import prepare
 from ray_smooth.settings.schema import compose
 
@@ -173,7 +174,7 @@ def main() -> None:
     ids_BT = torch.from_numpy(
         np.stack([ids for c in corpus.chunks for ids in c.streams["source"]])
     ).long()
-    tokenizer = load_tokenizer(source.folder)
+    tokenizer = load_tokenizer(source)
     texts = {
         path.name: windows(tokenizer, path, args.windows, 512, args.parts) for path in args.tests
     }

@@ -1,9 +1,9 @@
 """KL divergence after quantization, written without any of ray-smooth's own maths."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import product
+from itertools import product, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,15 +30,20 @@ class Judge:
     """Compares quantized checkpoints with the original model, all in float32.
 
     An export is judged with its stored weights and static activation scales. Any other checkpoint
-    is rounded to the nearest int8, with static ranges from the calibration windows.
+    is rounded to the nearest int8, with static ranges from the calibration windows. `starts` has the
+    first position to score in each sequence, if that is not 0.
     """
 
-    def __init__(self, original: Path, calibration_BT: Tensor, texts: Mapping[str, Tensor]) -> None:
-        self._calibration_BT, self._texts = calibration_BT, texts
+    def __init__(
+        self,
+        original: Path,
+        calibration_BT: Tensor,
+        texts: Mapping[str, Tensor | Sequence[Tensor]],
+        starts: Sequence[int] = (),
+    ) -> None:
+        self._calibration_BT, self._texts, self._starts = calibration_BT, texts, starts
         model = _load(original)
-        self._expected = {
-            name: [_predict(model, ids) for ids in text] for name, text in texts.items()
-        }
+        self._expected = {name: list(self._predict(model, text)) for name, text in texts.items()}
 
     def __call__(self, folder: Path, static: bool) -> dict[str, float]:
         exported = "quantization_config" in (folder / "config.json").read_text()
@@ -51,9 +56,13 @@ class Judge:
                 module.forward = partial(_rounded_experts, weakref.proxy(module), name, roundings)
         found = {}
         for name, text in self._texts.items():
-            pairs = zip(self._expected[name], (_predict(model, ids) for ids in text), strict=True)
+            pairs = zip(self._expected[name], self._predict(model, text), strict=True)
             found[name] = fmean(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs)
         return found
+
+    def _predict(self, model: Any, text: Iterable[Tensor]) -> Iterator[Tensor]:
+        for ids_T, start in zip_longest(text, self._starts, fillvalue=0):
+            yield torch.log_softmax(model(ids_T[None], use_cache=False).logits[0, start:], -1)
 
     def _in_int8(self, folder: Path, static: bool) -> tuple[Any, dict[str, Rounding]]:
         model, roundings = _load(folder), {}
@@ -90,10 +99,6 @@ class Judge:
 
 def _load(folder: Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-
-
-def _predict(model: Any, ids_T: Tensor) -> Tensor:
-    return torch.log_softmax(model(ids_T[None], use_cache=False).logits[0], -1)
 
 
 def _rounded_experts(

@@ -27,6 +27,7 @@ data:
   split: train
   samples: 128
   length: 512
+  on_error: stop
 
 engine:
   tensor_parallel_size: 1

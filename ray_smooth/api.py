@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -22,22 +22,39 @@ def smooth(
     model: StrPath,
     output_dir: StrPath,
     *,
-    data: StrPath | None = None,
+    data: StrPath | Sequence[Any] | None = None,
     config: SmoothQuantConfig | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> "Result":
     """Smooth a checkpoint or a hub model on Ray, and write it to `output_dir`/model.
 
+    `data` is a path as `data.path` takes it, or a list of texts or records.
     `settings` takes the command line's keys, as in `{"engine": "vllm", "data.samples": 64}`.
     It uses the Ray that this process is connected to, or else starts and ends its own.
     """
     overrides = {"model": model, "output_dir": output_dir, **(settings or {})}
-    if data is not None:
+    records = None
+    if isinstance(data, str | os.PathLike):
         overrides["data.path"] = data
-    return run(compose(overrides, config))
+    elif data is not None:
+        overrides["data.path"], records = None, _records(data)
+    return run(compose(overrides, config), records=records)
 
 
-def run(settings: Settings, shared: "Shared | None" = None) -> "Result":
+def _records(data: object) -> Sequence[Any]:
+    if not isinstance(data, Sequence) or isinstance(data, bytes):
+        raise SmoothError(
+            f"data must be a path, or a list of texts or records, not a {type(data).__name__}."
+        )
+    # Unlike Path.is_file, this is false for a text that is too long to be a name.
+    if data and all(isinstance(x, str | os.PathLike) and os.path.isfile(x) for x in data):  # noqa: PTH113
+        raise SmoothError("data lists files, and not texts. Give their folder, or a glob.")
+    return data
+
+
+def run(
+    settings: Settings, shared: "Shared | None" = None, records: Sequence[Any] | None = None
+) -> "Result":
     if settings.self_test:
         raise SmoothError("self_test=true is a command of its own: run ray-smooth self_test=true.")
     if not settings.model:
@@ -50,7 +67,7 @@ def run(settings: Settings, shared: "Shared | None" = None) -> "Result":
 
         from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
 
-        return pipeline.run(settings, source, shared)
+        return pipeline.run(settings, source, shared, records)
 
 
 @contextmanager

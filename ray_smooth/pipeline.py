@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.report.finished import FinishedRun
 from ray_smooth.report.needs import check_disk, disk, needs
-from ray_smooth.report.plan import plan_table
+from ray_smooth.report.plan import data_lines, plan_table
 from ray_smooth.report.summary import Result, conclude
 from ray_smooth.run.job import Job, prepare
 from ray_smooth.run.output import Output
@@ -48,7 +48,12 @@ def sharing(calibration: Path | None = None) -> Iterator[Shared]:
         yield Shared(workers, calibration)
 
 
-def run(settings: Settings, source: Source, shared: Shared | None = None) -> Result:
+def run(
+    settings: Settings,
+    source: Source,
+    shared: Shared | None = None,
+    records: Sequence[Any] | None = None,
+) -> Result:
     """Check the job, lock its folders and run its stages."""
     output = Output(settings.output_dir, source.folder) if settings.output_dir else None
     with ExitStack() as stack:
@@ -58,7 +63,7 @@ def run(settings: Settings, source: Source, shared: Shared | None = None) -> Res
                 output.converted if output else stack.enter_context(scratch("bin")) / "model"
             )
             source = stack.enter_context(as_safetensors(source, converted))
-        job = prepare(settings, source)
+        job = prepare(settings, source, records)
         for note in job.notes:
             log.warning(note)
         if output is None or settings.stage == "plan":
@@ -134,10 +139,14 @@ def _run_stages(stages: Sequence[Stage], workers: Workers) -> dict[str, dict[str
 
 
 def _dry_run(job: Job, output: Output | None) -> Result:
-    text = f"{plan_table(job.plan)}\n\n{needs(job)}"
+    sections, summary = [plan_table(job.plan), needs(job)], {"plan": job.plan.record()}
+    if job.corpus:
+        description = job.texts.describe()
+        sections.insert(1, data_lines(description))
+        summary["data"] = asdict(description)
     # plan.json must go on describing the scales and the model that are already there.
     if output and not output.winners.exists() and not output.model.folder.exists():
         with output.locked():
             output.write_architecture(job.discovered)
             output.write_plan(job.plan)
-    return Result(None, None, {"plan": job.plan.record()}, text)
+    return Result(None, None, summary, "\n\n".join(sections))

@@ -46,7 +46,7 @@ SHAPES = {
         {"input_ids": [*ids, 256], "attention_mask": [1] * len(ids) + [0]}
         for ids in TOKENIZER(TEXTS).input_ids
     ],
-    "messages": [{"messages": chat(*turn), "prompt": "a title", **EXTRA} for turn in TURNS],
+    "messages": [{"messages": chat(*turn), "prompt": turn[0], **EXTRA} for turn in TURNS],
     "parts": [
         {"messages": chat(*([{"type": "text", "text": x}] for x in turn)), **EXTRA}
         for turn in TURNS
@@ -320,7 +320,7 @@ def test_the_shipped_corpus_is_announced_and_chunked_by_whole_sequences():
         ("a.jsonl", b'{"input_ids": [1, -100]}', "line 1 has ids from -100 to 1"),
         ("a.jsonl", b'{"input_ids": [1.5]}', "must list whole numbers, or messages"),
         ("a.jsonl", b'{"messages": [{"says": "a"}]}', r"a message with the keys \['says'\]"),
-        ("a.jsonl", lines([{"messages": chat("a", [{"type": "image"}])}]).encode(), "not text"),
+        ("a.jsonl", lines([{"messages": chat("a", [{"type": "text"}])}]).encode(), 'out "text"'),
         (
             "a.jsonl",
             lines([{"messages": chat("a", "b", roles=("user", "judge"))}]).encode(),
@@ -329,7 +329,7 @@ def test_the_shipped_corpus_is_announced_and_chunked_by_whole_sequences():
         ("a.jsonl", b'{"text": ' + b"[" * 10**5, "nests more than 64"),
         (
             "a.jsonl",
-            b'{"prompt": "a", "tools": ' + b"[" * 70 + b"]" * 70 + b"}",
+            b'{"prompt": "a", "tools": [{"a": ' + b"[" * 70 + b"]" * 70 + b"}]}",
             "nests more than 64",
         ),
         ("a.jsonl", b'{"source": "a", "target": "b"}', 'needs "text"'),
@@ -341,7 +341,7 @@ def test_the_shipped_corpus_is_announced_and_chunked_by_whole_sequences():
         ("a.txt", b"PAR1\0\0", "is not text"),
         ("a.csv", b"text,id\nfine,1\none, two,2", "line 3 has 3 cells, and the header has 2"),
         ("a.csv", b'text\n"open\nnever closed', "line 2 is not valid CSV"),
-        ("a.csv", b"My data\ntext\na", "line 1 must be the header"),
+        ("a.csv", b"My data\nwords\na", "no header that names a column of text. Line 1"),
         ("a.csv", b"text,\nhello, world", "line 2 has 2 cells, and the header has 1"),
         ("a.csv", b"text,text\na,b", "names a column twice"),
         ("a.parquet", parquet([{"text": "a"}])[:-3], "not a whole Parquet file"),

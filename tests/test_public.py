@@ -61,6 +61,7 @@ IN_ONE_JOB = {
     "data.subset": "all",
     "data.split": "test",
     "data.samples": 6,
+    "data.on_error": "skip",
     "data.length": 64,
     "engine.replicas": 2,
     "engine.dtype": "float32",

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Literal
 
+from ray_smooth.corpus.records import is_known
+from ray_smooth.corpus.tables import find_separator
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.text import COMPRESSED, open_text
 
@@ -32,11 +34,11 @@ def dataset_name(given: str) -> str | None:
     return given if like_a_name and not like_a_file else None
 
 
-def find_files(key: str, given: str) -> tuple[dict[Path, Format], list[str]]:
-    """The files in the order of their names, and notes on those left out."""
+def find_files(key: str, given: str, column: str | None, notes: list[str]) -> dict[Path, Format]:
+    """The files in the order of their names. Those that are left out get a note."""
     path = Path(given).expanduser()
     if path.is_file():
-        return {path: _format(path)}, []
+        return {path: _format(path, column, notes)}
     if path.exists() and not path.is_dir():
         raise SmoothError(f"{key}={given} is read more than once, so it must be a regular file.")
     pattern = f"{glob.escape(str(path))}/**/*" if path.is_dir() else str(path)
@@ -44,7 +46,7 @@ def find_files(key: str, given: str) -> tuple[dict[Path, Format], list[str]]:
     found = [file for file in found if not file.is_dir()]
     if not found:
         raise SmoothError(f"{key}={given}: there is no such file, or the folder is empty.")
-    files = {file: _format(file) for file in found if not _METADATA.fullmatch(file.name)}
+    files = {f: _format(f, column, notes) for f in found if not _METADATA.fullmatch(f.name)}
     if not files:
         raise SmoothError(f"{key}={given} holds only {found[0].name} and its like, and no data.")
     texts = [file for file, kind in files.items() if kind == "text"]
@@ -54,8 +56,9 @@ def find_files(key: str, given: str) -> tuple[dict[Path, Format], list[str]]:
             f"{key}={given} mixes plain text, such as {texts[0]}, with records, such as {records}. "
             "Name one kind with a glob."
         )
-    names = [file.name for file in found if file not in files]
-    return files, [f"Left out of {given}: {', '.join(names)}."] if names else []
+    if names := [file.name for file in found if file not in files]:
+        notes.append(f"Left out of {given}: {', '.join(names)}.")
+    return files
 
 
 def _suffix(path: Path) -> str:
@@ -63,11 +66,21 @@ def _suffix(path: Path) -> str:
     return Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
 
 
-def _format(path: Path) -> Format:
+def _format(path: Path, column: str | None, notes: list[str]) -> Format:
     """By its name, or else by its start."""
     if _suffix(path) in _UNREAD:
         raise SmoothError(f"{path}: unpack it, or save it as JSON Lines, Parquet, CSV or text.")
     if _suffix(path) in _FORMATS:
         return _FORMATS[_suffix(path)]
-    with open_text(path) as file:
-        return "json" if re.match(r'\s*\[?\s*\{\s*"', file.read(1 << 16)) else "text"
+    with open_text(path, lenient=True) as file:
+        start = file.read(1 << 16)
+    if re.match(r'\s*\[?\s*\{\s*"', start):
+        return "json"
+    header = start.strip().partition("\n")[0]
+    if find_separator(header, ",", lambda name: is_known(name, column)):
+        if column:
+            return "csv"
+        notes.append(f"{path} is read as plain text. If it is a table, set data.column.")
+    elif column:
+        notes.append(f"{path} is read as plain text, since its first line names no {column!r}.")
+    return "text"

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from ray_smooth.corpus.fields import BadRecord, too_deep
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.text import open_text
 
 RECORD_CHARACTERS = 1 << 26
-NESTING = 64
 
 _BLOCK = 1 << 20
 _ONE_RECORD = re.compile(r'\[\s*(\d|\{\s*"(role|from)"\s*:)')
+_RECORD_START = re.compile(r"\n[{\[]")
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")  # joined files have a byte-order mark each
 
 
@@ -33,13 +34,14 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_once)
 
 
 def json_values(path: Path) -> Iterator[tuple[str, Any]]:
-    with open_text(path) as file:
+    """A broken line gives a BadRecord as its value."""
+    with open_text(path, lenient=True) as file:
         stream = _Stream(path, file)
         while first := stream.peek():
             if first == "[" and not stream.starts_one_record():
                 yield from stream.elements()
             else:
-                yield stream.value()
+                yield stream.record()
 
 
 class _Stream:
@@ -67,12 +69,31 @@ class _Stream:
         while (mark := self.peek()) != "]":
             if not mark:
                 raise SmoothError(f"{self._where()}: the file ends before its list does.")
-            yield self.value()
+            try:
+                yield self.value()
+            except BadRecord as error:  # within a list, nothing tells where the next record starts
+                raise SmoothError(str(error)) from None
             if (mark := self.peek()) == ",":
                 self._move(self._at + 1)
             elif mark not in ("]", ""):
                 raise SmoothError(f"{self._where()} is not JSON (a comma or ] must come here).")
         self._move(self._at + 1)
+
+    def record(self) -> tuple[str, Any]:
+        """The next value at the top of the file, or its fault. Reading goes on at the next one."""
+        where = self._where()
+        try:
+            value = self.value()[1]
+            if isinstance(value, str) and self._text[self._at : self._at + 1].strip():
+                raise BadRecord(f"{where} is not JSON (it lacks its start).", "not JSON")
+        except BadRecord as error:
+            while not (found := _RECORD_START.search(self._text, self._at)):
+                self._move(max(len(self._text) - 1, self._at))
+                if not self._more():
+                    break
+            self._move(found.start() if found else len(self._text))
+            return where, error
+        return where, value
 
     def value(self) -> tuple[str, Any]:
         where = self._where()
@@ -86,13 +107,13 @@ class _Stream:
                 if not (cut and self._more()):
                     lines = self._text.count("\n", self._at, error.pos)
                     at = f", on line {self._line + lines}" if lines else ""
-                    raise SmoothError(f"{where} is not JSON ({error.msg}{at}).") from None
+                    raise BadRecord(f"{where} is not JSON ({error.msg}{at}).", "not JSON") from None
             except _Repeated as error:
-                raise SmoothError(f'{where} has the key "{error}" twice. Keep one.') from None
+                raise BadRecord(f'{where} has the key "{error}" twice. Keep one.') from None
             except RecursionError:
                 raise too_deep(where) from None
             except ValueError as error:
-                raise SmoothError(f"{where} is not JSON ({error}).") from None
+                raise BadRecord(f"{where} is not JSON ({error}).", "not JSON") from None
             else:
                 if end - self._at > RECORD_CHARACTERS:
                     raise too_long(where)
@@ -120,7 +141,3 @@ def too_long(where: str) -> SmoothError:
         f"{where} starts a record of more than {RECORD_CHARACTERS:,} characters, which is the "
         "limit. Write one record on each line, or a list of them at the top of the file."
     )
-
-
-def too_deep(where: str) -> SmoothError:
-    return SmoothError(f"{where} nests more than {NESTING} levels deep, which is the limit.")

@@ -1,27 +1,45 @@
 """The text of one run, as corpora for one model: to calibrate on, and held out from that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ray_smooth.corpus.chunks import Corpus, excerpt, make_chunks
+from ray_smooth.corpus.chunks import Corpus, excerpt, make_chunks, spread
 from ray_smooth.corpus.encode import Encoder, Example
-from ray_smooth.corpus.sample import sample
+from ray_smooth.corpus.held_out import CalibrationText, cut_to
+from ray_smooth.corpus.repeats import repeated_share
+from ray_smooth.corpus.sample import Request, sample
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data, Settings
 
 SHIPPED = Path(__file__).with_name("sample.jsonl")
 SHIPPED_HELD_OUT = Path(__file__).with_name("held_out.jsonl")
 
+_SHIPPED_ORIGIN = "the shipped held-out text"
 _CHECK_TOKENS, _CHECK_LENGTH = 256, 128
+_STORED_SAMPLES = 4  # held out with the statistics when evaluate.samples is 0
+_SHOWN_TOKENS = 96
+_MOSTLY = 0.5
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `stage=plan` says about the calibration text."""
+
+    start: str | None  # of its first sequence. None without a tokenizer
+    cut: float  # the share of sequences that lack some of their record
+    repeated: float  # the share of tokens that an earlier sequence has too
 
 
 class Texts:
     """Reads a run's calibration and held-out text. Sequences are cut to length, never padded.
 
-    `config` is the language model's.
+    `config` is the language model's. `records` stand in for `data.path`. A run that does not
+    calibrate may have the text that was `stored` with its statistics. `seen` is what to store.
     """
 
     def __init__(
@@ -31,110 +49,168 @@ class Texts:
         config: Any,
         calibrates: bool = True,
         evaluates: bool = False,
+        records: Sequence[Any] | None = None,
+        stored: CalibrationText | None = None,
     ) -> None:
         self._settings, self._tokenizer, self._config = settings, tokenizer, config
         self._notes: list[str] = []
-        self.calibration = self.held_out = None
-        data, evaluate = settings.data, settings.evaluate
-        used: list[Example] = []
-        spare: list[Example] = []
-        if calibrates:
-            if data.path is None:
-                self._notes.append(
-                    "Calibrating on the small shipped corpus. Set data.path to text like your own."
-                )
-                data = data.model_copy(update={"path": str(SHIPPED), "column": None})
-            wanted = evaluate.samples if evaluates and not evaluate.path else 0
-            used, spare = self._sample("data.path", data, wanted)
-            self.calibration = self._corpus(used, str(data.path))
+        self._samples = settings.evaluate.samples or _STORED_SAMPLES
+        self._origin = "the given records" if records is not None else settings.data.path
+        self.seen = stored or CalibrationText([], settings.data.length)
+        self._repeated = 0.0
+        self.calibration: Corpus | None = None
+        self.held_out: Corpus | None = None
+        spare = self._calibrate(records) if calibrates else []
+        examples: Sequence[Example] = []
+        origin = _SHIPPED_ORIGIN
         if evaluates:
-            self.held_out = self._held_out(used, spare)
+            examples, origin = self._from_stored() or self._hold_out(spare)
+            self.held_out = self._corpus(examples, origin)
+        elif calibrates:  # for a later run, which will meet any fault in evaluate.path itself
+            with self._without_notes(), suppress(SmoothError):
+                examples, origin = self._hold_out(spare, shipped=False)
+        if calibrates and origin != _SHIPPED_ORIGIN:
+            self.seen = replace(self.seen, held_out=examples, origin=origin)
 
     @property
     def notes(self) -> list[str]:
         return list(dict.fromkeys(self._notes))
 
+    def describe(self) -> Description:
+        start, used = None, self.seen.used
+        with suppress(SmoothError):  # the model may have come with token ids alone
+            start = self._tokenizer().decode(used[0].source[:_SHOWN_TOKENS].tolist())
+        return Description(start, float(np.mean([one.cut for one in used])), self._repeated)
+
     def for_check(self) -> Corpus:
         """A little text for the whole-model check: the run's own, or else the shipped one."""
         if own := self.held_out or self.calibration:
             return excerpt(own, _CHECK_TOKENS, _CHECK_LENGTH)
-        shipped = {"path": str(SHIPPED_HELD_OUT), "column": None, "samples": 4}
-        data = self._settings.data.model_copy(update=shipped | {"length": _CHECK_LENGTH})
-        notes = list(self._notes)
         try:
-            text = self._corpus(self._sample("data.path", data, 0)[0], "the shipped held-out text")
+            with self._without_notes():  # how a shipped text is read is no news to the user
+                examples = self._other_text(str(SHIPPED_HELD_OUT), 4, _CHECK_LENGTH)[0]
+                text = self._corpus(examples, _SHIPPED_ORIGIN)
         except SmoothError as error:  # the model may have come with token ids alone
-            notes.append(f"The whole-model check runs on random tokens. {error}")
+            self._notes.append(f"The whole-model check runs on random tokens. {error}")
             length = min(_CHECK_LENGTH, self._longest or _CHECK_LENGTH)
             ids = np.random.default_rng(0).integers(self._config.vocab_size, size=(2, length))
-            text = self._corpus([(row, None) for row in ids.tolist()], "random tokens")
-        self._notes = notes  # how a shipped text is read is no news to the user
+            text = self._corpus([Example(row.astype(np.int32)) for row in ids], "random tokens")
         return excerpt(text, _CHECK_TOKENS, _CHECK_LENGTH)
 
     @property
     def _longest(self) -> int | None:
         return getattr(self._config, "max_position_embeddings", None)
 
-    def _held_out(self, used: Sequence[Example], spare: Sequence[Example]) -> Corpus:
-        data, evaluate = self._settings.data, self._settings.evaluate
-        length = min(data.length, evaluate.length) - 1  # an end token may follow a cut
-        seen = {tuple(source[:length]) for source, _ in used}
+    @contextmanager
+    def _without_notes(self) -> Iterator[None]:
+        notes = list(self._notes)
+        try:
+            yield
+        finally:
+            self._notes = notes
 
-        def unseen(examples: Sequence[Example]) -> list[Example]:
-            cut = [(s[: evaluate.length], t and t[: evaluate.length]) for s, t in examples]
-            return [(s, t) for s, t in cut if len(t or s) > 1 and tuple(s[:length]) not in seen]
+    def _calibrate(self, records: Sequence[Any] | None) -> list[Example]:
+        """Draw the calibration text, and return the spare examples of its data."""
+        settings, data = self._settings, self._settings.data
+        if not self._origin:
+            self._notes.append(
+                "Calibrating on the small shipped corpus. Set data.path to text like your own."
+            )
+            data = data.model_copy(update={"path": str(SHIPPED), "column": None})
+        spare = self._samples if self._origin and not settings.evaluate.path else 0
+        used, others = self._sample(Request("data", data, settings.seed, spare, records))
+        self.calibration = self._corpus(used, self._origin or str(SHIPPED))
+        self.seen = CalibrationText(used, self._length(data))
+        self._repeated = repeated_share([one.source for one in used])
+        if self._repeated > _MOSTLY:
+            self._notes.append(
+                f"{self._repeated:.0%} of the calibration tokens repeat an earlier sequence, so "
+                "they teach the scales little. Bring more varied data, or raise data.length."
+            )
+        return others
 
-        if data.path and (examples := unseen(spare)):
-            return self._corpus(examples, f"the rest of {data.path}")
-        own = {"path": evaluate.path, "samples": evaluate.samples, "length": evaluate.length}
-        if not evaluate.path:
-            own |= {"path": str(SHIPPED_HELD_OUT), "column": None}
-            if data.path and used:
-                why = f"Within evaluate.length, the rest of {data.path} only repeats calibration"
-                self._notes.append(
-                    f"{why if spare else f'Calibration takes all of {data.path}'}, so evaluation "
-                    "uses a shipped text. Set evaluate.path to text like your own."
-                )
+    def _from_stored(self) -> tuple[list[Example], str] | None:
+        evaluate, stored = self._settings.evaluate, self.seen
+        if evaluate.path or not stored.held_out:
+            return None
+        if len(stored.held_out) < evaluate.samples:
+            self._notes.append(
+                f"The statistics came with {len(stored.held_out):,} held-out sequences. For more, "
+                "set evaluate.path. It may be the calibration's own data."
+            )
+        return cut_to(stored.held_out[: evaluate.samples], evaluate.length), stored.origin
+
+    def _hold_out(
+        self, spare: Sequence[Example], shipped: bool = True
+    ) -> tuple[list[Example], str]:
+        """Examples that calibration has not seen, and their origin."""
+        evaluate, used, unseen = self._settings.evaluate, self.seen.used, self.seen.unseen
+        if examples := unseen(spare, evaluate.length):
+            return examples, f"the rest of {self._origin}"
+        if not evaluate.path and not shipped:
+            return [], _SHIPPED_ORIGIN
+        if not evaluate.path and self._origin and self.calibration:
+            why = f"Within evaluate.length, the rest of {self._origin} only repeats calibration"
+            self._notes.append(
+                f"{why if spare else f'Calibration takes all of {self._origin}'}, so evaluation "
+                "uses a shipped text. Set evaluate.path to text like your own."
+            )
+        path, count = evaluate.path or str(SHIPPED_HELD_OUT), self._samples
         # It may be calibration's own file, so enough is drawn to pass over what that took.
-        drawn, more = self._sample("evaluate.path", data.model_copy(update=own), len(used))
-        if not (examples := unseen(drawn + more)[: evaluate.samples]):
-            raise SmoothError(f"{own['path']} holds no text that calibration does not use.")
-        return self._corpus(examples, evaluate.path or "the shipped held-out text")
+        drawn, more = self._other_text(path, count, evaluate.length, spare=len(used))
+        examples = unseen(drawn + more, evaluate.length)[:count]
+        if len(examples) < min(count, len(drawn)) and drawn[0].window:
+            # Windows that are spread evenly all start where calibration's do. Look between them.
+            finer = self._other_text(path, 2 * (len(used) + count) + 1, evaluate.length)[0]
+            if len(found := unseen(finer, evaluate.length)) > len(examples):
+                examples = [found[index] for index in spread(len(found), count)]
+        if not examples:
+            raise SmoothError(f"{path} holds no text that calibration does not use.")
+        return examples, evaluate.path or _SHIPPED_ORIGIN
 
-    def _sample(self, key: str, data: Data, spare: int) -> tuple[list[Example], list[Example]]:
-        config = self._config
+    def _other_text(
+        self, path: str, samples: int, length: int, spare: int = 0
+    ) -> tuple[list[Example], list[Example]]:
+        own: dict[str, Any] = {"path": path, "samples": samples, "length": length}
+        if path == str(SHIPPED_HELD_OUT):
+            own["column"] = None
+        data = self._settings.data.model_copy(update=own)
+        return self._sample(Request("evaluate", data, self._settings.seed, spare))
+
+    def _sample(self, request: Request) -> tuple[list[Example], list[Example]]:
+        encoder = Encoder(self._tokenizer, self._config, self._length(request.data), self._notes)
+        return sample(request, encoder, self._notes)
+
+    def _length(self, data: Data) -> int:
         length = min(data.length, self._longest or data.length)
         if length < data.length:
             self._notes.append(
                 f"The model takes at most {length} tokens, so sequences are cut to that."
             )
         # vLLM makes room for one more token, and would then switch to LongRoPE's long factors.
-        rope = getattr(config, "rope_parameters", None) or {}
+        rope = getattr(self._config, "rope_parameters", None) or {}
         original = rope.get("original_max_position_embeddings")
-        if rope.get("rope_type") == "longrope" and length == original:
-            length -= 1
-        encoder = Encoder(self._tokenizer, config, length, self._notes)
-        return sample(key, data, spare, self._settings.seed, encoder, self._notes)
+        return length - 1 if rope.get("rope_type") == "longrope" and length == original else length
 
     def _corpus(self, examples: Sequence[Example], origin: str) -> Corpus:
-        config, sources = self._config, [source for source, _ in examples]
-        if max(map(len, sources), default=0) < 2 or not all(sources):
+        config, sources = self._config, [one.source for one in examples]
+        if max(map(len, sources), default=0) < 2 or not all(map(len, sources)):
             raise SmoothError(f"{origin} holds too little text: no sequence of 2 tokens or more.")
         streams = {"source": sources}
         if config.is_encoder_decoder:
-            if any(target is None for _, target in examples):
+            if any(one.target is None for one in examples):
                 self._notes.append('Where the data has no "target", the decoder reads the source.')
-            streams["target"] = [_shift(target or source, config) for source, target in examples]
-        highest = max(max(ids) for stream in streams.values() for ids in stream)
+            targets = (one.source if one.target is None else one.target for one in examples)
+            streams["target"] = [_shift(target, config) for target in targets]
+        highest = max(int(ids.max()) for stream in streams.values() for ids in stream)
         if highest >= config.vocab_size:
             raise SmoothError(
                 f"The tokenizer gave the id {highest}, and the model has {config.vocab_size} ids."
             )
-        arrays = {name: [np.array(ids, np.int32) for ids in some] for name, some in streams.items()}
-        return Corpus(make_chunks(arrays), origin)
+        return Corpus(make_chunks(streams), origin)
 
 
-def _shift(target: list[int], config: Any) -> list[int]:
+def _shift(target: np.ndarray, config: Any) -> np.ndarray:
     """The decoder's input. mBART has no start token: it moves the language token to the front."""
     start = getattr(config, "decoder_start_token_id", None)
-    return [target[-1] if start is None else start, *target[:-1]]
+    return np.array([target[-1] if start is None else start, *target[:-1]], np.int32)

@@ -1,228 +1,316 @@
 """Recognizes what a record holds: text, a chat, a prompt with its answer, or token ids."""
 
-import json
 import re
 import reprlib
-from collections.abc import Mapping, Set
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
 from typing import Any
 
-from ray_smooth.corpus.json_values import NESTING, too_deep
-from ray_smooth.errors import SmoothError
+from ray_smooth.corpus.fields import BadRecord, Fields, plain_key, strings
+from ray_smooth.corpus.messages import (
+    MEDIA,
+    Message,
+    is_chat,
+    link_calls,
+    read_messages,
+    read_tools,
+    says,
+)
 
 _ANSWERS = ("completion", "response", "output")
-# Each shape's first key, and the keys of which one must stand beside it.
-_SHAPES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("applied_message", "text", "input_ids", "token_ids"), ()),
-    **dict.fromkeys(("messages", "conversations", "conversation", "instruction"), ()),
-    **dict.fromkeys(("prompt", "input"), _ANSWERS),
-}
-_FALLBACKS: dict[str, tuple[str, ...]] = {"source": ("target",), "prompt": (), "tokens": ()}
-_LISTS = ("input_ids", "token_ids", "tokens", "messages", "conversations", "conversation")
-_ROLES = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
-}
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_OTHER_ANSWERS = ("chosen", "preferred_output", "choices")  # read only where those are absent
+_SOLUTIONS = ("answer", "solution")  # beside a prompt, these often hold only a short label
+_SYSTEM = ("system", "system_prompt", "instructions")
+_TOOLS = ("tools", "functions")
+_VARIABLES = ("reasoning_effort", "enable_thinking", "is_ai_search", "documents")  # of a template
+_VARIABLE_GROUPS = ("chat_template_kwargs", "apply_chat_template_kwargs")
+_ENVELOPES = ("body", "request", "input")  # of a request that was logged or batched
+_MEDIA_KEYS = {"images": "<image>", "videos": "<video>", "audios": "<audio>"}
+_BESIDE = ("attention_mask", "context", "history", "extra_body", "reasoning")
+_PROSE = re.compile(r"[^\W\d]\W?\s+\W?[^\W\d]|[^\W\x00-\u024f]{2}")  # two words, or another script
 
 
-@dataclass(frozen=True)
+@dataclass
 class Record:
     """One example, as `text`, `messages` or `ids`. A prompt and its answer have `parts` too."""
 
-    where: str
+    fields: Fields
     text: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: list[Message] | None = None
     ids: list[int] | None = None
     parts: tuple[str, str] | None = None
-    tools: list[Any] | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    remarks: list[str] = field(default_factory=list)  # what was left out of it
+
+    @property
+    def where(self) -> str:
+        return self.fields.where
 
     @property
     def empty(self) -> bool:
-        said = any(m["content"].strip() or m.get("tool_calls") for m in self.messages or ())
+        said = any(m.text.strip() or m.calls or m.reasoning for m in self.messages or ())
         return not (said or self.ids or (self.text or "").strip())
 
+    def unread_text(self) -> Iterator[str]:
+        """The keys whose text is neither read nor a copy of what is."""
+        said = "\n".join([self.text or "", *(message.text for message in self.messages or ())])
+        for key, value in self.fields.unread():
+            is_answer = plain_key(key) in (*_ANSWERS, *_OTHER_ANSWERS, *_SOLUTIONS)
+            try:
+                texts = [text.strip() for text in strings(self.where, value)]
+            except BadRecord:  # too deep to look at, which is no fault in a field that is not read
+                yield key
+                continue
+            bare_answer = is_answer and isinstance(value, str)
+            if any((bare_answer or _PROSE.search(text)) and text not in said for text in texts):
+                yield key
 
-@lru_cache(maxsize=4096)
-def plain_key(key: str) -> str:
-    return re.sub(r"[\s-]+", "_", key.strip().lower())
+
+def _text(fields: Fields, key: str) -> Record:
+    return Record(fields, fields.text(key))
+
+
+def _translation(fields: Fields, key: str) -> Record:
+    return Record(fields, fields.text(key), parts=(fields.text(key), fields.text("target")))
+
+
+def _list(fields: Fields, key: str) -> Record:
+    """Token ids, or messages."""
+    items, where = fields.items(key), fields.where
+    if all(type(item) is int for item in items):
+        mask = fields.items("attention_mask") or [1] * len(items)
+        if len(mask) != len(items):
+            raise BadRecord(f'{where}: "attention_mask" and "{key}" differ in length.')
+        return Record(fields, ids=[item for item, real in zip(items, mask, strict=True) if real])
+    if not all(isinstance(item, dict) for item in items):
+        raise BadRecord(
+            f'{where}: "{key}" must list whole numbers, or messages: {reprlib.repr(items)}.'
+        )
+    record = Record(fields)
+    messages = read_messages(where, items, record.remarks)
+    if key in ("prompt", "input") or messages[-1].role != "assistant":
+        messages += _answer(record, messages, _OTHER_ANSWERS)
+    return _chat(record, messages)
+
+
+def _prompt(fields: Fields, key: str) -> Record:
+    return _exchange(fields, fields.text(key), _OTHER_ANSWERS)
+
+
+def _question(fields: Fields, key: str) -> Record:
+    return _exchange(fields, fields.text(key), (*_OTHER_ANSWERS, *_SOLUTIONS))
+
+
+def _instruction(fields: Fields, key: str) -> Record:
+    prompt = "\n\n".join(filter(None, map(fields.text, (key, "input", "context"))))
+    return _exchange(fields, prompt, _OTHER_ANSWERS)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    key: str
+    read: Callable[[Fields, str], Record]
+    partners: tuple[str, ...] = ()  # one of these keys must stand beside it
+    rank: int = 0  # two shapes of rank 0 in one record are an error. Of the others, the first wins
+
+
+_SHAPES = (
+    _Shape("applied_message", _text),
+    _Shape("text", _text),
+    _Shape("input_ids", _list),
+    _Shape("token_ids", _list),
+    _Shape("messages", _list),
+    _Shape("conversations", _list),
+    _Shape("conversation", _list),
+    _Shape("instruction", _instruction),
+    _Shape("prompt", _prompt, _ANSWERS),
+    _Shape("input", _prompt, _ANSWERS),
+    _Shape("source", _translation, ("target",), rank=1),
+    _Shape("prompt", _prompt, rank=1),
+    _Shape("tokens", _list, rank=1),
+    # When data.column names a key of rank 2, that key alone is read.
+    _Shape("input", _prompt, (*_OTHER_ANSWERS, "instructions", "model", "tools"), rank=2),
+    _Shape("query", _question, rank=2),
+    _Shape("question", _question, rank=2),
+    _Shape("problem", _question, rank=2),
+    _Shape("chosen", _text, rank=2),
+)
+_SHAPE_KEYS = {shape.key for shape in _SHAPES}
+_READ_KEYS = {
+    *_SHAPE_KEYS,
+    *(partner for shape in _SHAPES for partner in shape.partners),
+    *(*_SOLUTIONS, *_SYSTEM, *_TOOLS, *_VARIABLES, *_VARIABLE_GROUPS, *_ENVELOPES, *_BESIDE),
+}
 
 
 def is_known(key: str, column: str | None) -> bool:
-    return plain_key(key) in ([plain_key(column)] if column else (*_SHAPES, *_FALLBACKS))
+    """Whether a table's column of this name can hold the record's text."""
+    return plain_key(key) == plain_key(column) if column else plain_key(key) in _SHAPE_KEYS
+
+
+def is_read(key: str, column: str | None) -> bool:
+    """Whether any shape of record reads this key."""
+    return is_known(key, column) or plain_key(key) in _READ_KEYS
+
+
+def is_media(key: str) -> bool:
+    return plain_key(key) in _MEDIA_KEYS
+
+
+def has_shape(value: Any, column: str | None) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    keys = {plain_key(str(key)) for key in value}
+    return plain_key(column) in keys if column else bool(_matching(keys))
 
 
 def recognize(where: str, value: Any, column: str | None) -> Record:
     if isinstance(value, str | list) and not column:
         value = {"text" if isinstance(value, str) else "messages": value}
-    if not isinstance(value, dict):
-        raise SmoothError(
+    if not isinstance(value, Mapping):
+        raise BadRecord(
             f'{where} holds {reprlib.repr(value)}. Write objects, as {{"text": "..."}}.'
         )
-    fields = _Fields(where, value)
-    key = plain_key(column) if column else _shape(fields)
+    fields = Fields(where, value)
+    if opened := _opened(fields, column):
+        fields, column = opened, None
+    shape = _named_shape(fields, column) if column else _shape(fields)
+    holds = fields.peek(shape.key)
+    is_list = isinstance(holds, list) and bool(holds)
+    return (_list if is_list else _text if holds == [] else shape.read)(fields, shape.key)
+
+
+def _matching(keys: Set[str]) -> list[_Shape]:
+    return [s for s in _SHAPES if s.key in keys and (not s.partners or keys & set(s.partners))]
+
+
+def _opened(fields: Fields, column: str | None) -> Fields | None:
+    """A record that holds a whole request under one key, with that request's keys as its own."""
+    for key in [plain_key(column)] if column else _ENVELOPES:
+        if has_shape(request := fields.peek(key), None):
+            rest = {k: v for k, v in fields.content.items() if k not in fields.keys[key]}
+            if column or not has_shape(rest, None):
+                return Fields(fields.where, {**rest, **request})
+    return None
+
+
+def _named_shape(fields: Fields, column: str) -> _Shape:
+    key = plain_key(column)
     if key not in fields.keys:
-        raise SmoothError(f"{where} has the keys {list(value)}, and data.column is {column!r}.")
-    if key in _LISTS or isinstance(fields.get(key), list):
-        return _from_list(fields, key)
-    if key == "source" and "target" in fields.keys:
-        return Record(where, fields.text(key), parts=(fields.text(key), fields.text("target")))
-    if key == "instruction":
-        return _exchange(
-            fields, "\n\n".join(filter(None, map(fields.text, (key, "input", "context"))))
+        raise BadRecord(
+            f"{fields.where} has the keys {list(fields.content)}, and data.column is {column!r}.",
+            "of no known shape",
         )
-    if key == "prompt" or (key == "input" and fields.keys.keys() & _ANSWERS):
-        return _exchange(fields, fields.text(key))
-    return Record(where, fields.text(key))
+    named = (s for s in _matching(fields.keys.keys()) if s.key == key and s.rank < 2)
+    return next(named, _Shape(key, _text))
 
 
-def has_shape(value: Mapping[Any, Any], column: str | None) -> bool:
-    keys = {plain_key(str(key)) for key in value}
-    return (
-        plain_key(column) in keys
-        if column
-        else bool(_matching(keys, _FALLBACKS | _SHAPES) or "prompt" in keys)
-    )
-
-
-class _Fields:
-    """An object's values, however its keys are cased. A null counts as absent."""
-
-    def __init__(self, where: str, content: Mapping[Any, Any]) -> None:
-        self.where, self.content = where, content
-        self.keys: dict[str, list[Any]] = {}
-        for key in content:
-            self.keys.setdefault(plain_key(str(key)), []).append(key)
-
-    def get(self, key: str) -> Any:
-        spellings = self.keys.get(key, ())
-        if len(spellings) > 1:
-            raise SmoothError(f'{self.where} spells "{key}" in two ways. Keep one.')
-        return self.content[spellings[0]] if spellings else None
-
-    def text(self, key: str) -> str:
-        value = self.get(key)
-        if isinstance(value, list) and all(isinstance(part, dict) for part in value):
-            if any(not isinstance(part.get("text"), str) for part in value):
-                raise SmoothError(f'{self.where}: "{key}" has a part that is not text.')
-            value = "".join(part["text"] for part in value)
-        if value is not None and not isinstance(value, str):
-            raise SmoothError(f'{self.where}: "{key}" must be a string, not {reprlib.repr(value)}.')
-        if value and not value.isascii() and _SURROGATE.search(value):
-            raise SmoothError(f'{self.where}: "{key}" holds half of a surrogate pair.')
-        return value or ""
-
-    def items(self, key: str) -> list[Any]:
-        value = self.get(key)
-        if isinstance(value, str):  # as a table's cell holds it
-            try:
-                value = json.loads(value) if value.strip() else None
-            except ValueError as error:
-                raise SmoothError(f'{self.where}: "{key}" is no list in JSON ({error}).') from None
-            except RecursionError:
-                raise too_deep(self.where) from None
-        if value is not None and not isinstance(value, list):
-            raise SmoothError(f'{self.where}: "{key}" must be a list, not {reprlib.repr(value)}.')
-        return value or []
-
-
-def _matching(keys: Set[str], shapes: Mapping[str, tuple[str, ...]]) -> list[str]:
-    return [
-        k for k, partners in shapes.items() if k in keys and (not partners or keys & set(partners))
-    ]
-
-
-def _shape(fields: _Fields) -> str:
-    keys = fields.keys.keys()
-    found = _matching(keys, _SHAPES) or _matching(keys, _FALLBACKS)[:1]
-    if not found:
-        raise SmoothError(
+def _shape(fields: Fields) -> _Shape:
+    matching = _matching(fields.keys.keys())
+    if not matching:
+        raise BadRecord(
             f"{fields.where} has the keys {list(fields.content)[:20]}. It needs text, messages, "
             "conversations, instruction, prompt and completion, input and output, or input_ids. "
-            "Or name its column in data.column."
+            "Or name its column in data.column.",
+            "of no known shape",
         )
-    filled = [key for key in found if fields.get(key) not in (None, "", [])] or found[:1]
+    found = {shape.key: shape for shape in matching if not shape.rank}
+    if not found:
+        return matching[0]
+    filled = [key for key in found if fields.peek(key) not in (None, "", [])] or list(found)[:1]
     if "instruction" in found and "input" in filled:
         filled = ["instruction" if key == "input" else key for key in filled]
     if len(set(filled)) > 1 and filled[0] != "applied_message":
-        raise SmoothError(
-            f'{fields.where} has both "{filled[0]}" and "{filled[1]}". Choose one with data.column.'
+        raise BadRecord(
+            f'{fields.where} has both "{filled[0]}" and "{filled[1]}". '
+            "Choose one with data.column.",
+            "of two shapes",
         )
-    return filled[0]
+    return found[filled[0]]
 
 
-def _from_list(fields: _Fields, key: str) -> Record:
-    items, where = fields.items(key), fields.where
-    if all(type(item) is int for item in items) and (items or key in _LISTS):
-        mask = fields.items("attention_mask") or [1] * len(items)
-        if len(mask) != len(items):
-            raise SmoothError(f'{where}: "attention_mask" and "{key}" differ in length.')
-        return Record(where, ids=[item for item, real in zip(items, mask, strict=True) if real])
-    if not all(isinstance(item, dict) for item in items):
-        raise SmoothError(
-            f'{where}: "{key}" must list whole numbers, or messages: {reprlib.repr(items)}.'
-        )
-    answer = _answer(fields) if key in ("prompt", "input") else []
-    return _chat(fields, [_message(_Fields(where, item)) for item in items] + answer)
+def _exchange(fields: Fields, prompt: str, other_answers: tuple[str, ...]) -> Record:
+    record, history = Record(fields), fields.items("history")
+    pairs = [list(pair) if isinstance(pair, list | tuple) else [] for pair in history]
+    if not all(list(map(type, pair)) == [str, str] for pair in pairs):
+        raise BadRecord(f'{fields.where}: "history" must list pairs of a prompt and its answer.')
+    texts = [*(text for pair in pairs for text in pair), prompt]
+    turns = [says(("user", "assistant")[number % 2], text) for number, text in enumerate(texts)]
+    answer = _answer(record, turns, other_answers)
+    record.parts = prompt, "".join(message.text for message in answer)
+    return _chat(record, turns + answer)
 
 
-def _answer(fields: _Fields) -> list[dict[str, Any]]:
-    given = [key for key in _ANSWERS if fields.get(key)]
-    if len(given) > 1:
-        raise SmoothError(f'{fields.where} has both "{given[0]}" and "{given[1]}". Keep one.')
-    if given and is_chat(items := fields.get(given[0])):
-        return [_message(_Fields(fields.where, item)) for item in items]
-    return [{"role": "assistant", "content": fields.text(key)} for key in given]
+def _answer(record: Record, asked: list[Message], others: tuple[str, ...]) -> list[Message]:
+    """The messages that a key beside the prompt adds to it."""
+    fields = record.fields
+    given = [key for key in _ANSWERS if key not in fields.read and fields.peek(key)]
+    if len(given) > 1 and record.fields.read & {"prompt", "input", "instruction"}:
+        raise BadRecord(f'{fields.where} has both "{given[0]}" and "{given[1]}". Keep one.')
+    given += [key for key in others if key not in fields.read and fields.peek(key)]
+    if not given:
+        return []
+    turns = _turns_of(fields.get(given[0]))
+    if not turns:
+        return [says("assistant", fields.text(given[0]))]
+    answer = read_messages(fields.where, turns, record.remarks)
+    # A preference data set may repeat the prompt in its answer.
+    return answer[len(asked) :] if answer[: len(asked)] == asked else answer
 
 
-def is_chat(value: Any) -> bool:
-    def is_turn(item: Any) -> bool:
-        return isinstance(item, dict) and any(plain_key(key) in ("role", "from") for key in item)
-
-    return isinstance(value, list) and bool(value) and all(map(is_turn, value))
-
-
-def _message(turn: _Fields) -> dict[str, Any]:
-    role = (turn.text("role") or turn.text("from")).strip().lower()
-    if not role or not turn.keys.keys() & {"content", "value", "tool_calls"}:
-        raise SmoothError(
-            f'{turn.where} has a message with the keys {list(turn.content)}. It needs "role" and '
-            '"content", or "from" and "value".'
-        )
-    rest = {key: turn.get(key) for key in turn.keys.keys() - {"role", "from", "content", "value"}}
-    content = turn.text("content") or turn.text("value")
-    return _without_nulls(turn.where, rest) | {"role": _ROLES.get(role, role), "content": content}
+def _turns_of(answer: Any) -> list[Any] | None:
+    """The turns in an answer that is not plain text: messages, or a response of the API."""
+    if is_chat(answer) or is_chat([answer]):
+        return answer if isinstance(answer, list) else [answer]
+    if isinstance(answer, list) and answer:  # the API's choices
+        answer = answer[0]
+    keys = ("body", "choices", "message", "output") if isinstance(answer, dict) else ()
+    return next((_turns_of(answer[key]) for key in keys if answer.get(key)), None)
 
 
-def _exchange(fields: _Fields, prompt: str) -> Record:
-    history, answer = fields.items("history"), _answer(fields)
-    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history):
-        raise SmoothError(f'{fields.where}: "history" must list pairs of a prompt and its answer.')
-    texts = [*(text for pair in history for text in pair), prompt]
-    turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
-    return _chat(fields, turns + answer, (prompt, "".join(turn["content"] for turn in answer)))
+def _chat(record: Record, messages: list[Message]) -> Record:
+    """Complete a record from its messages, and the keys that may stand beside them."""
+    fields = record.fields
+    if system := _system(fields):
+        if messages[0].role != "system":
+            messages = [says("system", system), *messages]
+        elif messages[0].text != system:
+            raise BadRecord(f"{fields.where} has two different system prompts. Keep one.")
+    for key, tag in _MEDIA_KEYS.items():
+        if fields.get(key):
+            record.remarks.append(MEDIA)
+            for part in (part for message in messages for part in message.parts):
+                part[part["type"]] = part[part["type"]].replace(tag, "")
+    link_calls(messages)
+    record.messages, record.variables = messages, _variables(fields)
+    grouped = Fields(fields.where, {"tools": record.variables.pop("tools", None)})
+    listed = (fields.items(key) for key in _TOOLS)
+    record.tools = read_tools(
+        fields.where, grouped.items("tools") or next(filter(None, listed), [])
+    )
+    return record
 
 
-def _chat(
-    fields: _Fields, messages: list[dict[str, Any]], parts: tuple[str, str] | None = None
-) -> Record:
-    if system := fields.text("system") or fields.text("system_prompt"):
-        if not messages or messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        elif messages[0]["content"] != system:
-            raise SmoothError(f"{fields.where} has two different system prompts. Keep one.")
-    tools = _without_nulls(fields.where, fields.items("tools"))
-    return Record(fields.where, messages=messages, parts=parts, tools=tools or None)
+def _system(fields: Fields) -> str:
+    # "instructions" is the Responses API's name. In other data it may mean anything.
+    keys = _SYSTEM if "input" in fields.read and "instruction" not in fields.read else _SYSTEM[:2]
+    return next(filter(None, map(fields.text, keys)), "")
 
 
-def _without_nulls(where: str, value: Any, depth: int = 0) -> Any:
-    """Parquet gives every object the keys of all the others."""
-    if depth > NESTING:
-        raise too_deep(where)
-    if isinstance(value, list):
-        return [_without_nulls(where, item, depth + 1) for item in value]
-    if isinstance(value, dict):
-        return {k: _without_nulls(where, v, depth + 1) for k, v in value.items() if v is not None}
-    return value
+def _variables(fields: Fields) -> dict[str, Any]:
+    """The variables for the chat template, from wherever the record has them."""
+    own = {name: fields.get(name) for name in _VARIABLES if fields.peek(name) not in (None, "")}
+    if isinstance(reasoning := fields.peek("reasoning"), dict) and reasoning.get("effort"):
+        own.setdefault("reasoning_effort", reasoning["effort"])
+    if isinstance(own.get("enable_thinking"), str):  # as a table's cell holds it
+        own["enable_thinking"] = own["enable_thinking"].lower() not in ("false", "0")
+    found = dict(own)
+    for holder in (fields, Fields(fields.where, fields.mapping("extra_body"))):
+        for group in _VARIABLE_GROUPS:
+            for name, value in holder.mapping(group).items():
+                if value is not None and found.setdefault(name, value) != value:
+                    raise BadRecord(f"{fields.where} gives {name!r} two values. Keep one.")
+    if "reasoning_effort" in own:  # vLLM's server does the same for a request
+        found.setdefault("enable_thinking", own["reasoning_effort"] != "none")
+    return found

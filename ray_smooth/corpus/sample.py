@@ -2,80 +2,158 @@
 
 import heapq
 import random
-from collections.abc import Iterator, Mapping
-from functools import partial
-from pathlib import Path
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ray_smooth.corpus import tables
-from ray_smooth.corpus.encode import Encoder, Example
-from ray_smooth.corpus.files import Format, dataset_name, find_files
-from ray_smooth.corpus.json_values import json_values
-from ray_smooth.corpus.records import Record, has_shape, is_known, recognize
+from ray_smooth.corpus.crowding import fit
+from ray_smooth.corpus.encode import Draft, Encoder, Example
+from ray_smooth.corpus.fields import BadRecord
+from ray_smooth.corpus.files import dataset_name, find_files
+from ray_smooth.corpus.records import recognize
+from ray_smooth.corpus.rows import file_rows, listed_rows
+from ray_smooth.corpus.tables import Rows
 from ray_smooth.corpus.windows import windows
+from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data
+
+_REACHES = (1, 8, 64)  # how much of each record to hold. A long shared prefix takes another pass
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to draw. `records` stand in for `data.path`."""
+
+    section: str  # of the settings that ask for it: data or evaluate
+    data: Data
+    seed: int
+    spare: int = 0  # further examples, which do not change the first `data.samples`
+    records: Sequence[Any] | None = None
 
 
 def sample(
-    key: str, data: Data, spare: int, seed: int, encoder: Encoder, notes: list[str]
+    request: Request, encoder: Encoder, notes: list[str]
 ) -> tuple[list[Example], list[Example]]:
-    """Draw at most `data.samples` examples, and `spare` others, which do not change the first."""
+    """At most `data.samples` examples, and at most `spare` others."""
+    data, records = request.data, request.records
+    if records is not None:
+        return _from_records(lambda _: listed_rows(records), request, encoder, notes)
     assert data.path
     if name := dataset_name(data.path):
-        rows = tables.dataset_rows(name, data.subset, data.split, seed, notes)
-    else:
-        files, left_out = find_files(key, data.path)
-        notes += left_out
-        if "text" in files.values():
-            parts = windows(list(files), data.samples, spare, encoder.room, encoder.each)
-            first, second = ([(encoder.wrap(ids), None) for ids in some if ids] for some in parts)
-            return list(first), list(second)
-        rows = _rows(files, data.column)
-    records, (empty, first_empty) = _draw(rows, data, spare, seed)
-    if empty:
-        notes.append(f"Left out {empty:,} empty records, the first at {first_empty}.")
-    chosen, others = (
-        [encoder.example(record) for _, record in sorted(some, key=lambda pair: pair[0])]
-        for some in (records[: data.samples], records[data.samples :])
-    )
-    return chosen, others
+        return _from_records(
+            lambda own: tables.dataset_rows(name, data, request.seed, own), request, encoder, notes
+        )
+    files = find_files(f"{request.section}.path", data.path, data.column, notes)
+    if "text" not in files.values():
+        return _from_records(
+            lambda own: file_rows(files, data.column, own), request, encoder, notes
+        )
+    parts = windows(list(files), data.samples, request.spare, encoder.room, encoder.each)
+    first, second = ([encoder.window(ids) for ids in some if ids] for some in parts)
+    return first, second
 
 
-def _rows(files: Mapping[Path, Format], column: str | None) -> tables.Rows:
-    known = partial(is_known, column=column)
-    for path, kind in files.items():
-        if kind == "csv":
-            yield from tables.csv_rows(path, known)
-        elif kind == "parquet":
-            yield from tables.parquet_rows(path)
-        else:
-            for where, value in json_values(path):
-                yield from _unwrapped(where, value, column)
+def _from_records(
+    read: Callable[[list[str]], Rows], request: Request, encoder: Encoder, notes: list[str]
+) -> tuple[list[Example], list[Example]]:
+    for reach in _REACHES:
+        own: list[str] = []
+        chosen, others = _Draw(request, encoder, reach).run(read(own), own)
+        first = fit(chosen, encoder)
+        if not first.needs_more:
+            break
+    notes += own + _remarks(chosen)
+    if first.longest_prefix:
+        section, crowded = request.section, sum(bool(one.prefix) for one in first.examples)
+        notes.append(
+            f"{crowded:,} of {len(chosen):,} sequences start with up to {first.longest_prefix:,} "
+            f"tokens that others repeat, which would crowd out their turns at "
+            f"{section}.length={encoder.length}. Each keeps a part of that prefix, and then its "
+            f"own tokens. For whole prefixes, set {section}.length="
+            f"{first.longest_prefix + encoder.length}."
+        )
+    return first.examples, fit(others, encoder, chosen if first.longest_prefix else ()).examples
 
 
-def _unwrapped(where: str, value: Any, column: str | None) -> Iterator[tuple[str, Any]]:
-    """Take the records out of an object that only wraps their list, such as {"data": [...]}."""
-    if isinstance(value, dict) and not has_shape(value, column):
-        lists = [items for items in value.values() if isinstance(items, list) and items]
-        first = lists[0][0] if len(lists) == 1 else None
-        if isinstance(first, dict) and has_shape(first, column):
-            yield from ((f"{where}, record {n}", item) for n, item in enumerate(lists[0], 1))
-            return
-    yield where, value
+class _Draw:
+    """Gives each record a lot, and holds the drafts of those with the largest."""
+
+    def __init__(self, request: Request, encoder: Encoder, reach: int) -> None:
+        self._request, self._encoder, self._reach = request, encoder, reach
+        self._kept: list[tuple[float, int, Draft | BadRecord]] = []
+        self._skipped: Counter[str] = Counter()
+        self._first_errors: dict[str, str] = {}
+
+    def run(self, rows: Rows, notes: list[str]) -> tuple[list[Draft], list[Draft]]:
+        """The sample and the spare drafts, each in the data's order."""
+        data, chance = self._request.data, random.Random(self._request.seed)
+        room, empty, first_empty = data.samples + self._request.spare, 0, ""
+        for number, (where, value) in enumerate(rows):
+            try:
+                if isinstance(value, BadRecord):
+                    raise value
+                record = recognize(where, value, data.column)
+            except BadRecord as error:
+                self._reject(error)
+                continue
+            if record.empty:
+                empty, first_empty = empty + 1, first_empty or where
+                continue
+            lot = chance.random()
+            if len(self._kept) == room and lot < self._kept[0][0]:
+                continue
+            try:
+                draft: Draft | BadRecord = self._encoder.draft(record, self._reach)
+            except BadRecord as error:
+                if data.on_error == "skip":
+                    self._reject(error)
+                    continue
+                draft = BadRecord(str(error))  # it stops the run only if it stays in the sample
+            push = heapq.heappush if len(self._kept) < room else heapq.heappushpop
+            push(self._kept, (lot, number, draft))
+        if empty:
+            notes.append(f"Left out {empty:,} empty records, the first at {first_empty}.")
+        notes += self._skipped_notes()
+        best = sorted(self._kept, reverse=True)
+        chosen, others = (
+            [draft for _, _, draft in sorted(some, key=lambda entry: entry[1])]
+            for some in (best[: data.samples], best[data.samples :])
+        )
+        for draft in chosen:
+            if isinstance(draft, BadRecord):
+                self._reject(draft)
+        notes += [f"Not held out: {draft}" for draft in others if isinstance(draft, BadRecord)][:1]
+        return _drafts(chosen), _drafts(others)
+
+    def _reject(self, error: BadRecord) -> None:
+        if self._request.data.on_error == "stop":
+            raise SmoothError(f"{error} To leave such records out, set data.on_error=skip.")
+        self._skipped[error.cause] += 1
+        self._first_errors.setdefault(error.cause, str(error))
+
+    def _skipped_notes(self) -> list[str]:
+        if self._skipped and not self._kept:
+            first = next(iter(self._first_errors.values()))
+            raise SmoothError(f"No record can be read. The first fault: {first}")
+        return [
+            f"Skipped {count:,} bad records ({cause}). The first: {self._first_errors[cause]}"
+            for cause, count in self._skipped.items()
+        ]
 
 
-def _draw(
-    rows: tables.Rows, data: Data, spare: int, seed: int
-) -> tuple[list[tuple[int, Record]], tuple[int, str]]:
-    """The numbered records that drew the largest lots, best first, and the empty ones."""
-    chance, empty, first_empty = random.Random(seed), 0, ""
-    kept: list[tuple[float, int, Record]] = []
-    for number, (where, value) in enumerate(rows):
-        record = recognize(where, value, data.column)
-        if record.empty:
-            empty, first_empty = empty + 1, first_empty or where
-        elif len(kept) < data.samples + spare:
-            heapq.heappush(kept, (chance.random(), number, record))
-        else:
-            heapq.heappushpop(kept, (chance.random(), number, record))
-    return [entry[1:] for entry in sorted(kept, reverse=True)], (empty, first_empty)
+def _drafts(entries: Iterable[Draft | BadRecord]) -> list[Draft]:
+    return [entry for entry in entries if isinstance(entry, Draft)]
+
+
+def _remarks(drafts: Sequence[Draft]) -> list[str]:
+    """One note for each kind of thing that is left out of the sample."""
+    places: dict[str, list[str]] = {}
+    for draft in drafts:
+        for remark in draft.remarks:
+            places.setdefault(remark, []).append(draft.where)
+    return [
+        f"{remark}: in {len(found):,} of {len(drafts):,} sampled records, the first at {found[0]}."
+        for remark, found in places.items()
+    ]

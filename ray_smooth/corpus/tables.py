@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 import re
 import shutil
 import tempfile
@@ -14,48 +13,117 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ray_smooth.corpus.fields import BadRecord, parse, without_nulls
 from ray_smooth.corpus.json_values import RECORD_CHARACTERS, too_long
-from ray_smooth.corpus.records import is_chat
+from ray_smooth.corpus.messages import is_chat
+from ray_smooth.corpus.records import is_media, is_read
 from ray_smooth.errors import SmoothError
+from ray_smooth.settings.schema import Data
 from ray_smooth.utils.text import COMPRESSED, DAMAGE, open_bytes, open_text
 
 DATASET_RECORDS = 200_000  # of a streamed dataset, which may be terabytes long
 
-Rows = Iterator[tuple[str, Any]]
+Rows = Iterator[tuple[str, Any]]  # a value may be a BadRecord
 
 _SEPARATORS, _NO_SEPARATOR = ",;\t|", "\x1f"
+_TITLE_LINES = 10  # at most, above a header
+_LIKE_MESSAGES = re.compile(r"""\[?\s*\{\s*['"](role|from|content|value)['"]\s*:""")
 
 
-def csv_rows(path: Path, known: Callable[[str], bool]) -> Rows:
-    """The rows of a CSV file whose first line is the header.
-
-    The separator is the one that sets a `known` column apart.
-    """
+def csv_rows(path: Path, known: Callable[[str], bool], notes: list[str]) -> Rows:
+    """The rows of a CSV file. Its header is the first line that names a `known` column."""
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
-    with open_text(path) as file:
+    with open_text(path, lenient=True) as file:
         lines = enumerate(_lines(path, file), 1)
-        number, first = next(((n, x) for n, x in lines if x.strip(f" \n{_SEPARATORS}")), (0, ""))
-        if stated := re.fullmatch(r"sep=(.)\n", first):  # as Excel writes it
-            number, first = next(lines, (number, ""))
-        if not first:
+        if not (found := _header(path, lines, known, notes)):
             return
-        separator = stated[1] if stated else _separator(path, number, first, known)
-        text = itertools.chain([first], (line for _, line in lines))
-        reader = csv.reader(text, delimiter=separator, strict=True)
-        where = f"{path}, line {number}"
-        try:
-            header = next(reader)
-            while len(header) > 1 and not header[-1]:  # text must not spill into a spare column
-                header.pop()
-            if len(named := [name for name in header if name]) > len(set(named)):
-                raise SmoothError(f"{where} names a column twice. Keep one.")
+        number, first, separator = found
+        raw: list[str] = []  # the lines of the row that is being read
+
+        def remembered() -> Iterator[str]:
+            for line in itertools.chain([first], (line for _, line in lines)):
+                raw.append(line)
+                yield line
+
+        reader = csv.reader(remembered(), delimiter=separator, strict=True)
+        header: list[str] = []
+        while True:
             where = f"{path}, line {number + reader.line_num}"
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    yield where, _row(where, header, cells)
-                where = f"{path}, line {number + reader.line_num}"
-        except csv.Error as error:
-            raise SmoothError(f"{where} is not valid CSV ({error}). Check its quotes.") from None
+            raw.clear()
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                message = f"{where} is not valid CSV ({error}). Check its quotes."
+                if len(raw) > 1 or not header:  # it may have swallowed any number of rows
+                    raise SmoothError(message) from None
+                yield where, BadRecord(message, "not valid CSV")
+                continue
+            if not header:
+                header = _names(where, cells)
+            elif any(cell.strip() for cell in cells):
+                _refuse_stray_quote(where, raw, separator, len(header))
+                yield where, _row(where, header, cells)
+
+
+def find_separator(header: str, usual: str, known: Callable[[str], bool]) -> str | None:
+    """The separator that sets a `known` column apart in this line."""
+    # A single column has no separator, so a spreadsheet may leave its commas unquoted.
+    for separator in (_NO_SEPARATOR, usual, *_SEPARATORS):
+        if any(known(name.strip(' "\n')) for name in header.split(separator)):
+            return separator
+    return None
+
+
+def _header(
+    path: Path, lines: Iterator[tuple[int, str]], known: Callable[[str], bool], notes: list[str]
+) -> tuple[int, str, str] | None:
+    """The header's number, its line and the separator. None for an empty file."""
+    usual, stated = "\t" if ".tsv" in path.name.lower() else ",", None
+    titles: list[tuple[int, str]] = []
+    for number, line in lines:
+        if not titles and (match := re.fullmatch(r"sep=(.)\n", line)):  # as Excel writes it
+            stated = match[1]
+        elif separator := find_separator(line, stated or usual, known):
+            if titles:
+                notes.append(
+                    f"The header of {path} is on line {number}. What is above is not read."
+                )
+            return number, line, stated or separator
+        elif line.strip(f" \n{_SEPARATORS}"):
+            titles.append((number, line))
+        if len(titles) > _TITLE_LINES:
+            break
+    if titles:
+        raise SmoothError(
+            f"{path} has no header that names a column of text. Line {titles[0][0]} is "
+            f"{titles[0][1].strip()[:200]!r}. Add a header, or set data.column."
+        )
+    return None
+
+
+def _names(where: str, header: list[str]) -> list[str]:
+    while len(header) > 1 and not header[-1]:  # text must not spill into a spare column
+        header.pop()
+    if len(named := [name for name in header if name]) > len(set(named)):
+        raise SmoothError(f"{where} names a column twice. Keep one.")
+    return header
+
+
+def _refuse_stray_quote(where: str, lines: list[str], separator: str, columns: int) -> None:
+    """Raise if a quoted cell runs over lines that each look like a whole row."""
+    if len(lines) < 2 or columns < 2:
+        return
+    rows = [line.split(separator) for line in lines]
+    # Prose has commas, so with those the lines must also be numbered.
+    starts_a_row = str.strip if separator == "\t" else str.isdecimal
+    if all(len(cells) == columns and starts_a_row(cells[0]) for cells in rows):
+        raise SmoothError(
+            f"{where} opens a quote that closes {len(lines) - 1} lines later, and each of those "
+            "lines looks like a row. It could be one cell, or rows whose text has quotes. "
+            "Save the table as JSON Lines, which leaves no doubt."
+        )
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -65,36 +133,31 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _separator(path: Path, number: int, header: str, known: Callable[[str], bool]) -> str:
-    usual = "\t" if ".tsv" in path.name.lower() else ","
-    # A single column has no separator, so a spreadsheet may leave its commas unquoted.
-    for separator in (_NO_SEPARATOR, usual, *_SEPARATORS):
-        if any(known(name.strip(' "\n')) for name in header.split(separator)):
-            return separator
-    raise SmoothError(
-        f"{path}, line {number} must be the header, and names no column of text: "
-        f"{header.strip()[:200]!r}. Remove any title above the header, or set data.column."
-    )
-
-
-def _row(where: str, header: list[str], cells: list[str]) -> dict[str, Any]:
+def _row(where: str, header: list[str], cells: list[str]) -> dict[str, Any] | BadRecord:
     if len(cells) < len(header) or any(cells[len(header) :]):
-        raise SmoothError(
+        return BadRecord(
             f"{where} has {len(cells)} cells, and the header has {len(header)}. "
-            "Put quotes around text that holds the separator or a line break."
+            "Put quotes around text that holds the separator or a line break.",
+            "not valid CSV",
         )
-    return dict(zip(header, map(_cell, cells), strict=False))
+    return {name: _cell(where, name, cell) for name, cell in zip(header, cells, strict=False)}
 
 
-def _cell(text: str) -> Any:
-    """A cell's value: a chat if it holds one as JSON, and else its text."""
-    with suppress(ValueError, RecursionError):
-        if text.startswith("[") and is_chat(value := json.loads(text)):
-            return value
+def _cell(where: str, name: str, text: str) -> Any:
+    """A cell's value: messages if it holds them as JSON or as a Python list, and else its text."""
+    if text.startswith(("[", "{")) and re.search("role|from", text, re.IGNORECASE):
+        with suppress(ValueError):
+            value = parse(text)
+            return value if is_chat(value) or (name != "text" and is_chat([value])) else text
+    if _LIKE_MESSAGES.match(text) and text.rstrip().endswith("]"):
+        return BadRecord(
+            f"{where}: {name!r} looks like a list of messages, but is neither JSON nor a Python "
+            "list. Write it as JSON."
+        )
     return text
 
 
-def parquet_rows(path: Path) -> Rows:
+def parquet_rows(path: Path, column: str | None, notes: list[str]) -> Rows:
     try:
         with ExitStack() as stack:
             source: Any = path
@@ -104,14 +167,54 @@ def parquet_rows(path: Path) -> Rows:
             file = stack.enter_context(
                 pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             )
-            rows = (row for batch in file.iter_batches(64) for row in batch.to_pylist())
+            read, absent = _columns(path, file.schema_arrow, column, notes)
+            schema = pa.schema([_without_times(file.schema_arrow.field(name)) for name in read])
+            batches = (batch.cast(schema) for batch in file.iter_batches(64, columns=read))
+            rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield f"{path}, row {number}", row
+                yield _unpadded(f"{path}, row {number}", absent | row)
     except (*DAMAGE, ValueError, OverflowError, pa.ArrowException) as error:
         raise SmoothError(f"{path} is not a whole Parquet file ({error}).") from None
 
 
-def dataset_rows(name: str, subset: str | None, split: str, seed: int, notes: list[str]) -> Rows:
+def _columns(
+    origin: Path | str, schema: pa.Schema, column: str | None, notes: list[str]
+) -> tuple[list[str], dict[str, Any]]:
+    """The columns to decode, and what stands in a row for some of the others."""
+    read = [name for name in schema.names if is_read(name, column)]
+    if not read:
+        advice = f"and data.column is {column!r}" if column else "so name one in data.column"
+        raise SmoothError(f"{origin} has the columns {schema.names[:20]}, {advice}.")
+    others = [field for field in schema if field.name not in read and not is_media(field.name)]
+    if texts := [field.name for field in others if "string" in str(field.type)]:
+        more = f" and {len(texts) - 10:,} more" if len(texts) > 10 else ""
+        notes.append(f"These columns of {origin} are not read: {texts[:10]}{more}.")
+    return read, {name: True for name in schema.names if is_media(name)}
+
+
+def _without_times(field: pa.Field) -> pa.Field:
+    """The field with each timestamp in it as a number, since Python's have no nanoseconds."""
+    kind = field.type
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct(map(_without_times, kind)))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return field.with_type(pa.large_list(_without_times(kind.value_field)))
+    return field.with_type(pa.int64()) if pa.types.is_timestamp(kind) else field
+
+
+def _unpadded(where: str, row: dict[str, Any]) -> tuple[str, Any]:
+    """A row without the nulls that Arrow adds, to give each object the keys of all the others."""
+
+    def is_nested(value: Any) -> bool:
+        return isinstance(value[0] if isinstance(value, list) and value else value, dict)
+
+    try:
+        return where, {k: without_nulls(where, v) if is_nested(v) else v for k, v in row.items()}
+    except BadRecord as error:
+        return where, error
+
+
+def dataset_rows(name: str, data: Data, seed: int, notes: list[str]) -> Rows:
     try:
         import datasets
     except ImportError:
@@ -123,18 +226,24 @@ def dataset_rows(name: str, subset: str | None, split: str, seed: int, notes: li
         if Path(name, "state.json").is_file():
             rows = datasets.load_from_disk(name)
         elif Path(name, "dataset_dict.json").is_file():
-            rows = datasets.load_from_disk(name)[split]
+            rows = datasets.load_from_disk(name)[data.split]
         else:
-            rows = datasets.load_dataset(name, subset, split=split, streaming=True)
+            rows = datasets.load_dataset(name, data.subset, split=data.split, streaming=True)
             if rows.num_shards > 1:
                 rows = rows.shuffle(seed=seed, buffer_size=1)  # the order of its files
+        absent: dict[str, Any] = {}
+        if rows.features:
+            read, absent = _columns(name, rows.features.arrow_schema, data.column, notes)
+            rows = rows.select_columns(read)
         for number, row in enumerate(rows, 1):
             if number > DATASET_RECORDS and isinstance(rows, datasets.IterableDataset):
                 notes.append(
                     f"Only {DATASET_RECORDS:,} records of {name} are read and sampled from."
                 )
                 return
-            yield f"{name}, row {number}", row
+            yield _unpadded(f"{name}, row {number}", absent | row)
+    except SmoothError:
+        raise
     except Exception as error:  # its loaders raise their own errors, and their transport's
         cause = str(error).strip().partition("\n")[0][:300]
         raise SmoothError(

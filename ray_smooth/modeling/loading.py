@@ -1,4 +1,4 @@
-"""Loads configs and tokenizers through transformers, quietly and with our own errors."""
+"""Loads configs and finds model classes through transformers, quietly and with our own errors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -140,19 +140,3 @@ def _is_unknown_generator(config: Any) -> bool:
     if language_config(config) is not config or type(config) not in causal:
         return False
     return config.architectures == [causal[type(config)].__name__] and not is_built_in(config)
-
-
-def load_tokenizer(folder: Path, trusted: bool = False) -> Any:
-    try:
-        with quiet():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trusted
-            )
-            tokenizer("a", verbose=False)  # some damaged settings fail only at the first use
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SmoothError(f"Cannot load a tokenizer from {folder}: {cause}") from None
-    # Without its files, transformers builds a tokenizer that knows only special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
-        raise SmoothError(f"{folder} has no tokenizer files. Copy the model's tokenizer there.")
-    return tokenizer

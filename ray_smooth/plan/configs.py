@@ -243,3 +243,10 @@ def first_of_each_kind(config: Any, sites: Iterable[Site]) -> set[Layer]:
     for layer, form in forms.items():
         first.setdefault((layer_kind(config, layer.index), *form), layer)
     return set(first.values())
+
+
+def reasoning_keys(config: Any) -> tuple[str, ...]:
+    """The names under which a chat template gets a message's reasoning."""
+    # vLLM writes gpt-oss's chats without its template, which knows reasoning by another name.
+    own = ("thinking",) if getattr(config, "model_type", None) == "gpt_oss" else ()
+    return ("reasoning", "reasoning_content", *own)

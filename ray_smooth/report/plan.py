@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from ray_smooth.corpus.load import Description
 from ray_smooth.plan.names import in_any_layer
 from ray_smooth.plan.policy import Plan
 from ray_smooth.plan.site import Site, Skipped
@@ -18,6 +19,16 @@ def plan_table(plan: Plan) -> str:
         lines += ["", f"{len(plan.skipped)} skipped:"]
         lines += align([("site", "count", "layers", "reason"), *skipped_rows(plan)])
     return "\n".join(lines)
+
+
+def data_lines(text: Description) -> str:
+    rows = [
+        ("cut", f"{text.cut:.0%} of the sequences lack some of their record"),
+        ("repeated", f"{text.repeated:.0%} of the tokens repeat an earlier sequence"),
+    ]
+    if text.start is not None:  # as a literal, so that no character of it can steer a terminal
+        rows.append(("one starts", repr(text.start)))
+    return "\n".join(["The calibration text:", *(f"  {label:<13}{line}" for label, line in rows)])
 
 
 def skipped_rows(plan: Plan) -> list[tuple[str, ...]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.export.selection import Selection
+from ray_smooth.modeling.tokenizer import uses_tekken
 from ray_smooth.quality.gate import TOLERANCE
 from ray_smooth.report.account import account
 from ray_smooth.report.finished import FinishedRun
@@ -105,6 +106,8 @@ def conclude(
 
 
 def _checkpoint_notes(run: FinishedRun, whole: Sequence[ResultFolder]) -> Iterator[str]:
+    if whole and uses_tekken(run.job.source):
+        yield "This model chats through tekken.json, so serve it with --tokenizer-mode mistral."
     for result, saved in run.shards.saved.items():
         if result not in whole and result.folder.exists():
             yield f"{result.folder} is of earlier settings or files until a run replaces it."

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ray_smooth.corpus.held_out import CalibrationText
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.layout import Layout
 from ray_smooth.run import angelslim
 from ray_smooth.search.results import SiteResult
 from ray_smooth.settings.schema import Settings
-from ray_smooth.stats.store import read_manifest, require_intact, stats_folder
+from ray_smooth.stats.store import TEXT, read_manifest, require_intact, stats_folder
 from ray_smooth.stats.table import Stats
 from ray_smooth.utils.records import file_digest
 
@@ -23,6 +24,7 @@ class Imported:
     taps: frozenset[str] = frozenset()
     folder: Path | None = None  # an earlier run's statistics
     stats: Stats | None = None  # AngelSlim's
+    text: CalibrationText | None = None  # that run's, unless its release stored none
     has_rows: bool = False
     scales: Mapping[str, SiteResult] = field(default_factory=dict)
     scales_digest: str = ""
@@ -82,4 +84,11 @@ def _from_run(path: Path, settings: Settings, layout: Layout) -> Imported:
         if saved.get(key, value) != value
     ]
     has_rows = bool(manifest["row_chunks"])
-    return Imported(saved, frozenset(manifest["taps"]), folder, has_rows=has_rows, notes=notes)
+    text = CalibrationText.load(folder / TEXT) if TEXT in manifest.get("files", {}) else None
+    if not text and settings.evaluate.path:
+        notes.append(
+            f"{folder} does not hold its calibration text, so nothing checks that evaluate.path "
+            "has other text."
+        )
+    taps = frozenset(manifest["taps"])
+    return Imported(saved, taps, folder, text=text, has_rows=has_rows, notes=notes)

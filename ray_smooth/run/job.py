@@ -1,6 +1,6 @@
 """Checks the settings against the model and the data, before anything slow starts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -18,7 +18,8 @@ from ray_smooth.export.schemes import site_schemes
 from ray_smooth.export.selection import Selection, select
 from ray_smooth.export.servable import check_exportable, loader_warnings
 from ray_smooth.modeling.fit import check_fit
-from ray_smooth.modeling.loading import load_config, load_tokenizer, model_class, own_class_name
+from ray_smooth.modeling.loading import load_config, model_class, own_class_name
+from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import attention_kernel, language_config, own_classes, suits_any_vllm
 from ray_smooth.plan.families import find_architecture, is_built_in
@@ -49,8 +50,7 @@ class Job:
     layout: Layout
     plan: Plan
     selection: Selection
-    corpus: Corpus | None  # None when statistics or scales are given
-    held_out: Corpus | None  # None without an evaluation
+    texts: Texts
     check_text: Corpus | None  # for the whole-model check; None if nothing is published
     imported: Imported | None
     discovered: str | None  # the text of an architecture file, if no family or file was there
@@ -61,6 +61,16 @@ class Job:
         """The model's tensors. A hub model is downloaded at the first use."""
         self.source.fetch_weights()
         return Weights.open(self.source, self.layout.stacked)
+
+    @property
+    def corpus(self) -> Corpus | None:
+        """The calibration text. None when statistics or scales are given."""
+        return self.texts.calibration
+
+    @property
+    def held_out(self) -> Corpus | None:
+        """None without an evaluation."""
+        return self.texts.held_out
 
     @property
     def publishes(self) -> bool:
@@ -154,7 +164,8 @@ class Job:
         )
 
 
-def prepare(settings: Settings, source: Source) -> Job:
+def prepare(settings: Settings, source: Source, records: Sequence[Any] | None = None) -> Job:
+    """`records` are calibration data in memory, in place of `data.path`."""
     config = load_config(source.folder, source.trusted)
     language = language_config(config)
     file, discovered = settings.smooth.architecture, None
@@ -206,8 +217,11 @@ def prepare(settings: Settings, source: Source) -> Job:
     check_fit(config, layout.layers, shapes, head=generates)
     obstacle = selection.unobserved(observed) if generates else "The model predicts no tokens."
     evaluates = _evaluates(settings, obstacle, notes)
-    tokenizer = cache(lambda: load_tokenizer(source.folder, source.trusted))
-    texts = Texts(settings, tokenizer, language, calibrates=not imported, evaluates=evaluates)
+    tokenizer = cache(lambda: load_tokenizer(source))
+    stored = imported.text if imported else None
+    texts = Texts(settings, tokenizer, language, not imported, evaluates, records, stored)
+    if imported and records is not None:
+        notes.append("The given records are not read, since there is no calibration.")
     check_text = texts.for_check() if _publishes(settings, "plan") else None
     notes += texts.notes
     if own_classes(None, getattr(config, "auto_map", None)) and not own_class_name(config):
@@ -234,8 +248,7 @@ def prepare(settings: Settings, source: Source) -> Job:
         layout=layout,
         plan=plan,
         selection=selection,
-        corpus=texts.calibration,
-        held_out=texts.held_out,
+        texts=texts,
         check_text=check_text,
         imported=imported,
         discovered=discovered.source_code if discovered else None,

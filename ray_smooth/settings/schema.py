@@ -56,6 +56,7 @@ class Data(Section):
     split: str
     samples: PositiveInt
     length: Annotated[int, Field(ge=2)]
+    on_error: Literal["stop", "skip"]
 
 
 class Engine(Section):

@@ -19,7 +19,14 @@ from ray_smooth.run.output import Output
 from ray_smooth.settings.schema import Settings
 from ray_smooth.stages.tasks import Done, Stage, Task, Workers, progress
 from ray_smooth.stats.recorder import FIRST_ROWS, NonFiniteActivation, Sampling
-from ray_smooth.stats.store import MANIFEST, MANIFEST_KEYS, damaged_file, require_intact, save_stats
+from ray_smooth.stats.store import (
+    MANIFEST,
+    MANIFEST_KEYS,
+    TEXT,
+    damaged_file,
+    require_intact,
+    save_stats,
+)
 from ray_smooth.stats.table import Stats
 from ray_smooth.utils.records import Record, digest, remove_unfinished, saved_record
 
@@ -175,6 +182,7 @@ class Calibrate(Stage):
         journal = self._store.journal("calibrate", manifest, "stats")
         log.info("Loading the model in %s.", engine.name)
         calibration = Calibration(engine, corpus, job.settings, journal.folder, manifest)
+        job.texts.seen.save(calibration.folder / TEXT)
         try:
             self.messages = workers.collect(calibration)
         except NonFiniteActivation:

@@ -20,7 +20,8 @@ from ray_smooth.utils.records import DATA_VERSION, atomic, read_record, write_re
 
 MANIFEST = "manifest.json"
 _CHANNELS, _ROWS = "channels.parquet", "rows/chunk-*.safetensors"
-FILES = (MANIFEST, _CHANNELS, _ROWS)
+TEXT = "text.parquet"
+FILES = (MANIFEST, _CHANNELS, TEXT, _ROWS)
 MANIFEST_KEYS = {
     "inputs": dict,
     "weights": str,
@@ -56,7 +57,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def damaged_file(folder: Path, rows: bool) -> Path | None:
     """A file that is not what calibration wrote. The `rows` are large, so they may be left out."""
     listing = read_manifest(folder).get("files", {})
-    checked = {name: entry for name, entry in listing.items() if rows or name == _CHANNELS}
+    checked = {name: entry for name, entry in listing.items() if rows or name in (_CHANNELS, TEXT)}
     return next((folder / name for name in changed_files(folder, checked)), None)
 
 
@@ -80,8 +81,8 @@ def save_stats(folder: Path, stats: Stats, manifest: dict[str, Any]) -> None:
         pq.write_table(
             table, temporary, row_group_size=256, use_dictionary=False, write_page_checksum=True
         )
-    rows = [path.relative_to(folder).as_posix() for path in folder.glob(_ROWS)]
-    files = list_files(folder, [_CHANNELS, *rows])
+    others = [*folder.glob(TEXT), *folder.glob(_ROWS)]
+    files = list_files(folder, [_CHANNELS, *(p.relative_to(folder).as_posix() for p in others)])
     write_record(folder / MANIFEST, manifest | {"files": files})  # last: the folder is then whole
 
 

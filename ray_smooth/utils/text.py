@@ -45,8 +45,11 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a text file. Whatever goes wrong in reading it becomes an error that names it."""
+def open_text(path: Path, lenient: bool = False) -> Iterator[TextIO]:
+    """Open a text file. Whatever goes wrong in reading it becomes an error that names it.
+
+    If `lenient`, a byte that is not UTF-8 becomes half of a surrogate pair, for the caller to find.
+    """
     try:
         with open_bytes(path) as raw:
             head = raw.read(4096)
@@ -57,7 +60,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
             raise SmoothError(f"{path} is not text: it holds zero bytes. Save it as UTF-8.")
         try:
             with open_bytes(path) as raw:
-                yield io.TextIOWrapper(raw, encoding)
+                yield io.TextIOWrapper(raw, encoding, "surrogateescape" if lenient else "strict")
         except UnicodeError as error:
             reason = getattr(error, "reason", error)
             raise SmoothError(

@@ -1,0 +1,91 @@
+"""Tells text that calibration has seen from text that it has not, and stores both kinds."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ray_smooth.corpus import repeats
+from ray_smooth.corpus.encode import Example
+from ray_smooth.errors import SmoothError
+from ray_smooth.utils.records import DATA_VERSION, atomic, check_version
+
+_COMMON = 3  # a context that so many sequences have is a template's, and proves no copy
+
+
+@dataclass(frozen=True)
+class CalibrationText:
+    """The sequences that statistics are collected on, and those that are held out from them."""
+
+    used: Sequence[Example]
+    length: int  # that the used ones were cut to
+    held_out: Sequence[Example] = ()
+    origin: str = ""  # of the held-out ones
+
+    def unseen(self, candidates: Sequence[Example], length: int) -> list[Example]:
+        """The candidates, cut to `length`, without those that repeat a used sequence.
+
+        A record does so if it starts like one, or if most of its own tokens are in one. A window
+        of plain text does so if it overlaps one.
+        """
+        candidates = cut_to(candidates, length)
+        start = min(self.length, length) - 1  # an end token may follow a cut
+        starts = {one.source[:start].tobytes() for one in self.used}
+        theirs = [repeats.contexts(one.source) for one in self.used]
+        ours = [repeats.contexts(one.source) for one in candidates]
+        seen, common = repeats.found_in(theirs, 1), repeats.found_in(theirs + ours, _COMMON)
+
+        def is_new(one: Example, hashes: np.ndarray) -> bool:
+            hashes = hashes[max(repeats.CONTEXT, one.prefix) :]
+            known = repeats.among(hashes, seen)
+            if one.source[:start].tobytes() in starts or (one.prefix and known.all()):
+                return False
+            own = known[~repeats.among(hashes, common)]
+            return bool(own.sum() <= (0 if one.window else len(own) / 2))
+
+        return [one for one, hashes in zip(candidates, ours, strict=True) if is_new(one, hashes)]
+
+    def save(self, path: Path) -> None:
+        every, ids = [*self.used, *self.held_out], pa.list_(pa.int32())
+        columns = {
+            "held_out": [False] * len(self.used) + [True] * len(self.held_out),
+            "source": pa.array([one.source for one in every], ids),
+            "target": pa.array([one.target for one in every], ids),
+        }
+        about = {"format_version": DATA_VERSION, "length": self.length, "origin": self.origin}
+        metadata = {key: json.dumps(value) for key, value in about.items()}
+        with atomic(path) as temporary:
+            pq.write_table(pa.table(columns, metadata=metadata), temporary)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            with pq.ParquetFile(path) as file:
+                table = file.read()
+            about = {key.decode(): json.loads(text) for key, text in table.schema.metadata.items()}
+            check_version(about.get("format_version"), path, DATA_VERSION)
+            found: dict[bool, list[Example]] = {False: [], True: []}
+            for held_out, source, target in zip(*table.columns, strict=True):
+                decoded = target.values.to_numpy() if target.is_valid else None
+                found[held_out.as_py()].append(Example(source.values.to_numpy(), decoded))
+            return cls(found[False], about["length"], found[True], about["origin"])
+        except (OSError, LookupError, ValueError, pa.ArrowException) as error:
+            raise SmoothError(f"{path} is damaged ({error}). Calibrate again.") from None
+
+
+def cut_to(examples: Sequence[Example], length: int) -> list[Example]:
+    """The examples' starts, without those that have no token to predict."""
+    return [
+        replace(
+            one,
+            source=one.source[:length],
+            target=None if one.target is None else one.target[:length],
+        )
+        for one in examples
+        if len(one.source if one.target is None else one.target) > 1
+    ]

@@ -1,0 +1,226 @@
+"""Brings the messages and tools of the API and of trainers to one form, OpenAI's."""
+
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_smooth.corpus.fields import BadRecord, Fields, checked, plain_key, without_nulls
+
+MEDIA = "Images, audio and other parts that are not text are left out"
+
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+}
+_CALL_ROLES = ("tool_call", "function_call")  # of ms-swift and LLaMA-Factory: the text is JSON
+_RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+_REASONING = ("reasoning", "reasoning_content", "thinking")
+_CONTENT = ("content", "value", "refusal")
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+
+
+@dataclass
+class Message:
+    role: str
+    parts: list[dict[str, str]] = field(default_factory=list)  # of the type text or thinking
+    reasoning: str | None = None
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    written_calls: list[str] = field(default_factory=list)  # if the data has them as text
+    others: dict[str, Any] = field(default_factory=dict)  # such as name and tool_call_id
+
+    @property
+    def texts(self) -> list[str]:
+        return [part[part["type"]] for part in self.parts]
+
+    @property
+    def text(self) -> str:
+        """Its parts, joined as vLLM joins them."""
+        return "\n".join(filter(None, self.texts))
+
+
+def says(role: str, text: str) -> Message:
+    return Message(role, [{"type": "text", "text": text}])
+
+
+def is_chat(value: Any) -> bool:
+    def is_turn(item: Any) -> bool:
+        return isinstance(item, dict) and (
+            any(plain_key(str(key)) in ("role", "from") for key in item)
+            or item.get("type") in _RESPONSES_ITEMS
+        )
+
+    return isinstance(value, list) and bool(value) and all(map(is_turn, value))
+
+
+def read_messages(where: str, items: Sequence[Any], remarks: list[str]) -> list[Message]:
+    """The messages of a list of turns. What is left out of them is added to `remarks`."""
+    found: list[Message] = []
+    for item in items:
+        for message, is_fragment in _read_turn(Fields(where, item), remarks):
+            last = found[-1] if found and found[-1].role == message.role == "assistant" else None
+            # Some formats spread one turn over several items: reasoning, text, and each call.
+            if last and (is_fragment or not (last.parts or last.calls)):
+                last.parts += message.parts
+                last.calls += message.calls
+                last.written_calls += message.written_calls
+                last.reasoning = last.reasoning or message.reasoning
+            else:
+                found.append(message)
+    return found
+
+
+def link_calls(messages: Sequence[Message]) -> None:
+    """Give each call an id if it has none, and each result the id of the next open call."""
+    waiting: list[str] = []
+    number = 0
+    for message in messages:
+        if message.role == "assistant":
+            for call in message.calls:
+                number += 1
+                call.setdefault("id", f"call{number:05}")  # Mistral demands 9 letters or digits
+            waiting = [call["id"] for call in message.calls]
+        elif message.role == "tool" and waiting:
+            answered = message.others.setdefault("tool_call_id", waiting[0])
+            waiting = [one for one in waiting if one != answered]
+
+
+def read_tools(where: str, items: Sequence[Any]) -> list[dict[str, Any]]:
+    """The tools as they are written. An item may be an object, or one in JSON."""
+    tools = [Fields(where, {"tools": item}).mapping("tools") for item in items]
+    return without_nulls(where, tools, kept=("default", "const"))
+
+
+def served_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool as vLLM's server hands it to the template. One that is no function stays as it is."""
+    function = tool.get("function", tool)
+    if not isinstance(function, dict) or "name" not in function:
+        return tool
+    served = {key: function.get(key) for key in ("name", "description", "parameters")}
+    served |= {key: function[key] for key in ("strict", "defer_loading") if key in function}
+    return {"type": "function", "function": served}
+
+
+def _read_turn(turn: Fields, remarks: list[str]) -> Iterator[tuple[Message, bool]]:
+    """The messages of one item, each with whether it continues an assistant's message."""
+    role = (turn.text("role") or turn.text("from")).strip().lower()
+    if not role and turn.peek("type") in _RESPONSES_ITEMS:
+        yield _responses_item(turn, remarks), turn.peek("type") == "function_call"
+    elif not role and "human" in turn.keys:  # ms-swift's pairs
+        yield says("user", turn.text("human")), False
+        if answer := turn.text("assistant"):
+            yield says("assistant", answer), False
+    elif not role or not turn.keys.keys() & {*_CONTENT, *_REASONING, "tool_calls", "function_call"}:
+        raise BadRecord(
+            f'{turn.where} has a message with the keys {list(turn.content)}. It needs "role" and '
+            '"content", or "from" and "value".'
+        )
+    elif role in _CALL_ROLES:
+        message = _written_call(turn, remarks)
+        yield message, bool(message.calls)
+    else:
+        yield _message(turn, _ROLES.get(role, role), remarks), False
+
+
+def _message(turn: Fields, role: str, remarks: list[str]) -> Message:
+    given = [key for key in _CONTENT if turn.get(key) is not None]
+    key = next((key for key in given if turn.get(key)), given[0] if given else "content")
+    message = Message(role, _parts(turn, key, remarks, objects=role == "tool"))
+    thoughts = [turn.text(key) for key in _REASONING if turn.peek(key) is not None]
+    message.reasoning = next(filter(None, thoughts), thoughts[0] if thoughts else None)
+    calls = turn.items("tool_calls") or list(filter(None, [turn.mapping("function_call")]))
+    message.calls = [_call(turn.where, call, remarks) for call in calls]
+    others = {plain_key(key): value for key, value in turn.unread()}
+    if turn.peek("thinking") is not None:  # gpt-oss's template reads it under this name
+        others["thinking"] = turn.text("thinking")
+    message.others = without_nulls(turn.where, others)
+    return message
+
+
+def _parts(turn: Fields, key: str, remarks: list[str], objects: bool) -> list[dict[str, str]]:
+    """The parts that are text. With `objects`, any other value is written as JSON."""
+    content, where = turn.get(key), turn.where
+    items = content if isinstance(content, list) else [] if content is None else [content]
+    if objects and not all(isinstance(item, str) or _is_part(item) for item in items):
+        items = [json.dumps(content, ensure_ascii=False, default=str)]
+    parts = []
+    for item in items:
+        if isinstance(item, str):
+            parts.append({"type": "text", "text": checked(where, item)})
+            continue
+        if not isinstance(item, dict):
+            raise BadRecord(f'{where}: "{key}" must be a string, not {reprlib.repr(content)}.')
+        part = Fields(where, item)
+        kind = part.text("type") or ("text" if part.peek("text") is not None else "media")
+        if kind == "thinking":
+            parts.append({"type": kind, kind: part.text("thinking") or part.text("text")})
+        elif kind in _TEXT_PARTS:
+            names = [name for name in ("text", *_CONTENT) if part.peek(name) is not None]
+            if not names:
+                raise BadRecord(f'{where} has a part of the type {kind} without "text".')
+            parts.append({"type": "text", "text": part.text(names[0])})
+        else:
+            remarks.append(MEDIA)
+    return parts
+
+
+def _is_part(item: Any) -> bool:
+    kind = item.get("type") if isinstance(item, dict) else None
+    return isinstance(kind, str) and (kind in _TEXT_PARTS or "image" in kind or "audio" in kind)
+
+
+def _call(where: str, given: Any, remarks: list[str]) -> dict[str, Any]:
+    """A tool call whose arguments are an object, as templates expect them."""
+    call = Fields(where, Fields(where, {"tool_calls": given}).mapping("tool_calls"))
+    function = Fields(where, call.mapping("function")) if call.peek("function") else call
+    if not (name := function.text("name")):
+        raise BadRecord(f'{where} has a tool call without a "name".')
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    if isinstance(arguments, str):
+        arguments = _json(arguments)
+    if not isinstance(arguments, dict):
+        remarks.append("Tool arguments that are no JSON object are left out, as vLLM does")
+        arguments = {}
+    found = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    identifier = call.get("call_id") or call.get("id")
+    return {"id": str(identifier), **found} if identifier else found
+
+
+def _written_call(turn: Fields, remarks: list[str]) -> Message:
+    """A turn that holds one call, or a list of them, in JSON. Other text stays the assistant's."""
+    message = _message(turn, "assistant", remarks)
+    thought = _THOUGHT.match(message.text)
+    value = _json(message.text[thought.end() :] if thought else message.text)
+    calls = value if isinstance(value, list) else [value]
+    if not calls or not all(isinstance(c, dict) and c.keys() & {"name", "function"} for c in calls):
+        return message
+    return Message(
+        "assistant",
+        reasoning=thought[1].strip() if thought else message.reasoning,
+        calls=[_call(turn.where, call, remarks) for call in calls],
+        written_calls=[message.text],
+    )
+
+
+def _responses_item(item: Fields, remarks: list[str]) -> Message:
+    """An item of OpenAI's Responses API that has no role."""
+    kind = item.text("type")
+    if kind == "function_call":
+        return Message("assistant", calls=[_call(item.where, item.content, remarks)])
+    if kind == "reasoning":
+        key = "content" if item.peek("content") else "summary"
+        thought = Message("assistant", _parts(item, key, remarks, objects=False))
+        return Message("assistant", reasoning=thought.text or None)
+    others = {"tool_call_id": item.text("call_id")} if item.peek("call_id") else {}
+    return Message("tool", _parts(item, "output", remarks, objects=True), others=others)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
