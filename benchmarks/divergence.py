@@ -30,8 +30,8 @@ class Judge:
     """Compares quantized checkpoints with the original model, all in float32.
 
     An export is judged with its stored weights and static activation scales. Any other checkpoint
-    is rounded to the nearest int8, with static ranges from the calibration windows. `starts` has the
-    first position to score in each sequence, if that is not 0.
+    is rounded to the nearest int8, with static ranges from the calibration windows.
+    `starts` has the first position to score in each sequence, if that is not 0.
     """
 
     def __init__(
