@@ -4,6 +4,7 @@ import functools
 import json
 from importlib.resources import files
 
+import numpy as np
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
@@ -74,6 +75,7 @@ SPELLINGS_OF_A_CALL = {
         ],
         "output": [turn("assistant", [{"type": "output_text", "text": ANSWER}])],
         "tools": [{"type": "function", **FUNCTION}],
+        "text": {"format": {"type": "text"}},
     },
     "a batch": {"custom_id": "a-1", "url": "/v1/chat/completions", "body": WITH_CALL},
     "a log": {
@@ -173,6 +175,8 @@ SPELLINGS_OF_AN_ANSWER = {
     "only a chosen chat": {"chosen": [ASKS, SAYS]},
     "a preferred output": {"input": {"messages": [ASKS]}, "preferred_output": [SAYS]},
     "a response beside messages": {"messages": [ASKS], "response": ANSWER},
+    "a logged completion": {"prompt": QUESTION, "choices": [{"index": 0, "text": ANSWER}] * 2},
+    "arrays from pandas": {"messages": np.array([ASKS, SAYS]), "system": float("nan")},
     "a query": {"query": QUESTION, "response": ANSWER},
     "a question": {"question": QUESTION, "answer": ANSWER},
     "pairs": {"conversation": [{"human": QUESTION, "assistant": ANSWER}]},
@@ -183,6 +187,25 @@ SPELLINGS_OF_AN_ANSWER = {
 def test_each_spelling_of_an_answer_is_read(name, reader):
     record = SPELLINGS_OF_AN_ANSWER[name]
     assert (reader().ids(record), reader().notes(record)) == (reader().ids(PLAIN), "")
+
+
+def test_a_chosen_chat_stands_for_its_prompt_too(reader):
+    whole = [turn("system", "Be brief."), ASKS, SAYS]
+    assert reader().ids({"prompt": QUESTION, "chosen": whole}) == reader().ids({"messages": whole})
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"choices": ["red", "blue"]},
+        {"chosen": 1},
+        {"documents": ["a"], "functions": "search", "instructions": ["b"]},
+    ],
+)
+def test_a_key_that_holds_something_else_than_its_name_suggests_is_passed_over(beside, reader):
+    expected = reader().ids({"messages": [ASKS]})
+    for record in ({"prompt": QUESTION}, {"messages": [{**ASKS, "thinking": True}], "output": 1}):
+        assert reader().ids(record | beside) == expected
 
 
 @pytest.mark.parametrize(
@@ -232,6 +255,13 @@ def test_a_template_that_loops_over_parts_gets_the_text(reader):
         ("glm", {"messages": [ASKS, turn("critic", QUESTION)]}, "of the role 'critic'"),
         ("glm", {"messages": [{**ASKS, "hint": "Ask the harbour master."}]}, "the 'hint' of"),
         ("mistral", {**PLAIN, "reasoning_effort": "high"}, "does not read 'reasoning_effort'"),
+        ("tekken", THINKS, "leaves out reasoning"),
+        (
+            "glm",
+            {"input": [ASKS, {"type": "web_search_call"}]} | {"model": "m"},
+            "'web_search_call'",
+        ),
+        ("glm", {"messages": [ASKS, turn("assistant", [{"type": "tool_use"}])]}, "'tool_use'"),
         ("tekken", {**PLAIN, "enable_thinking": True}, "does not read 'enable_thinking'"),
     ],
 )

@@ -197,3 +197,26 @@ def test_the_sample_holds_only_what_it_will_use_of_large_records(record, tmp_pat
     tracemalloc.stop()
     assert corpus.sequences == 100
     assert peak < path.stat().st_size / 3
+
+
+@pytest.mark.parametrize("write", ['"{} words"', ' {{"text": "{} words"}}'])
+@pytest.mark.parametrize("junk", ['"cut', "[INFO] restarted", "2026-01-01 10:00 restarted"])
+def test_reading_goes_on_after_a_broken_line_of_any_layout(write, junk, tmp_path):
+    rows = [write.format(number) for number in range(9)]
+    (tmp_path / "a.jsonl").write_text("\n".join([*rows[:4], junk, *rows[4:]]))
+    found = texts(tmp_path / "a.jsonl", settings=SKIP)
+    assert decoded(found.calibration) == [f"<s>{number} words" for number in range(9)]
+    assert found.notes[0].startswith("Skipped 1 bad records (not JSON)")
+
+
+def test_records_in_files_of_their_own_are_no_wrappers(tmp_path):
+    for number, words in enumerate(("one two", "three four")):
+        record = {"text": words, "items": [{"text": "Paris"}]}
+        (tmp_path / f"{number}.json").write_text(json.dumps(record))
+    assert decoded(load(tmp_path)) == TWO
+
+
+def test_a_null_column_of_images_leaves_no_remark(tmp_path):
+    images = pa.array([None], pa.list_(pa.string()))
+    pq.write_table(pa.table({"messages": [chat("a", "b")], "images": images}), tmp_path / "a.pq")
+    assert [note.split()[1] for note in texts(tmp_path / "a.pq").notes] == ["columns"]

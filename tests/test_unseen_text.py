@@ -90,8 +90,11 @@ def test_the_sequences_together_show_the_whole_prefix_and_the_advised_length_kee
         chats(8, lambda n: words(200, f"own {n}")),
         [*chats(30, lambda n: "Hi.", answer=200), *chats(2, PREFIXES["one prompt"])],
         chats(1, PREFIXES["one prompt"]) * 8,
+        chats(8, lambda n: f"{words(100, f'own {n}')} {PROMPT * 3}"),
+        [f"{words(30, n)} {PROMPT * 3}" for n in range(8)],
+        [words(2000, 0)[600 * n :][:3000] for n in range(8)],
     ],
-    ids=["a short prefix", "no shared one", "two near copies", "copies"],
+    ids=["short", "none", "near copies", "copies", "a rubric", "a footer", "sliding windows"],
 )
 def test_other_long_chats_are_only_cut_at_their_end(records, reader):
     found = reader.texts(records, **{"data.length": 512})
@@ -161,7 +164,10 @@ def test_every_run_from_the_statistics_is_scored_on_the_same_unseen_text(
     assert again.summary["quality"]["digest"] == job.held_out.digest()
     assert again.summary["quality"]["text"] == f"the rest of {data}"
     more = {"evaluate.samples": 12, "evaluate.length": 128}
-    assert "came with 4 held-out" in stages.plan(model, stats=stats, **more).notes[-1]
+    assert (
+        "came with 4 held-out sequences of up to 128"
+        in stages.plan(model, stats=stats, **more).notes[-1]
+    )
     held_out = stages.plan(model, stats=stats, **more, **{"evaluate.path": moved}).held_out
     assert held_out.sequences == 12
     assert len(own_words(held_out)) > 100
@@ -188,3 +194,18 @@ def test_a_large_text_that_is_both_paths_gives_other_windows(length, tmp_path):
         for corpus in (found.calibration, found.held_out)
     )
     assert (found.held_out.tokens, used & held) == (4 * length, set())
+
+
+@pytest.mark.parametrize("own_path", [False, True])
+def test_a_phrase_that_calibration_has_too_costs_no_held_out_window(own_path, tmp_path):
+    def text(seed):  # each window has its number's phrase in its middle
+        parts = (
+            (words(40, f"{seed} {n}"), words(8, n % 8), words(40, f"{n} {seed}")) for n in range(16)
+        )
+        return "".join(" ".join(part)[:511] for part in parts)
+
+    (tmp_path / "a.txt").write_text(text("a"))
+    (tmp_path / "b.txt").write_text(text("b"))
+    other = {"evaluate.path": tmp_path / "b.txt"} if own_path else {}
+    found = texts(tmp_path / "a.txt", 5, 512, settings={"evaluate.samples": 11, **other})
+    assert (found.held_out.sequences, found.notes) == (11, [])

@@ -35,9 +35,17 @@ def fit(drafts: Sequence[Draft], encoder: Encoder, others: Sequence[Draft] = ())
     every = [*zip(drafts, ids, strict=True), *((draft, encoder.uncut(draft)) for draft in others)]
     # Copies of one whole record share everything, and have nothing to make room for.
     distinct = {own.tobytes() if draft.whole else n: own for n, (draft, own) in enumerate(every)}
-    shared = repeats.found_in([repeats.contexts(own) for own in distinct.values()], least=2)
-    prefixes = {n: repeats.prefix_length(repeats.contexts(ids[n]), shared) for n in movable}
-    crowded = {number: size for number, size in prefixes.items() if size > length // 2}
+    hashes = [repeats.contexts(own) for own in distinct.values()]
+    shared = repeats.found_in(hashes, least=2)
+    in_starts = repeats.found_in([own[:length] for own in hashes], least=2)
+    crowded = {}
+    for number in movable:
+        own = repeats.contexts(ids[number])
+        fresh = length - int(repeats.among(own[:length], in_starts).sum())  # if cut at its end
+        prefix = repeats.prefix_length(repeats.among(own, shared), gap=max(length // 2, 1))
+        gains = fresh <= max(len(own) - prefix, 2 * repeats.CONTEXT) or not drafts[number].whole
+        if fresh < length // 2 < prefix and gains:
+            crowded[number] = prefix
     if not crowded or len(crowded) < _CROWDED_SHARE * len(drafts):
         return Fitted(examples)
     for turn, (number, prefix) in enumerate(crowded.items()):

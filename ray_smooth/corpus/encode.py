@@ -150,6 +150,8 @@ class Encoder:
                 )
             return Draft(where, np.array(record.ids, np.int32), True, framed=False, fixed=True)
         if record.parts and self._config.is_encoder_decoder:
+            if len(record.messages or ()) > 2:
+                record.remarks.append("An encoder-decoder reads no system prompt and no history")
             return Draft(where, record.parts[0], True, target=record.parts[1])
         if record.parts and not record.messages:
             raise BadRecord(f'{where} has "source" and "target", but this model needs "text".')

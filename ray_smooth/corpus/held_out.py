@@ -16,6 +16,7 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.utils.records import DATA_VERSION, atomic, check_version
 
 _COMMON = 3  # a context that so many sequences have is a template's, and proves no copy
+_END = 4  # tokens. At a window's very end, a word may be cut into other tokens
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,13 @@ class CalibrationText:
     held_out: Sequence[Example] = ()
     origin: str = ""  # of the held-out ones
 
-    def unseen(self, candidates: Sequence[Example], length: int) -> list[Example]:
+    def unseen(
+        self, candidates: Sequence[Example], length: int, apart: bool = False
+    ) -> list[Example]:
         """The candidates, cut to `length`, without those that repeat a used sequence.
 
         A record does so if it starts like one, or if most of its own tokens are in one. A window
-        of plain text does so if it overlaps one.
+        of plain text does so if it overlaps one, unless they were cut `apart` in one pass.
         """
         candidates = cut_to(candidates, length)
         start = min(self.length, length) - 1  # an end token may follow a cut
@@ -46,7 +49,11 @@ class CalibrationText:
             if one.source[:start].tobytes() in starts or (one.prefix and known.all()):
                 return False
             own = known[~repeats.among(hashes, common)]
-            return bool(own.sum() <= (0 if one.window else len(own) / 2))
+            if not one.window:
+                return bool(own.sum() <= len(own) / 2)
+            # An overlap reaches one of its ends, or is a whole window. Other matches are phrases.
+            at_an_end = own[:_END].any() or own[-_END:].any()
+            return apart or not (at_an_end or own.sum() > max(self.length, len(own)) // 4)
 
         return [one for one, hashes in zip(candidates, ours, strict=True) if is_new(one, hashes)]
 

@@ -15,7 +15,8 @@ RECORD_CHARACTERS = 1 << 26
 
 _BLOCK = 1 << 20
 _ONE_RECORD = re.compile(r'\[\s*(\d|\{\s*"(role|from)"\s*:)')
-_RECORD_START = re.compile(r"\n[{\[]")
+_LIST_OF_RECORDS = re.compile(r'\[\s*([\[\]{"]|$)')
+_LINE_END = re.compile(r"[ \t]*(\n|$)")
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")  # joined files have a byte-order mark each
 
 
@@ -38,7 +39,7 @@ def json_values(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path, lenient=True) as file:
         stream = _Stream(path, file)
         while first := stream.peek():
-            if first == "[" and not stream.starts_one_record():
+            if first == "[" and stream.starts_list_of_records():
                 yield from stream.elements()
             else:
                 yield stream.record()
@@ -48,6 +49,8 @@ class _Stream:
     def __init__(self, path: Path, file: TextIO) -> None:
         self._path, self._file = path, file
         self._text, self._at, self._line = "", 0, 1
+        self._column = 0
+        self._next_record: re.Pattern[str] | None = None
 
     def peek(self) -> str:
         """The next character that is not a space, or nothing at the end."""
@@ -58,11 +61,12 @@ class _Stream:
         self._move(found.start())
         return found[0]
 
-    def starts_one_record(self) -> bool:
-        """Whether the list that starts here holds token ids or messages, and so is one record."""
+    def starts_list_of_records(self) -> bool:
+        """False for a list of token ids or of messages, which is one record."""
         if len(self._text) - self._at < 4096:
             self._more()
-        return bool(_ONE_RECORD.match(self._text, self._at))
+        is_list = _LIST_OF_RECORDS.match(self._text, self._at)
+        return bool(is_list) and not _ONE_RECORD.match(self._text, self._at)
 
     def elements(self) -> Iterator[tuple[str, Any]]:
         self._move(self._at + 1)
@@ -82,13 +86,17 @@ class _Stream:
     def record(self) -> tuple[str, Any]:
         """The next value at the top of the file, or its fault. Reading goes on at the next one."""
         where = self._where()
+        # A line that is indented further than the file's first record lies inside a record.
+        self._next_record = self._next_record or re.compile(
+            rf"\n[ \t]{{0,{self._column}}}[^\s\]}}]"
+        )
         try:
             value = self.value()[1]
-            if isinstance(value, str) and self._text[self._at : self._at + 1].strip():
+            if not isinstance(value, dict | list) and not _LINE_END.match(self._text, self._at):
                 raise BadRecord(f"{where} is not JSON (it lacks its start).", "not JSON")
         except BadRecord as error:
-            while not (found := _RECORD_START.search(self._text, self._at)):
-                self._move(max(len(self._text) - 1, self._at))
+            while not (found := self._next_record.search(self._text, self._at)):
+                self._move(max(self._text.rfind("\n"), len(self._text) - 1024, self._at))
                 if not self._more():
                     break
             self._move(found.start() if found else len(self._text))
@@ -130,6 +138,8 @@ class _Stream:
 
     def _move(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
+        last = self._text.rfind("\n", self._at, to)
+        self._column = to - last - 1 if last >= 0 else self._column + to - self._at
         self._at = to
 
     def _where(self) -> str:

@@ -30,7 +30,7 @@ _MOSTLY = 0.5
 class Description:
     """What `stage=plan` says about the calibration text."""
 
-    start: str | None  # of its first sequence. None without a tokenizer
+    start: str  # of its first sequence
     cut: float  # the share of sequences that lack some of their record
     repeated: float  # the share of tokens that an earlier sequence has too
 
@@ -76,10 +76,16 @@ class Texts:
     def notes(self) -> list[str]:
         return list(dict.fromkeys(self._notes))
 
+    def decode(self, ids: list[int]) -> str:
+        """The text of some tokens, or their ids if the model has come without a tokenizer."""
+        try:
+            return self._tokenizer().decode(ids)
+        except SmoothError:
+            return " ".join(map(str, ids))
+
     def describe(self) -> Description:
-        start, used = None, self.seen.used
-        with suppress(SmoothError):  # the model may have come with token ids alone
-            start = self._tokenizer().decode(used[0].source[:_SHOWN_TOKENS].tolist())
+        used = self.seen.used
+        start = self.decode(used[0].source[:_SHOWN_TOKENS].tolist())
         return Description(start, float(np.mean([one.cut for one in used])), self._repeated)
 
     def for_check(self) -> Corpus:
@@ -133,10 +139,12 @@ class Texts:
         evaluate, stored = self._settings.evaluate, self.seen
         if evaluate.path or not stored.held_out:
             return None
-        if len(stored.held_out) < evaluate.samples:
+        longest = max(len(one.source) for one in stored.held_out)
+        if len(stored.held_out) < evaluate.samples or longest < evaluate.length:
             self._notes.append(
-                f"The statistics came with {len(stored.held_out):,} held-out sequences. For more, "
-                "set evaluate.path. It may be the calibration's own data."
+                f"The statistics came with {len(stored.held_out):,} held-out sequences of up to "
+                f"{longest:,} tokens. For more, set evaluate.path. It may be the calibration's "
+                "own data."
             )
         return cut_to(stored.held_out[: evaluate.samples], evaluate.length), stored.origin
 
@@ -145,7 +153,12 @@ class Texts:
     ) -> tuple[list[Example], str]:
         """Examples that calibration has not seen, and their origin."""
         evaluate, used, unseen = self._settings.evaluate, self.seen.used, self.seen.unseen
-        if examples := unseen(spare, evaluate.length):
+        if examples := unseen(spare, evaluate.length, apart=True):
+            if len(examples) < len(spare):
+                self._notes.append(
+                    f"{len(spare) - len(examples):,} of {len(spare):,} sequences that were to be "
+                    "held out repeat calibration or are too short, and are left out."
+                )
             return examples, f"the rest of {self._origin}"
         if not evaluate.path and not shipped:
             return [], _SHIPPED_ORIGIN

@@ -17,6 +17,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALL_ROLES = ("tool_call", "function_call")  # of ms-swift and LLaMA-Factory: the text is JSON
+_RESPONSES_ITEM = re.compile(r"reasoning|\w+_call(_output)?")  # the type of one that has no role
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _REASONING = ("reasoning", "reasoning_content", "thinking")
@@ -51,7 +52,7 @@ def is_chat(value: Any) -> bool:
     def is_turn(item: Any) -> bool:
         return isinstance(item, dict) and (
             any(plain_key(str(key)) in ("role", "from") for key in item)
-            or item.get("type") in _RESPONSES_ITEMS
+            or bool(_RESPONSES_ITEM.fullmatch(str(item.get("type"))))
         )
 
     return isinstance(value, list) and bool(value) and all(map(is_turn, value))
@@ -110,6 +111,8 @@ def _read_turn(turn: Fields, remarks: list[str]) -> Iterator[tuple[Message, bool
     role = (turn.text("role") or turn.text("from")).strip().lower()
     if not role and turn.peek("type") in _RESPONSES_ITEMS:
         yield _responses_item(turn, remarks), turn.peek("type") == "function_call"
+    elif not role and _RESPONSES_ITEM.fullmatch(str(turn.peek("type"))):
+        remarks.append(f"Items of the type {turn.text('type')!r} are left out")
     elif not role and "human" in turn.keys:  # ms-swift's pairs
         yield says("user", turn.text("human")), False
         if answer := turn.text("assistant"):
@@ -130,12 +133,12 @@ def _message(turn: Fields, role: str, remarks: list[str]) -> Message:
     given = [key for key in _CONTENT if turn.get(key) is not None]
     key = next((key for key in given if turn.get(key)), given[0] if given else "content")
     message = Message(role, _parts(turn, key, remarks, objects=role == "tool"))
-    thoughts = [turn.text(key) for key in _REASONING if turn.peek(key) is not None]
+    thoughts = [turn.text(key) for key in _REASONING if isinstance(turn.peek(key), str)]
     message.reasoning = next(filter(None, thoughts), thoughts[0] if thoughts else None)
     calls = turn.items("tool_calls") or list(filter(None, [turn.mapping("function_call")]))
     message.calls = [_call(turn.where, call, remarks) for call in calls]
     others = {plain_key(key): value for key, value in turn.unread()}
-    if turn.peek("thinking") is not None:  # gpt-oss's template reads it under this name
+    if isinstance(turn.peek("thinking"), str):  # gpt-oss's template reads it under this name
         others["thinking"] = turn.text("thinking")
     message.others = without_nulls(turn.where, others)
     return message
@@ -152,7 +155,7 @@ def _parts(turn: Fields, key: str, remarks: list[str], objects: bool) -> list[di
         if isinstance(item, str):
             parts.append({"type": "text", "text": checked(where, item)})
             continue
-        if not isinstance(item, dict):
+        if not isinstance(item, dict) or (item is content and not _is_part(item)):
             raise BadRecord(f'{where}: "{key}" must be a string, not {reprlib.repr(content)}.')
         part = Fields(where, item)
         kind = part.text("type") or ("text" if part.peek("text") is not None else "media")
@@ -164,7 +167,8 @@ def _parts(turn: Fields, key: str, remarks: list[str], objects: bool) -> list[di
                 raise BadRecord(f'{where} has a part of the type {kind} without "text".')
             parts.append({"type": "text", "text": part.text(names[0])})
         else:
-            remarks.append(MEDIA)
+            is_media = re.search("media|image|audio|video|file", kind)
+            remarks.append(MEDIA if is_media else f"Parts of the type {kind!r} are left out")
     return parts
 
 
@@ -176,7 +180,10 @@ def _is_part(item: Any) -> bool:
 def _call(where: str, given: Any, remarks: list[str]) -> dict[str, Any]:
     """A tool call whose arguments are an object, as templates expect them."""
     call = Fields(where, Fields(where, {"tool_calls": given}).mapping("tool_calls"))
-    function = Fields(where, call.mapping("function")) if call.peek("function") else call
+    if custom := call.mapping("custom"):  # a tool that takes free text
+        function = Fields(where, custom | {"arguments": {"input": custom.get("input")}})
+    else:
+        function = Fields(where, call.mapping("function")) if call.peek("function") else call
     if not (name := function.text("name")):
         raise BadRecord(f'{where} has a tool call without a "name".')
     arguments = function.get("arguments") or function.get("parameters") or {}

@@ -8,7 +8,7 @@ from typing import Any
 from ray_smooth.corpus.messages import Message, served_tool
 
 _ID_LENGTH = 9  # of a tool call. vLLM keeps the end of a longer one
-_FIRST_WITH_EFFORT = 15  # among the tokenizer's versions
+_FIRST_WITH_REASONING, _FIRST_WITH_EFFORT = 13, 15  # among the tokenizer's versions
 
 
 def is_mistral(tokenizer: Any) -> bool:
@@ -17,8 +17,11 @@ def is_mistral(tokenizer: Any) -> bool:
 
 def variables(tokenizer: Any) -> str:
     """The template variable that this version of the tokenizer reads, if any."""
-    version = int(tokenizer.tokenizer.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
-    return "reasoning_effort" if version >= _FIRST_WITH_EFFORT else ""
+    return "reasoning_effort" if _version(tokenizer) >= _FIRST_WITH_EFFORT else ""
+
+
+def _version(tokenizer: Any) -> int:
+    return int(tokenizer.tokenizer.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
 
 
 def chat_ids(
@@ -28,7 +31,7 @@ def chat_ids(
     given: Mapping[str, Any],
 ) -> list[int]:
     return tokenizer.apply_chat_template(
-        [_message(message) for message in messages],
+        [_message(message, _version(tokenizer) >= _FIRST_WITH_REASONING) for message in messages],
         tools=list(map(served_tool, tools)) or None,
         reasoning_effort=given.get(variables(tokenizer)),
         return_dict=False,
@@ -54,14 +57,14 @@ def _special_tokens(tokenizer: Any) -> tuple[re.Pattern[str], dict[str, int]]:
     return re.compile(f"({'|'.join(map(re.escape, special))})"), special
 
 
-def _message(message: Message) -> dict[str, Any]:
+def _message(message: Message, reasons: bool) -> dict[str, Any]:
     whole = len(message.parts) > 1 or any(part["type"] != "text" for part in message.parts)
     content = message.parts if whole else message.text
     found: dict[str, Any] = {"role": message.role, "content": content}
     if message.calls:
         found["tool_calls"] = [call | {"id": call["id"][-_ID_LENGTH:]} for call in message.calls]
         found["content"] = content or None
-    if message.reasoning:
+    if message.reasoning and reasons:
         found["reasoning"] = message.reasoning
     if message.role == "tool":
         found |= {key: message.others[key] for key in ("name",) if key in message.others}

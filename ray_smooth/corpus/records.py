@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ _VARIABLE_GROUPS = ("chat_template_kwargs", "apply_chat_template_kwargs")
 _ENVELOPES = ("body", "request", "input")  # of a request that was logged or batched
 _MEDIA_KEYS = {"images": "<image>", "videos": "<video>", "audios": "<audio>"}
 _BESIDE = ("attention_mask", "context", "history", "extra_body", "reasoning")
+UNDECODED = object()  # stands in a row for a column of images or the like
 _PROSE = re.compile(r"[^\W\d]\W?\s+\W?[^\W\d]|[^\W\x00-\u024f]{2}")  # two words, or another script
 
 
@@ -88,9 +89,12 @@ def _list(fields: Fields, key: str) -> Record:
             f'{where}: "{key}" must list whole numbers, or messages: {reprlib.repr(items)}.'
         )
     record = Record(fields)
-    messages = read_messages(where, items, record.remarks)
-    if key in ("prompt", "input") or messages[-1].role != "assistant":
-        messages += _answer(record, messages, _OTHER_ANSWERS)
+    if not (messages := read_messages(where, items, record.remarks)):
+        return record
+    if key in ("prompt", "input"):
+        messages = _answered(record, messages, _ANSWERS, _OTHER_ANSWERS)
+    elif messages[-1].role != "assistant":
+        messages = _answered(record, messages, (), (*_ANSWERS, *_OTHER_ANSWERS))
     return _chat(record, messages)
 
 
@@ -161,8 +165,8 @@ def is_media(key: str) -> bool:
 def has_shape(value: Any, column: str | None) -> bool:
     if not isinstance(value, Mapping):
         return False
-    keys = {plain_key(str(key)) for key in value}
-    return plain_key(column) in keys if column else bool(_matching(keys))
+    fields = Fields("", value)
+    return plain_key(column) in fields.keys if column else bool(_matching(fields))
 
 
 def recognize(where: str, value: Any, column: str | None) -> Record:
@@ -181,7 +185,10 @@ def recognize(where: str, value: Any, column: str | None) -> Record:
     return (_list if is_list else _text if holds == [] else shape.read)(fields, shape.key)
 
 
-def _matching(keys: Set[str]) -> list[_Shape]:
+def _matching(fields: Fields) -> list[_Shape]:
+    keys = set(fields.keys)
+    if any(isinstance(fields.content[key], dict) for key in fields.keys.get("text", ())):
+        keys.remove("text")  # the Responses API has its options for the answer's form there
     return [s for s in _SHAPES if s.key in keys and (not s.partners or keys & set(s.partners))]
 
 
@@ -202,12 +209,12 @@ def _named_shape(fields: Fields, column: str) -> _Shape:
             f"{fields.where} has the keys {list(fields.content)}, and data.column is {column!r}.",
             "of no known shape",
         )
-    named = (s for s in _matching(fields.keys.keys()) if s.key == key and s.rank < 2)
+    named = (s for s in _matching(fields) if s.key == key and s.rank < 2)
     return next(named, _Shape(key, _text))
 
 
 def _shape(fields: Fields) -> _Shape:
-    matching = _matching(fields.keys.keys())
+    matching = _matching(fields)
     if not matching:
         raise BadRecord(
             f"{fields.where} has the keys {list(fields.content)[:20]}. It needs text, messages, "
@@ -237,26 +244,34 @@ def _exchange(fields: Fields, prompt: str, other_answers: tuple[str, ...]) -> Re
         raise BadRecord(f'{fields.where}: "history" must list pairs of a prompt and its answer.')
     texts = [*(text for pair in pairs for text in pair), prompt]
     turns = [says(("user", "assistant")[number % 2], text) for number, text in enumerate(texts)]
-    answer = _answer(record, turns, other_answers)
-    record.parts = prompt, "".join(message.text for message in answer)
-    return _chat(record, turns + answer)
+    messages = _answered(record, turns, _ANSWERS, other_answers)
+    record.parts = prompt, "".join(message.text for message in messages[len(turns) :])
+    return _chat(record, messages)
 
 
-def _answer(record: Record, asked: list[Message], others: tuple[str, ...]) -> list[Message]:
-    """The messages that a key beside the prompt adds to it."""
+def _answered(
+    record: Record, asked: list[Message], usual: tuple[str, ...], others: tuple[str, ...]
+) -> list[Message]:
+    """The messages, with the answer that stands beside them.
+
+    One of the `usual` keys must hold an answer. One of the `others` counts only if it does.
+    """
     fields = record.fields
-    given = [key for key in _ANSWERS if key not in fields.read and fields.peek(key)]
-    if len(given) > 1 and record.fields.read & {"prompt", "input", "instruction"}:
+    given = [key for key in usual if key not in fields.read and fields.peek(key)]
+    if len(given) > 1:
         raise BadRecord(f'{fields.where} has both "{given[0]}" and "{given[1]}". Keep one.')
-    given += [key for key in others if key not in fields.read and fields.peek(key)]
+    for key in (key for key in others if key not in fields.read):
+        value = fields.peek(key)
+        if (value and isinstance(value, str) and key != "choices") or _turns_of(value):
+            given.append(key)
     if not given:
-        return []
-    turns = _turns_of(fields.get(given[0]))
-    if not turns:
-        return [says("assistant", fields.text(given[0]))]
+        return asked
+    if not (turns := _turns_of(fields.get(given[0]))):
+        return [*asked, says("assistant", fields.text(given[0]))]
     answer = read_messages(fields.where, turns, record.remarks)
-    # A preference data set may repeat the prompt in its answer.
-    return answer[len(asked) :] if answer[: len(asked)] == asked else answer
+    # A preference data set may give the whole chat as its answer.
+    is_whole = given[0] == "chosen" and any(message.role == "user" for message in answer[:2])
+    return answer if is_whole else asked + answer
 
 
 def _turns_of(answer: Any) -> list[Any] | None:
@@ -265,7 +280,11 @@ def _turns_of(answer: Any) -> list[Any] | None:
         return answer if isinstance(answer, list) else [answer]
     if isinstance(answer, list) and answer:  # the API's choices
         answer = answer[0]
-    keys = ("body", "choices", "message", "output") if isinstance(answer, dict) else ()
+    if not isinstance(answer, dict):
+        return None
+    if isinstance(answer.get("text"), str) and answer.keys() & {"index", "finish_reason"}:
+        return [{"role": "assistant", "content": answer["text"]}]
+    keys = ("body", "choices", "message", "output")
     return next((_turns_of(answer[key]) for key in keys if answer.get(key)), None)
 
 
@@ -278,14 +297,17 @@ def _chat(record: Record, messages: list[Message]) -> Record:
         elif messages[0].text != system:
             raise BadRecord(f"{fields.where} has two different system prompts. Keep one.")
     for key, tag in _MEDIA_KEYS.items():
-        if fields.get(key):
+        # Of a column that is not decoded, only a tag in the text shows that this row has any.
+        media = fields.get(key)
+        if media and (media is not UNDECODED or any(tag in message.text for message in messages)):
             record.remarks.append(MEDIA)
             for part in (part for message in messages for part in message.parts):
                 part[part["type"]] = part[part["type"]].replace(tag, "")
     link_calls(messages)
     record.messages, record.variables = messages, _variables(fields)
     grouped = Fields(fields.where, {"tools": record.variables.pop("tools", None)})
-    listed = (fields.items(key) for key in _TOOLS)
+    older = str(fields.peek("functions")).startswith("[")  # in other data it may mean anything
+    listed = (fields.items(key) for key in (_TOOLS if older else _TOOLS[:1]))
     record.tools = read_tools(
         fields.where, grouped.items("tools") or next(filter(None, listed), [])
     )
@@ -294,13 +316,18 @@ def _chat(record: Record, messages: list[Message]) -> Record:
 
 def _system(fields: Fields) -> str:
     # "instructions" is the Responses API's name. In other data it may mean anything.
-    keys = _SYSTEM if "input" in fields.read and "instruction" not in fields.read else _SYSTEM[:2]
+    is_request = "input" in fields.read and "instruction" not in fields.read
+    keys = _SYSTEM if is_request and isinstance(fields.peek("instructions"), str) else _SYSTEM[:2]
     return next(filter(None, map(fields.text, keys)), "")
 
 
 def _variables(fields: Fields) -> dict[str, Any]:
     """The variables for the chat template, from wherever the record has them."""
-    own = {name: fields.get(name) for name in _VARIABLES if fields.peek(name) not in (None, "")}
+    names = [name for name in _VARIABLES if fields.peek(name) not in (None, "")]
+    documents = fields.peek("documents")
+    if not (isinstance(documents, list) and all(isinstance(one, dict) for one in documents)):
+        names = [name for name in names if name != "documents"]
+    own = {name: fields.get(name) for name in names}
     if isinstance(reasoning := fields.peek("reasoning"), dict) and reasoning.get("effort"):
         own.setdefault("reasoning_effort", reasoning["effort"])
     if isinstance(own.get("enable_thinking"), str):  # as a table's cell holds it

@@ -45,10 +45,15 @@ def repeated_share(sequences: Sequence[np.ndarray]) -> float:
     return float(np.mean(owner[first][inverse] != owner))
 
 
-def prefix_length(hashes: np.ndarray, shared: np.ndarray) -> int:
-    """The length of the start in which shared tokens lead the others by most."""
-    lead = np.cumsum(np.where(among(hashes, shared), 1, -1))
-    return int(lead.argmax()) + 1 if len(lead) and lead.max() > 0 else 0
+def prefix_length(is_shared: np.ndarray, gap: int) -> int:
+    """The length of the start in which shared tokens lead the others by most.
+
+    It ends before the first `gap` tokens in a row that are the sequence's own.
+    """
+    shared = np.concatenate([[0], np.cumsum(is_shared)])
+    gaps = np.flatnonzero(shared[gap:] == shared[:-gap])
+    lead = (2 * shared - np.arange(len(shared)))[: gaps[0] + 1 if len(gaps) else None]
+    return int(lead.argmax())
 
 
 def shortened(ids: np.ndarray, prefix: int, length: int, turn: int) -> tuple[np.ndarray, int]:

@@ -1,5 +1,6 @@
 """Streams the values of any kind of data that holds records, each with its place."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -7,14 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.corpus import tables
+from ray_smooth.corpus.fields import NESTING, plain_key
 from ray_smooth.corpus.files import Format
 from ray_smooth.corpus.json_values import json_values
-from ray_smooth.corpus.records import has_shape, is_known, is_read
+from ray_smooth.corpus.records import has_shape, is_known
 from ray_smooth.corpus.tables import Rows
+
+_USUAL_WRAPPERS = ("data", "records", "rows", "examples", "samples", "items", "train")
 
 
 def listed_rows(records: Sequence[Any]) -> Rows:
-    return ((f"data[{index}]", record) for index, record in enumerate(records))
+    return ((f"data[{index}]", _as_json(record)) for index, record in enumerate(records))
+
+
+def _as_json(value: Any, depth: int = 0) -> Any:
+    """The value with lists for its arrays and tuples, and None for pandas' NaN."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping) and depth <= NESTING:
+        return {key: _as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth <= NESTING:
+        return [item if type(item) is int else _as_json(item, depth + 1) for item in value]
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def file_rows(files: Mapping[Path, Format], column: str | None, notes: list[str]) -> Rows:
@@ -26,7 +41,7 @@ def file_rows(files: Mapping[Path, Format], column: str | None, notes: list[str]
         else:
             values = json_values(path)
             first = list(islice(values, 2))
-            alone = len(first) == 1
+            alone = len(first) == len(files) == 1
             for where, value in chain((first.pop(0) for _ in range(len(first))), values):
                 yield from _unwrapped(where, value, column, alone, notes)
 
@@ -36,14 +51,15 @@ def _unwrapped(
 ) -> Iterator[tuple[str, Any]]:
     """Take the records out of an object that wraps their list, such as {"data": [...]}.
 
-    An object that could be a record itself counts as a wrapper only if it is `alone` in its file.
+    An object that could be a record itself counts as a wrapper only if it is `alone` in the data,
+    and has the list under a usual name.
     """
     is_record = has_shape(value, column)
     keys = [
         key
         for key, items in (value.items() if isinstance(value, dict) else ())
         if isinstance(items, list) and items and has_shape(items[0], column)
-        if not is_record or (alone and not is_read(key, column))
+        if not is_record or (alone and plain_key(key) in _USUAL_WRAPPERS)
     ]
     if len(keys) != 1:
         yield where, value

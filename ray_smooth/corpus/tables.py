@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from ray_smooth.corpus.fields import BadRecord, parse, without_nulls
 from ray_smooth.corpus.json_values import RECORD_CHARACTERS, too_long
 from ray_smooth.corpus.messages import is_chat
-from ray_smooth.corpus.records import is_media, is_read
+from ray_smooth.corpus.records import UNDECODED, has_shape, is_media, is_read
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data
 from ray_smooth.utils.text import COMPRESSED, DAMAGE, open_bytes, open_text
@@ -148,7 +148,8 @@ def _cell(where: str, name: str, text: str) -> Any:
     if text.startswith(("[", "{")) and re.search("role|from", text, re.IGNORECASE):
         with suppress(ValueError):
             value = parse(text)
-            return value if is_chat(value) or (name != "text" and is_chat([value])) else text
+            is_object = is_chat([value]) or (name in ("request", "body") and has_shape(value, None))
+            return value if is_chat(value) or (is_object and name != "text") else text
     if _LIKE_MESSAGES.match(text) and text.rstrip().endswith("]"):
         return BadRecord(
             f"{where}: {name!r} looks like a list of messages, but is neither JSON nor a Python "
@@ -185,11 +186,13 @@ def _columns(
     if not read:
         advice = f"and data.column is {column!r}" if column else "so name one in data.column"
         raise SmoothError(f"{origin} has the columns {schema.names[:20]}, {advice}.")
-    others = [field for field in schema if field.name not in read and not is_media(field.name)]
-    if texts := [field.name for field in others if "string" in str(field.type)]:
+    others = [field for field in schema if field.name not in read]
+    if texts := [f.name for f in others if "string" in str(f.type) or is_media(f.name)]:
         more = f" and {len(texts) - 10:,} more" if len(texts) > 10 else ""
         notes.append(f"These columns of {origin} are not read: {texts[:10]}{more}.")
-    return read, {name: True for name in schema.names if is_media(name)}
+    # An error lists a row's keys, so it needs the names of the columns that may hold its text.
+    absent: dict[str, Any] = dict.fromkeys(texts[:10])
+    return read, absent | {name: UNDECODED for name in texts if is_media(name)}
 
 
 def _without_times(field: pa.Field) -> pa.Field:
