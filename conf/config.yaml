@@ -10,6 +10,7 @@ defaults:
 
 model: null
 output_dir: null
+upload_to: null
 stage: all
 stats: null
 scales: null
@@ -84,6 +85,7 @@ evaluate:
   path: null
   max_kl: null
   require_gain: false
+  served: false
 
 cluster:
   address: null

@@ -1,5 +1,5 @@
-# HY3 on two nodes of 8 GPUs, under KubeRay. Set the image, which needs ray-smooth[vllm], and the
-# claim, which must be ReadWriteMany.
+# HY3 on two nodes of 8 GPUs, under KubeRay. Push the image of jobs/Dockerfile, and set its name.
+# Also set the claim, which must be ReadWriteMany, and the name of your cluster's RDMA resource.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -21,6 +21,10 @@ spec:
           containers:
             - name: ray-head
               image: &image ray-smooth:latest
+              env: &env
+                - name: HF_TOKEN # for a gated model on the hub
+                  valueFrom:
+                    secretKeyRef: {name: huggingface, key: token, optional: true}
               resources:
                 limits: {cpu: "8", memory: 32Gi}
               volumeMounts: &mounts
@@ -42,7 +46,14 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
+                env: *env
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]} # RDMA pins memory
                 resources:
-                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
+                  limits:
+                    cpu: "64"
+                    memory: 1Ti # vLLM reads all 590 GB of weights ahead only if they fit
+                    nvidia.com/gpu: "8"
+                    rdma/ib: "1" # over TCP, the traffic between the two nodes takes hours
                 volumeMounts: *mounts
             volumes: *volumes

@@ -8,6 +8,7 @@ pip:
   - isal>=1.6.1
   - jinja2>=3.1
   - matplotlib>=3.8
+  - mistral-common>=1.13
   - numpy>=1.26
   - packaging>=23
   - psutil>=5.9

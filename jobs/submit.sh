@@ -8,5 +8,8 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 if [ -n "${RAY_AUTH_TOKEN:-}" ] || [ -f "${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}" ]; then
   export RAY_AUTH_MODE=${RAY_AUTH_MODE:-token} # `ray job` then sends it
 fi
+if [ -n "${HF_TOKEN:-}" ]; then
+  echo "HF_TOKEN is not passed on, since Ray shows a job's variables. Set it on the nodes." >&2
+fi
 exec ray job submit --working-dir "$root" ${RUNTIME_ENV:+--runtime-env "$RUNTIME_ENV"} \
   -- python -m ray_smooth "$@"

@@ -32,7 +32,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def routed_experts(runner: Any, name: str) -> Any:
     """The module that holds a layer's experts, unless it runs them where no tap can see."""
-    layer = runner.routed_experts
+    if (layer := getattr(runner, "routed_experts", None)) is None:
+        raise SmoothError(f"vLLM does not run {name} as fused experts. Use engine=transformers.")
     if layer.moe_config.use_ep:
         raise SmoothError(f"vLLM spread {name} by expert parallelism, which is not supported.")
     if layer.quant_method.is_monolithic:

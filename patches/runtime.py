@@ -11,6 +11,12 @@ from ray_smooth.plan.site import Address
 from ray_smooth.scales.channels import as_matrix
 from ray_smooth.utils.patching import replaced, watched
 
+# A class need not list what it fuses, unless it takes quantized weights or adapters.
+_USUALLY_FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+}
+
 
 def prepare(rendezvous: str | None) -> None:
     """Patch vLLM before an engine starts. Ranks on one machine may meet in a `rendezvous` file."""
@@ -30,6 +36,12 @@ def prepare(rendezvous: str | None) -> None:
         # would collide. Saying that the names differ makes them use gloo.
         communicator: Any = CpuCommunicator
         communicator._all_group_ranks_share_shm_group_name = lambda self: False
+
+        from vllm.model_executor.kernels import linear
+
+        # vLLM can emulate NVFP4 in plain torch, but lists that kernel only for GPUs.
+        kernels = linear._POSSIBLE_NVFP4_KERNELS
+        kernels.setdefault(linear.PlatformEnum.CPU, [linear.EmulationNvFp4LinearKernel])
 
 
 def before_forward(
@@ -69,6 +81,17 @@ def linear_output(
         feed(norm(x_TC.contiguous()) if norm else x_TC)
 
     return linear.register_forward_hook(look)
+
+
+def fused_modules(model: nn.Module) -> dict[str, list[str]]:
+    """For a linear layer's name, those of the matrices that this model may have fused it into."""
+    found: dict[str, list[str]] = {}
+    mappings = (getattr(module, "packed_modules_mapping", None) for module in model.modules())
+    for mapping in (*filter(None, mappings), _USUALLY_FUSED):
+        for fused, members in mapping.items():
+            for member in members:
+                found.setdefault(member, []).append(fused)
+    return found
 
 
 def refuse_fused_attention(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from ray_smooth.checkpoint.source import find_source
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.rules import SmoothQuantConfig
 from ray_smooth.settings.schema import Settings, compose
+from ray_smooth.settings.urls import is_url
 
 if TYPE_CHECKING:
     from ray_smooth.pipeline import Shared
@@ -62,8 +63,10 @@ def run(
     if not settings.output_dir and settings.stage != "plan":
         raise SmoothError("Name a folder for the results with output_dir=.")
     with file_errors():
-        source = find_source(settings.model, settings.trust_remote_code)
-        source.check_config()
+        source = None
+        if not is_url(settings.model):
+            source = find_source(settings.model, settings.trust_remote_code)
+            source.check_config()
 
         from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
 

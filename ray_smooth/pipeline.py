@@ -2,15 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ray_smooth.actors.survey import find_gpus
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.source import Source
+from ray_smooth.remote.download import RemoteModel, download_data
+from ray_smooth.remote.upload import Upload
 from ray_smooth.report.finished import FinishedRun
 from ray_smooth.report.needs import check_disk, disk, needs
 from ray_smooth.report.plan import data_lines, plan_table
@@ -20,6 +24,7 @@ from ray_smooth.run.output import Output
 from ray_smooth.run.ownership import refuse_foreign
 from ray_smooth.run.resume import refuse_conflicts, stages_left
 from ray_smooth.settings.schema import Settings
+from ray_smooth.settings.urls import is_url
 from ray_smooth.stages.calibrate import Calibrate, sweep_folder, with_saved_rows
 from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert
@@ -27,6 +32,7 @@ from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
+from ray_smooth.stages.serve import Serve
 from ray_smooth.stages.tasks import Stage, Workers
 from ray_smooth.utils.scratch import scratch
 
@@ -50,20 +56,24 @@ def sharing(calibration: Path | None = None) -> Iterator[Shared]:
 
 def run(
     settings: Settings,
-    source: Source,
+    source: Source | None,
     shared: Shared | None = None,
     records: Sequence[Any] | None = None,
 ) -> Result:
-    """Check the job, lock its folders and run its stages."""
-    output = Output(settings.output_dir, source.folder) if settings.output_dir else None
+    """Check the job, lock its folders and run its stages. A model at a URL has no `source` yet."""
     with ExitStack() as stack:
+        downloads = _downloads(settings, shared, stack)
+        copies = {url: download_data(url, downloads) for url in _text_urls(settings)}
+        plan = partial(prepare, settings, records=records, copies=copies)
+        source = source or _remote_source(settings, downloads, plan, stack)
+        output = Output(settings.output_dir, source.folder) if settings.output_dir else None
         if source.legacy_shards():
             stack.enter_context(output.locked() if output else nullcontext())
             converted = (
                 output.converted if output else stack.enter_context(scratch("bin")) / "model"
             )
             source = stack.enter_context(as_safetensors(source, converted))
-        job = prepare(settings, source, records)
+        job = plan(source)
         for note in job.notes:
             log.warning(note)
         if output is None or settings.stage == "plan":
@@ -72,13 +82,50 @@ def run(
             job.engine()  # refuse a bad choice before the download
         stack.enter_context(output.locked())
         output.refuse_foreign_folders()
+        upload = (
+            Upload(settings.upload_to, output, settings.overwrite) if settings.upload_to else None
+        )
         shared, store = shared or stack.enter_context(sharing()), output
         if shared.calibration and job.corpus:
             store = Output(sweep_folder(job, shared.calibration), source.folder)
             stack.enter_context(store.locked())
         if settings.calibrate.rows is None:
             job = with_saved_rows(job, store)
-        return _flow(job, output, store, shared)
+        result = _flow(job, output, store, shared)
+        if upload:
+            pages = [output.report] * ("report" in result.summary["paths"]) + [output.summary]
+            upload.send(list(filter(None, (result.model, result.quantized))), pages)
+        return result
+
+
+def _text_urls(settings: Settings) -> list[str]:
+    """Those that the run reads."""
+    calibrates = not settings.stats and not settings.scales
+    paths = (settings.data.path if calibrates else None, settings.evaluate.path)
+    return [path for path in paths if path and is_url(path)]
+
+
+def _downloads(settings: Settings, shared: Shared | None, stack: ExitStack) -> Path:
+    """The folder for copies of what lies at URLs. A sweep's runs share one."""
+    if shared and shared.calibration:
+        return Output(shared.calibration.parent).downloads
+    if settings.output_dir:
+        return Output(settings.output_dir).downloads
+    return stack.enter_context(scratch("downloads"))
+
+
+def _remote_source(
+    settings: Settings, downloads: Path, plan: Callable[[Source], Job], stack: ExitStack
+) -> Source:
+    """Download the model, once its headers have shown that the job can run."""
+    assert settings.model
+    model = RemoteModel(settings.model, settings.trust_remote_code)
+    if not model.is_in(downloads) and model.has_safetensors:
+        headers = model.download(stack.enter_context(scratch("headers")), hollow=True)
+        if settings.stage == "plan":
+            return headers
+        plan(headers)
+    return model.download(downloads)
 
 
 def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
@@ -90,8 +137,9 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
     shards = Convert(job, output, levels)  # weights + scales + levels -> gated shards
     check = Check(job, output, evaluation, shards)  # scales + text -> the same model, or an error
     publication = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
+    server = Serve(job, output, evaluation, publication)  # quantized/ in vLLM -> the same figures
 
-    stages = [stats, scales, levels, evaluation, shards, check, publication]
+    stages = [stats, scales, levels, evaluation, shards, check, publication, server]
     ours = [output.plan, output.summary, *([output.report] if job.settings.stage == "all" else [])]
     refuse_foreign(ours + [path for stage in stages if stage.is_wanted() for path in stage.files()])
     left = stages_left(stages)
@@ -110,7 +158,9 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
     if store is not output:
         output.link_stats(stats.folder)
     retries = shared.workers.retries if left else 0
-    finished = FinishedRun(job, output, stats, scales, levels, evaluation, shards, publication)
+    finished = FinishedRun(
+        job, output, stats, scales, levels, evaluation, shards, publication, server
+    )
     return conclude(finished, times, retries)
 
 
@@ -139,7 +189,10 @@ def _run_stages(stages: Sequence[Stage], workers: Workers) -> dict[str, dict[str
 
 
 def _dry_run(job: Job, output: Output | None) -> Result:
-    sections, summary = [plan_table(job.plan), needs(job)], {"plan": job.plan.record()}
+    sections, summary = (
+        [plan_table(job.plan), needs(job, find_gpus(job.settings.cluster))],
+        {"plan": job.plan.record()},
+    )
     if job.corpus:
         description = job.texts.describe()
         sections.insert(1, data_lines(description))

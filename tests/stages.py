@@ -35,7 +35,7 @@ def sent(value):
 class InProcess:
     """`Workers` without Ray. `ran` has the names of the tasks that it was given."""
 
-    retries = 0
+    retries, device = 0, DEVICE.type
 
     def __init__(self):
         self.ran = []

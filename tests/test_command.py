@@ -140,6 +140,7 @@ def test_the_self_test_passes_and_leaves_nothing(ranks, tmp_path):
     done = command.succeed("self_test=true", f"output_dir={tmp_path}", *sized, MARK=mark)
     dense, mixture, verdict = done.stdout.splitlines()
     assert dense.startswith(f"dense: {engine} at tensor parallel {ranks} matches")
+    assert ("vLLM serves its export as evaluated" in dense) == (engine == "vllm")
     assert mixture.startswith("MoE: ")
     assert verdict == "The self-test passed."
     assert not list(tmp_path.iterdir())

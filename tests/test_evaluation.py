@@ -31,7 +31,7 @@ def test_the_streamed_original_has_the_whole_models_perplexity(name, checkpoint,
         job.weights, job.layout.layers, job.base, job.held_out, job.selection, (), None, None
     )
     states, _ = stage.run("original", DEVICE)
-    found = stage.compare(dict.fromkeys(VARIANTS, states), DEVICE)["original"]
+    found = stage.compare(dict.fromkeys(VARIANTS, states), False, DEVICE)["original"]
 
     model, inputs = tiny.load(checkpoint(name)), {"input_ids": held_out(job)}
     if model.config.is_encoder_decoder:

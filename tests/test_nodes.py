@@ -9,10 +9,10 @@ from ray.cluster_utils import Cluster
 
 from ray_smooth import SmoothError, smooth
 from ray_smooth.actors import preflight
-from ray_smooth.actors.calibration import replicas
 from ray_smooth.actors.cluster import _loopback
 from ray_smooth.actors.embedded import environment, private_environment
 from ray_smooth.actors.placement import NoRoom
+from ray_smooth.actors.replicas import replicas
 from ray_smooth.settings.schema import compose
 from tests import stages
 from tests.command import assert_same_results, wait_until
@@ -24,8 +24,12 @@ SETTINGS = compose({"cluster.wait_seconds": 1}).cluster
 
 
 @pytest.fixture(scope="module")
-def nodes():
-    with private_environment() as variables, environment(variables), _loopback():
+def nodes(tmp_path_factory):
+    tool = tmp_path_factory.mktemp("tools") / "nvidia-smi"
+    tool.write_text("#!/bin/sh\nyes '81559, Fake H100' | head -8\n")
+    tool.chmod(0o755)
+    path = {"PATH": f"{tool.parent}:{os.environ['PATH']}"}
+    with private_environment() as variables, environment(variables | path), _loopback():
         small = {"object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
         cluster = Cluster(
             initialize_head=True,
@@ -70,6 +74,11 @@ def test_a_replica_that_cannot_fit_says_what_is_missing(nodes):
     (group,) = replicas(None, 100, 32, SETTINGS)
     with pytest.raises(NoRoom, match=r"Missing: 16 GPU \(it needs 32, and 16 of 16 are free\)"):
         group.start(lambda: None)
+
+
+def test_the_plan_asks_the_nodes_for_their_gpus(nodes, checkpoint, tmp_path):
+    text = str(smooth(checkpoint(), tmp_path, settings={"stage": "plan", "engine": "vllm"}))
+    assert "16 of them, the smallest Fake H100 with 85.5GB; calibration fits" in text
 
 
 def test_preflight_names_the_nodes_that_lack_the_model_or_the_output(nodes, tmp_path):

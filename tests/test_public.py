@@ -105,6 +105,8 @@ ALONE = {
     "scales": "smooth_alpha_search.json",
     "self_test": True,
     "evaluate.require_gain": True,
+    "evaluate.served": True,
+    "upload_to": "s3://bucket/run",
     "quant.experts": "nvfp4",
     "quant.per_module": {"*.self_attn": "w4a16"},
     "quant.rounding": "gptq",

@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +12,12 @@ import torch
 from safetensors.torch import load_file
 from transformers.models.bloom import modeling_bloom
 
-from ray_smooth import SmoothQuantConfig, load_stats, smooth
+from benchmarks.shrunk import shrunk
+from ray_smooth import SmoothError, SmoothQuantConfig, load_stats, smooth
 from ray_smooth.plan.families import built_in
 from ray_smooth.plan.site import APPLIERS
 from ray_smooth.stats.rows import RowReader
+from ray_smooth.utils.patching import replaced
 from tests import command, stages, tiny
 from tests.faults import kill, repeated, sabotage
 from tests.lasting import LastingRanks
@@ -213,6 +216,46 @@ def test_every_family_matches_transformers(
     if name == "qwen3_vl_moe":  # vLLM takes its experts only as they ship
         source = edited(source, tmp_path / "shipped", transpose_experts)
     assert_same_statistics(*on_both_engines(source))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_vllms_transformers_back_end_matches_transformers(name, checkpoint, on_both_engines):
+    """vLLM 0.35 runs these families through it. Each of Phi-3's ranks sees all of some taps."""
+    options = {"engine.vllm_args": {"model_impl": "transformers"}}
+    assert_same_statistics(*on_both_engines(checkpoint(name), **options))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("model_type", ["starcoder2", "exaone4", "olmoe", "helium"])
+def test_a_discovered_model_matches_transformers(model_type, on_both_engines, tmp_path):
+    """The last one has no class of its own in vLLM."""
+    source = tiny.save(shrunk(model_type), tmp_path / "source")
+    assert stages.plan(source).discovered
+    assert_same_statistics(*on_both_engines(source))
+
+
+@pytest.mark.matrix
+def test_a_derived_address_that_sees_another_activation_is_refused(lasting, tmp_path):
+    source = tiny.save(shrunk("starcoder2"), tmp_path / "source")
+    settings = {"engine": "vllm", "engine.tensor_parallel_size": 2, "stage": "calibrate"}
+    collect = lasting.collect
+
+    def with_a_wrong_guess(calibration):
+        taps = [
+            replace(tap, vllm=replace(tap.vllm, module="self_attn.qkv_proj"))
+            if tap.name.endswith("1.mlp.c_fc.input")
+            else tap
+            for tap in calibration.engine.taps
+        ]
+        return collect(replace(calibration, engine=replace(calibration.engine, taps=tuple(taps))))
+
+    with (
+        replaced(lasting, "collect", with_a_wrong_guess),
+        pytest.raises(SmoothError, match=r"other activations at model\.layers\.1\.mlp\.c_fc"),
+    ):
+        stages.run(source, tmp_path / "out", workers=lasting, **settings)
+    assert not (tmp_path / "out/stats").exists()
 
 
 def assert_alike(found, expected, limit):

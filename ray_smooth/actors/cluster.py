@@ -27,7 +27,7 @@ def connect(cluster: Cluster) -> Iterator[Callable[[Cluster], Cluster]]:
     if ray.is_initialized():
         yield lambda settings: settings
         return
-    address = cluster.address or os.environ.get("RAY_ADDRESS") or "local"
+    address = address_of(cluster)
     with ExitStack() as stack:
         if address == "local":
             log.info("Starting a local Ray.")
@@ -41,6 +41,10 @@ def connect(cluster: Cluster) -> Iterator[Callable[[Cluster], Cluster]]:
             stack.callback(ray.shutdown)
             _init(address)
         yield _alone if address == "local" else lambda settings: settings
+
+
+def address_of(cluster: Cluster) -> str:
+    return cluster.address or os.environ.get("RAY_ADDRESS") or "local"
 
 
 def _alone(cluster: Cluster) -> Cluster:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
 import ray
 
 from ray_smooth.actors.waiting import ActorLost, ReducerLost, results
@@ -73,14 +74,14 @@ class Collector:
         os.environ.update(variables)
 
     def start(self, held: list[Any], folder: Path, rendezvous: str) -> None:
-        """Start this rank of the engine. `held` has a reference to the engine's spec.
+        """Start this rank of the engine. `held` has a reference to its class and spec.
 
         `rendezvous` is a file on the driver's machine, for a cluster that is only that machine.
         """
         with gc_paused():
-            from ray_smooth.engines.rank import Rank, import_engine
+            from ray_smooth.engines.rank import import_engine
 
-            spec = ray.get(held[0])
+            kind, spec = ray.get(held[0])
         address = ray.util.get_node_ip_address()
         if not folder.parent.is_dir():  # this node may have joined since the preflight
             raise SmoothError(f"Preflight failed: the node at {address} lacks {folder.parent}.")
@@ -89,8 +90,11 @@ class Collector:
             import_engine(spec.name)
         self._number = int(os.environ["RANK"])
         meeting = rendezvous if ipaddress.ip_address(address).is_loopback else None
-        self._rank = Rank(spec, self._number, self._device, self._threads, folder, meeting)
+        self._rank = kind(spec, self._number, self._device, self._threads, folder, meeting)
         keep_freed_memory()
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self._rank, *args)
 
     def collect(
         self, reducer: Any, timeout: float, function: Callable[..., Any], chunk: "Chunk", *args: Any
@@ -106,7 +110,15 @@ class Collector:
 
 def engine_environment(spec: "EngineSpec", address: str, engine: str) -> dict[str, str]:
     # Without a host address, vLLM finds one by opening a socket towards a public server.
-    defaults = {"VLLM_HOST_IP": address}
+    defaults = {
+        "VLLM_HOST_IP": address,
+        "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it may hang across nodes
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # its order of reduction varies
+        "TRITON_F32_DEFAULT": "ieee",  # and not TF32
+    }
+    # Gloo would bind to what the host's name resolves to, which is often 127.0.1.1.
+    if interface := _interface_of(address):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
     if ipaddress.ip_address(address).is_loopback:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     cache = os.environ.get("VLLM_CACHE_ROOT", Path.home() / ".cache" / "vllm")
@@ -118,3 +130,8 @@ def engine_environment(spec: "EngineSpec", address: str, engine: str) -> dict[st
         "TORCHDYNAMO_DISABLE": "1",  # compiling costs more than one pass gains
         **environment(bool(spec.gate_up_rows), spec.expert_rows),
     }
+
+
+def _interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(a.address == address for a in own)), None)

@@ -1,5 +1,6 @@
 """Waits for actors' calls, and sorts their failures into those worth a retry and the rest."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray_smooth.errors import SmoothError
 
 _POLL_SECONDS = 0.25
+_TAKEN_PORT = re.compile("address already in use|EADDRINUSE", re.IGNORECASE)
+_CUDA_ERROR = re.compile("CUDA (driver )?error|CUBLAS_STATUS|NVIDIA driver", re.IGNORECASE)
 
 
 class ActorLost(Exception):
@@ -47,6 +50,8 @@ def _result(call: Any, has_peers: bool) -> Any:
         return ray.get(call)
     except RayTaskError as error:
         cause = error.cause
+        if not isinstance(cause, SmoothError) and _TAKEN_PORT.search(str(cause)):
+            raise ActorLost(_first_line(cause)) from error  # new actors pick another
         if isinstance(cause, SmoothError | OSError | ReducerLost):
             raise cause from None
         if type(cause).__name__ in ("OutOfMemoryError", "MemoryError"):
@@ -54,6 +59,11 @@ def _result(call: Any, has_peers: bool) -> Any:
                 f"An actor ran out of memory: {cause}\nLower data.length or calibrate.rows, "
                 "or spread the model with engine=vllm and engine.tensor_parallel_size."
             ) from None
+        if _CUDA_ERROR.search(str(cause)):
+            raise SmoothError(
+                f"A GPU failed: {_first_line(cause)}.\nSuch an error comes back, so it is not "
+                "tried again. Check the node and its driver. Finished work is saved."
+            ) from error
         if has_peers and isinstance(cause, RuntimeError):  # how a rank learns of a dead peer
             raise ActorLost(_first_line(cause)) from error
         raise

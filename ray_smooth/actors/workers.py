@@ -11,7 +11,9 @@ from ray_smooth.actors.cluster import connect
 from ray_smooth.actors.dispatch import dispatch
 from ray_smooth.actors.group import ActorGroup
 from ray_smooth.actors.metrics import Metrics
+from ray_smooth.actors.replicas import serve
 from ray_smooth.actors.worker import Worker
+from ray_smooth.engines.base import EngineSpec
 from ray_smooth.settings.schema import Cluster
 from ray_smooth.stages.calibrate import Calibration
 from ray_smooth.stages.tasks import Done, Pool, Task
@@ -47,6 +49,10 @@ class RayWorkers:
     def has_gpus(self) -> bool:
         return placement.uses_gpus(self._cluster)
 
+    @property
+    def device(self) -> str:
+        return "cuda" if self.has_gpus else "cpu"
+
     def check_storage(self, files: Mapping[Path, int], output: Path) -> None:
         preflight.check_nodes(files, output, self._cluster.timeout_seconds)
 
@@ -56,6 +62,10 @@ class RayWorkers:
     def collect(self, calibration: Calibration) -> int:
         self.release()  # the engines need the devices
         return collect(self, calibration, self._cluster, self._retried)
+
+    def serve(self, engine: EngineSpec, task: Task) -> Any:
+        self.release()
+        return serve(engine, task, self._cluster, self._retried)
 
     def run(self, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
         if not tasks:

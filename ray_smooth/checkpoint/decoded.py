@@ -47,6 +47,9 @@ class DecodedShards(Shards):
     def only(self, names: Iterable[str]) -> Self:
         return replace(super().only(names), stored=self.stored.only(()))
 
+    def stored_size(self) -> int:
+        return self.stored.size()
+
     def read_bytes(self, name: str, offset: int = 0, limit: int | None = None) -> Tensor:
         entry = self.entries[name]
         if not isinstance(entry, DecodedEntry):

@@ -100,6 +100,10 @@ class Shards:
     def size(self, names: Iterable[str] | None = None) -> int:
         return sum(self.entries[name].size for name in (self.entries if names is None else names))
 
+    def stored_size(self) -> int:
+        """The bytes of all the tensors as the files hold them."""
+        return self.size()
+
     def read_bytes(self, name: str, offset: int = 0, limit: int | None = None) -> torch.Tensor:
         entry = self.entries[name]
         data = torch.empty(min(entry.size - offset, limit or entry.size), dtype=torch.uint8)

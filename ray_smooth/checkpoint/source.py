@@ -53,7 +53,7 @@ class Source:
                 "Merge it into the model first, as with peft's merge_and_unload."
             )
         for file in self._local_files():
-            if not (self.folder / file).exists() and not _is_other_weights(file):
+            if not (self.folder / file).exists() and not is_other_weights(file):
                 raise SmoothError(
                     f"{self.folder / file} is a link to nothing. Restore its target, or remove it."
                 )
@@ -158,7 +158,7 @@ class Source:
         """Beside the shards: the files to copy, and the other weight files."""
         shards, local = self.shards(), self._local_files()
         own = {*shards, *([] if shards == [SINGLE] else [INDEX])}
-        leave = set(filter(_is_other_weights, {*local, *self.remote_files} - own))
+        leave = set(filter(is_other_weights, {*local, *self.remote_files} - own))
         return sorted(local - leave - set(shards)), sorted(leave)
 
     def link_into(self, folder: Path, names: Iterable[str]) -> None:
@@ -178,7 +178,7 @@ def _parts(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
 
 
-def _is_other_weights(name: str) -> bool:
+def is_other_weights(name: str) -> bool:
     return matches(name, _WEIGHTS) and not matches(name, _PARTS)
 
 

@@ -8,7 +8,7 @@ from hydra.errors import HydraException
 
 _TEXT_KEYS = {
     *("model", "output_dir", "stats", "scales", "smooth.file", "smooth.architecture"),
-    *("data.path", "data.column", "data.subset", "data.split", "evaluate.path"),
+    *("data.path", "data.column", "data.subset", "data.split", "evaluate.path", "upload_to"),
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from ray_smooth import api, pipeline
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint.source import find_source
 from ray_smooth.engines.rank import Rank
+from ray_smooth.engines.server import CannotServe
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.loading import quiet
 from ray_smooth.run.job import Job, prepare
@@ -27,7 +29,7 @@ from ray_smooth.stats.table import Stats
 
 log = logging.getLogger(__name__)
 
-_SEQUENCES, _LENGTH, _VOCABULARY = 32, 128, 512
+_SEQUENCES, _HELD_OUT, _LENGTH, _VOCABULARY = 32, 4, 128, 512
 # In 16 bits a few tokens go to other experts. A wrong tap or a wrong order of ranks gives about 1.
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.15}
 
@@ -37,7 +39,7 @@ def self_test(settings: Settings) -> str:
 
     With several nodes, `output_dir` must be on the storage that they share.
     """
-    root = settings.output_dir and Output(settings.output_dir, Path("/no model")).root
+    root = settings.output_dir and Output(settings.output_dir).root
     with api.file_errors(), RayWorkers() as workers:
         shared = pipeline.Shared(workers)
         if root:
@@ -57,15 +59,16 @@ def self_test(settings: Settings) -> str:
 def _configs(ranks: int) -> Iterator[tuple[str, Any]]:
     sizes: dict[str, Any] = {
         "vocab_size": _VOCABULARY,
-        "hidden_size": 64 * max(ranks, 2),
+        "hidden_size": math.lcm(64 * ranks, 128),  # each size suits blocks of 128 on every rank
         "intermediate_size": 128 * ranks,
         "num_hidden_layers": 2,
         "num_attention_heads": max(ranks, 2),
         "num_key_value_heads": ranks if ranks % 2 else ranks // 2,  # so that ranks repeat a head
-        "head_dim": 64,
+        "head_dim": 128,
     }
     yield "dense", transformers.LlamaConfig(**sizes)
-    sizes |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64 * ranks}
+    sizes |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128 * ranks}
+    sizes["num_experts"] = max(ranks, 8)  # vLLM demands one for each rank
     yield "MoE", transformers.Qwen3MoeConfig(**sizes)
 
 
@@ -91,11 +94,11 @@ def _test(
 ) -> str:
     log.info("Self-test: a tiny %s model, in %s.", kind, dtype)
     _save_model(config, dtype, folder / "source")
-    ids = np.random.default_rng(0).integers(0, _VOCABULARY, (_SEQUENCES + 2, _LENGTH))
+    ids = np.random.default_rng(0).integers(0, _VOCABULARY, (_SEQUENCES + _HELD_OUT, _LENGTH))
     data = folder / "ids.jsonl"
     data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
     plain = {"model": folder / "source", "data.path": data, "data.samples": _SEQUENCES}
-    own = compose(plain | {"output_dir": folder / "out", "evaluate.samples": 2})
+    own = compose(plain | {"output_dir": folder / "out", "evaluate.samples": _HELD_OUT})
     engine = settings.engine.model_copy(update={"dtype": dtype})
     own = own.model_copy(update={"engine": engine, "cluster": settings.cluster})
     result = api.run(own, shared)
@@ -114,10 +117,34 @@ def _test(
             f"differ from transformers' by {error:.2g} (the limit is {_TOLERANCES[dtype]:g}). "
             "Do not calibrate with this engine. patches/install.sh checks its vLLM."
         )
+    served = ""
+    if name == "vllm" or settings.evaluate.served:
+        served = f" {_serve(own, settings, shared)}"
     return (
         f"{kind}: {used} matches transformers within {error:.1e} at {len(expected)} taps, and the "
-        f"gate passed at {result.summary['gate']['worst_error']:.1e}."
+        f"gate passed at {result.summary['gate']['worst_error']:.1e}.{served}"
     )
+
+
+def _serve(own: Settings, given: Settings, shared: pipeline.Shared) -> str:
+    """Export the tiny model in the user's scheme, and compare vLLM with the evaluation."""
+    changes = {
+        "quant": given.quant.model_copy(update={"ignore": (), "per_module": None}),
+        "evaluate": own.evaluate.model_copy(update={"served": True}),
+        **{"export": True, "write_model": False, "overwrite": True},
+    }
+    settings = own.model_copy(update=changes)
+    try:
+        prepare(settings, find_source(str(settings.model)))
+    except SmoothError as error:  # the user's own model may have no experts, for one
+        return f"It cannot be exported in this scheme: {error}"
+    try:
+        served = api.run(settings, shared).summary["served"]
+    except CannotServe as error:
+        if given.export or given.evaluate.served:
+            raise
+        return f"Its export is NOT served here: {str(error).splitlines()[0]}"
+    return f"vLLM serves its export as evaluated, within {served['export_gap']:.1e}."
 
 
 def _in_driver(job: Job) -> Stats:

@@ -13,6 +13,7 @@ from ray_smooth.report import ranking
 from ray_smooth.run.output import Output
 from ray_smooth.run.ownership import refuse_foreign
 from ray_smooth.settings import schema
+from ray_smooth.settings.urls import refuse_credentials
 from ray_smooth.utils.records import digest
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ _NAME_LENGTH = 80
 
 def sweep(points: Sequence[Point]) -> tuple[str, int]:
     """Run each point, and return the table that ranks them and the number that failed."""
+    for _, tree in points:  # before any override is logged, or names a folder
+        refuse_credentials(tree)
     roots = {tree["output_dir"] for _, tree in points}
     if len(roots) != 1 or not (given := roots.pop()):
         raise SmoothError("A sweep needs one output_dir=, under which each run gets a folder.")
@@ -41,7 +44,10 @@ def sweep(points: Sequence[Point]) -> tuple[str, int]:
             own = [override for override in overrides if override not in common]
             log.info("Run %d of %d: %s", number, len(points), " ".join(own))
             try:
-                settings = schema.validate(tree | {"output_dir": str(output.root / name)})
+                places = {"output_dir": str(output.root / name)}
+                if tree["upload_to"]:
+                    places["upload_to"] = f"{str(tree['upload_to']).rstrip('/')}/{name}"
+                settings = schema.validate(tree | places)
                 runs.append(ranking.finished(name, own, api.run(settings, shared).summary))
             except Exception as error:  # it must not take the other runs with it
                 known = isinstance(error, SmoothError)

@@ -72,7 +72,10 @@ def _discover(config: Any, shapes: Shapes) -> Discovered:
         described.append(replace(stack, blocks=partial(_blocks, layers), renames=renames))
         kinds[stack.path] = _kinds(layers)
     architecture = Architecture(
-        model_types=[config.model_type], stacks=described, prefix=base, vllm=None
+        model_types=[config.model_type],
+        stacks=described,
+        prefix=base,
+        vllm="derive" if len(stacks) == 1 else None,
     )
     return Discovered(architecture, source_code(architecture, kinds))
 

@@ -50,6 +50,7 @@ class TransformersEngine:
                 config=config,
                 dtype=spec.dtype,
                 attn_implementation=attention_kernel(config),
+                use_kernels=False,  # or it may fetch code from the hub
                 output_loading_info=True,
             )
         require_whole(report)

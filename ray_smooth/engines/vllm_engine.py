@@ -1,90 +1,61 @@
 """One rank of a vLLM engine, in this process. Every rank runs the same prompts at once."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm import LLM, SamplingParams
+from vllm import SamplingParams
+from vllm.distributed import get_tensor_model_parallel_rank, tensor_model_parallel_all_gather
 
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Chunk, runs
 from ray_smooth.engines.base import EngineSpec
+from ray_smooth.engines.vllm_start import start_llm
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input
-from ray_smooth.modeling.loading import load_config
-from ray_smooth.patches import check, experts, runtime, variables
-from ray_smooth.plan.configs import has_latent, language_config, vllm_needs_tokenizer
-from ray_smooth.plan.site import Layer, Slice
-from ray_smooth.plan.sizes import kv_bytes, state_bytes
+from ray_smooth.patches import experts, runtime, variables
+from ray_smooth.plan.site import Layer, Slice, Tap
 from ray_smooth.scales.channels import as_matrix
 from ray_smooth.stats.recorder import Recorder
-from ray_smooth.utils.scratch import scratch
 
 ExpertTap = Callable[[experts.Feed], AbstractContextManager[None]]
-
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
-_BATCH_SEQUENCES = {"cpu": 16, "cuda": 128}
-_BLOCK_TOKENS = 128  # the largest KV-cache block that a back end picks by default
 
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec, device: torch.device, rendezvous: str | None) -> None:
-        check.require()
-        runtime.prepare(rendezvous)
-        self._taps = hooked_taps(spec.taps)
-        tokens = spec.vllm_args.get("max_num_batched_tokens", _BATCH_TOKENS[device.type])
-        self._tokens = max(tokens, spec.longest + 1)
-        self._sequences = spec.vllm_args.get("max_num_seqs", _BATCH_SEQUENCES[device.type])
-        config = load_config(spec.model, spec.trusted)
-        cached = self._tokens + (2 * self._sequences + 2) * _BLOCK_TOKENS
-        language = language_config(config)
-        cache_bytes = cached * kv_bytes(language, spec.dtype, spec.ranks)
-        cache_bytes += (self._sequences + 2) * state_bytes(language, spec.ranks)
-        defaults: dict[str, Any] = {
-            "seed": spec.seed,
-            "max_num_seqs": self._sequences,
-            "kv_cache_memory_bytes": cache_bytes,
-            "language_model_only": language is not config,
-        }
-        if spec.gate_up_rows and device.type == "cuda":
-            defaults["moe_backend"] = "triton"  # the one whose activation can be read
-        if has_latent(language) and device.type == "cpu":
-            # vLLM's CPU kernel for RoPE misreads the sliced queries of latent attention.
-            defaults["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
-            if spec.dtype != "bfloat16":  # the only dtype of the back end that vLLM picks with AMX
-                defaults["attention_backend"] = "CPU_MLA"
-        # A prompt must be shorter than max_model_len. The one token generated is never run.
-        os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
-        with _without_other_weights(spec.model) as folder:
-            self._llm = LLM(
-                str(folder),
-                **defaults | spec.vllm_args | {"max_num_batched_tokens": self._tokens},
-                dtype=spec.dtype,
-                tensor_parallel_size=spec.ranks,
-                max_model_len=spec.longest + 1,
-                distributed_executor_backend="external_launcher",
-                config_format="hf",
-                load_format="safetensors",
-                generation_config="vllm",
-                skip_tokenizer_init=not vllm_needs_tokenizer(config),
-                trust_remote_code=spec.trusted,
-                enforce_eager=True,
-                enable_prefix_caching=False,
-            )
+        self._taps, self._ranks = hooked_taps(spec.taps), spec.ranks
+        self._derives = spec.reference is not None
+        self._llm, options = start_llm(spec, device, rendezvous)
+        self._tokens, self._sequences = options["max_num_batched_tokens"], options["max_num_seqs"]
         self._model: nn.Module = self._llm.apply_model(lambda model: model)[0]
         self.device = next(self._model.parameters()).device
         self._modules = Modules(self._model, spec.taps[0].layer.stack, spec.base)
+        self._fused = runtime.fused_modules(self._model)
+        self._step_tokens = 0
         runtime.refuse_fused_attention(self._model)
         runtime.stop_after(self._model, spec.taps[-1].layer.index + 1)
         self._expert_taps = (
             self._tap_experts(spec) if variables.enabled(variables.STATISTICS) else {}
         )
+
+    def _module(self, tap: Tap) -> nn.Module:
+        """The module to hook for a tap."""
+        assert tap.vllm
+        names = self._derived_names(tap) if self._derives else ()
+        found = (name for name in names if self._modules.has(tap.layer, name))
+        return self._modules.get(tap.layer, next(found, tap.vllm.module))
+
+    def _derived_names(self, tap: Tap) -> Iterator[str]:
+        """The checkpoint's name and transformers', and those of the matrices they are fused in."""
+        assert tap.vllm
+        for name in (tap.vllm.module, tap.address.module):
+            parent, dot, leaf = name.rpartition(".")
+            yield from (f"{parent}{dot}{fused}" for fused in self._fused.get(leaf, ()))
+            yield name
 
     def _tap_experts(self, spec: EngineSpec) -> dict[Layer, ExpertTap]:
         taps: dict[Layer, ExpertTap] = {}
@@ -93,8 +64,7 @@ class VllmEngine:
         quantized = bool(Source(spec.model, None).quantization())
         for tap in self._taps:
             if tap.vllm and tap.layer.experts and tap.expert is not None:
-                runner = self._modules.get(tap.layer, tap.vllm.module)
-                layer = experts.routed_experts(runner, tap.layer.experts.name)
+                layer = experts.routed_experts(self._module(tap), tap.layer.experts.name)
                 # A quantized kernel fuses the activation away.
                 if experts.runs_on_triton(layer) and not quantized:
                     taps[tap.layer] = partial(experts.kernel_tap, layer)
@@ -112,6 +82,7 @@ class VllmEngine:
         with self._attach(recorder):
             for run in runs(lengths, self._tokens, self._sequences):
                 prompts: Any = [{"prompt_token_ids": ids.tolist()} for ids in sequences[run]]
+                self._step_tokens = sum(lengths[run])
                 with runtime.before_forward(
                     self._model, partial(_announce, recorder, lengths[run])
                 ):
@@ -121,17 +92,19 @@ class VllmEngine:
         with ExitStack() as hooks:
             for tap in self._taps:
                 assert tap.vllm
-                module = self._modules.get(tap.layer, tap.vllm.module)
+                module, feed = self._module(tap), partial(self._feed, recorder)
                 if tap.vllm.point == "input":
-                    hook = partial(on_input, recorder.feed, tap)
+                    hook = partial(on_input, feed, tap)
                     hooks.enter_context(module.register_forward_pre_hook(hook))
                 elif tap.vllm.point == "output":
                     norm = self._modules.get(tap.layer, tap.vllm.norm) if tap.vllm.norm else None
-                    feed = partial(recorder.feed, tap)
-                    hooks.enter_context(runtime.linear_output(module, tap.vllm, norm, feed))
+                    hooks.enter_context(
+                        runtime.linear_output(module, tap.vllm, norm, partial(feed, tap))
+                    )
                 elif tap.expert is None:
-                    feed = partial(recorder.feed, tap)
-                    hooks.enter_context(runtime.attention_input(module, tap.vllm, feed))
+                    hooks.enter_context(
+                        runtime.attention_input(module, tap.vllm, partial(feed, tap))
+                    )
             sample = variables.enabled(variables.ROWS)
             for layer, tap_experts in self._expert_taps.items():
                 hooks.enter_context(
@@ -139,15 +112,15 @@ class VllmEngine:
                 )
             return hooks.pop_all()
 
-
-@contextmanager
-def _without_other_weights(model: Path) -> Iterator[Path]:
-    """A folder that has only the weights that we convert. vLLM would load stray ones over them."""
-    source = Source(model, None)
-    small = [name for name in source.other_files()[0] if not name.endswith(".safetensors")]
-    with scratch("model") as folder:
-        source.link_into(folder, [*small, *source.shards()])
-        yield folder
+    def _feed(self, recorder: Recorder, tap: Tap, x: Tensor) -> None:
+        """Record this rank's channels. vLLM's Transformers back end gives some to every rank."""
+        parts, width = self._ranks // tap.replication(self._ranks), x.numel() // self._step_tokens
+        if parts > 1 and width == tap.width:
+            own = get_tensor_model_parallel_rank() // tap.replication(self._ranks)
+            x = x.reshape(-1, width).chunk(parts, 1)[own].contiguous()
+        elif self._derives and parts == 1 < self._ranks and width * self._ranks == tap.width:
+            x = tensor_model_parallel_all_gather(x.reshape(-1, width).contiguous())
+        recorder.feed(tap, x)
 
 
 def _gate_up(weights: Weights, rows: Sequence[Sequence[Slice]], rank: int, ranks: int) -> Tensor:

@@ -32,8 +32,14 @@ class Modules:
         self._modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
         self._prefix = find_prefix(self._modules, stack, base)
 
+    def has(self, layer: Layer, relative: str) -> bool:
+        return self._name(layer, relative) in self._modules
+
+    def _name(self, layer: Layer, relative: str) -> str:
+        return f"{self._prefix}{layer.stack}.{layer.index}.{relative}".removesuffix(".")
+
     def get(self, layer: Layer, relative: str) -> nn.Module:
-        name = f"{self._prefix}{layer.stack}.{layer.index}.{relative}".removesuffix(".")
+        name = self._name(layer, relative)
         if name not in self._modules:
             raise SmoothError(
                 f"The engine's model has no module {name}, which the architecture names."

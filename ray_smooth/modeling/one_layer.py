@@ -91,6 +91,7 @@ def _load(
             state_dict=dict(state),
             dtype=dtype,
             ignore_mismatched_sizes=True,  # the caller reports them
+            use_kernels=False,  # or it may fetch code from the hub
             output_loading_info=True,
             **options,
         )

@@ -222,9 +222,10 @@ class Architecture:
     """A model family.
 
     `vllm` maps a module to vLLM's name for it, where that differs; None if vLLM lacks the family.
+    With "derive", the engine works the names out, and checks them against transformers.
     """
 
     model_types: Sequence[str]
     stacks: Sequence[Stack]
     prefix: str = "model"  # transformers' name for the base model
-    vllm: Mapping[str, str] | None = field(default_factory=dict)
+    vllm: Mapping[str, str] | Literal["derive"] | None = field(default_factory=dict)

@@ -28,11 +28,13 @@ class Layout:
     renames: Mapping[str, str]  # transformers' names for modules within a layer, if it has others
     prefix: str  # in front of each stack, in this model's names
     base: str  # the prefix that transformers gives the base model
+    derives_vllm: bool = False  # the taps' addresses in vLLM are guesses, which need a check
 
 
 def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
     """Wire every layer that the config counts. Further layers in `shapes` are left alone."""
     prefix = find_prefix(shapes, architecture.stacks[0].path, architecture.prefix)
+    vllm = {} if isinstance(architecture.vllm, str) else architecture.vllm
     wirings = []
     for stack in architecture.stacks:
         if not hasattr(config, stack.depth):
@@ -40,7 +42,7 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
         for index in range(getattr(config, stack.depth)):
             name = f"{prefix}{stack.path}.{index}"
             blocks = _blocks(stack, config, index, name)
-            wirings.append(wire(stack, index, name, blocks, shapes, architecture.vllm))
+            wirings.append(wire(stack, index, name, blocks, shapes, vllm))
     sites = tuple(site for wiring in wirings for site in wiring.sites)
     for name, count in Counter(site.name for site in sites).items():
         if count > 1:
@@ -57,6 +59,7 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
         renames={old: new for s in architecture.stacks for old, new in s.renames.items()},
         prefix=prefix,
         base=f"{architecture.prefix}.",
+        derives_vllm=isinstance(architecture.vllm, str),
     )
 
 

@@ -16,11 +16,15 @@ def check_ranks(taps: Sequence[Tap], ranks: int) -> None:
                 if tap.shards
                 else f"{tap.width} channels of {tap.name}"
             )
-            sizes = [n for n in range(1, 65) if all(_divides(other, n) for other in taps)]
+            sizes = [n for n in range(1, 65) if cuts_evenly(taps, n)]
             raise SmoothError(
                 f"engine.tensor_parallel_size={ranks} does not divide the model's {what}. "
                 f"Use one of: {', '.join(map(str, sizes))}."
             )
+
+
+def cuts_evenly(taps: Sequence[Tap], ranks: int) -> bool:
+    return all(_divides(tap, ranks) for tap in taps)
 
 
 def _divides(tap: Tap, ranks: int) -> bool:

@@ -18,6 +18,7 @@ LIBRARIES = 1 << 30  # what torch and transformers take in each process
 LOGITS_BLOCK = 1 << 23  # the evaluation compares this many logits at a time
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
 ROUNDED_ELEMENTS = 1 << 28  # the round stage takes a layer's experts in batches of about this size
+SEARCHED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # at once. A CPU does best within its cache
 
 
 def default_rows(hidden_size: int, compensates: bool) -> int:
@@ -30,15 +31,16 @@ def elements(applied: Sequence[PlannedSite], shapes: Shapes) -> int:
     return sum(math.prod(shapes[name]) for name in tensors)
 
 
-def searcher_memory(plan: Plan, shapes: Shapes) -> int:
-    """The largest site, in the six float32 copies that judging a candidate takes."""
+def searcher_memory(plan: Plan, shapes: Shapes, device: str = "cpu") -> int:
+    """The largest site or batch of sites, in the six float32 copies that judging them takes."""
 
     def held(planned: PlannedSite) -> int:
         if planned.site.kind == "experts":
             return 2 * SAMPLED_SINK_ROWS * planned.site.sinks[0].span.width
         return elements([planned], shapes)
 
-    return 24 * max(map(held, plan.applied), default=0)
+    sizes = list(map(held, plan.applied))
+    return 24 * max(*sizes, min(SEARCHED_ELEMENTS[device], sum(sizes)), 0)
 
 
 def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int) -> int:
@@ -93,16 +95,40 @@ def evaluator_memory(
     # In float32, and as stored for the check. A layer is also held as read and restacked.
     weights = (6 if checked else 4) * around + 10 * max(held)
     longest = max([*lengths, checked])
-    outputs: Counter[Layer] = Counter()  # of a layer's linear layers, for one token
-    for projection in layout.projections:
-        outputs[projection.layer] += math.ceil(projection.share * projection.shape(shapes)[0])
-    activations = 12 * longest * max(outputs.values())  # each is rounded in two more copies
+    activations = (
+        12 * longest * _layer_outputs(layout, shapes)
+    )  # each is rounded in two more copies
     if eager:
         activations += 12 * getattr(config, "num_attention_heads", 0) * longest**2
     states = 4 * config.hidden_size * sum(lengths)  # one variant's; the comparison holds three
     logits = 20 * min(LOGITS_BLOCK, max(lengths, default=0) * config.vocab_size)
     checked_logits = 16 * checked * config.vocab_size
     return int(weights + max(states + max(activations, checked_logits), 3 * states + logits))
+
+
+def _layer_outputs(layout: Layout, shapes: Shapes) -> int:
+    """The most values that one layer's linear layers give for one token."""
+    outputs: Counter[Layer] = Counter()
+    for projection in layout.projections:
+        outputs[projection.layer] += math.ceil(projection.share * projection.shape(shapes)[0])
+    return max(outputs.values())
+
+
+def step_memory(
+    layout: Layout, shapes: Shapes, config: Any, tokens: int, dtype: str, ranks: int
+) -> int:
+    """One rank's activations in a step, with as much again for the hooks' copies."""
+    values = _layer_outputs(layout, shapes) // ranks + 4 * config.hidden_size
+    return int(2 * tokens * values * value_bytes(dtype))
+
+
+def hooks_memory(plan: Plan, rows: int, expert_rows: int, dtype: str, ranks: int) -> int:
+    """What one rank keeps of a chunk: five float32 vectors for each tap, and its sampled rows."""
+    return sum(
+        (20 + value_bytes(dtype) * (rows if tap.expert is None else expert_rows))
+        * (tap.width * tap.replication(ranks) // ranks)
+        for tap in plan.taps
+    )
 
 
 def rows_size(plan: Plan, rows: int, expert_rows: int, dtype: str) -> int:

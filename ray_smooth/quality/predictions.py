@@ -33,6 +33,7 @@ class Comparison:
         self._model, self._head = model, model.model.get_output_embeddings()
         self._sums = {v: torch.zeros(3, dtype=torch.float64, device=model.device) for v in VARIANTS}
         self._positions = self._predicted = 0
+        self._log_probs: dict[str, list[Tensor]] = {variant: [] for variant in VARIANTS}
 
     def add(self, inputs: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
         """Add one sequence, given what each variant's last layer made of it."""
@@ -47,9 +48,14 @@ class Comparison:
                 if variant == ORIGINAL:
                     expected_TV, chance_TV, best_T = log_TV, log_TV.exp(), log_TV.argmax(-1)
                 kl = (expected_TV - log_TV).mul_(chance_TV).sum(-1).sum()  # Σ p (log p - log q)
-                surprise = -log_TV[: len(next_T)].gather(1, next_T[:, None]).sum()
+                self._log_probs[variant].append(log_TV[: len(next_T)].gather(1, next_T[:, None]))
+                surprise = -self._log_probs[variant][-1].sum()
                 same = (log_TV.argmax(-1) == best_T).sum()
                 self._sums[variant] += torch.stack([kl, surprise, same])
+
+    def log_probs(self, variant: str) -> list[float]:
+        """Of each token but a sequence's first, end to end."""
+        return [round(value, 6) for value in torch.cat(self._log_probs[variant])[:, 0].tolist()]
 
     def figures(self) -> Figures:
         found = {}

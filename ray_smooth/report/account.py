@@ -29,6 +29,10 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         error = f"{check['error']:.1e} (limit {check['limit']:.1e})"
         text = f"the whole model passed in {check['dtype']}, with an error of {error}"
         lines.append(("Check", f"{text}, on {check['tokens']:,} tokens"))
+    if served := summary.get("served"):
+        lines.append(("Served", _served(served)))
+    if "serving" in summary:
+        lines.append(("Serving", serving_line(summary["serving"])))
     if left_out := summary.get("left_out"):
         lines.append(("Left out", f"other weight files: {', '.join(left_out)}"))
     lines += [
@@ -36,11 +40,32 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         for key in ("levels", "report", "quantized", "model")
         if key in paths
     ]
+    if url := summary["settings"]["upload_to"]:
+        lines.append(("Upload", url))
     if summary["settings"]["stage"] in ("calibrate", "search", "round"):
         lines.append(("Next", "run again without stage= to go on from here."))
     if "quality" in summary:
         lines.append(("Quality", verdict(summary)))
     return lines
+
+
+def serving_line(serving: Mapping[str, Any]) -> str:
+    labels = {
+        "gpus": "on",
+        "weights_only": "with only the weights rounded on",
+        "unsupported": "NOT on",
+    }
+    parts = [f"{label} {', '.join(serving[key])}" for key, label in labels.items() if serving[key]]
+    sizes = ", ".join(map(str, serving["tensor_parallel_sizes"]))
+    return f"vLLM runs the export {'; '.join(parts)}; at tensor-parallel sizes {sizes}"
+
+
+def _served(served: Mapping[str, Any]) -> str:
+    return (
+        f"vLLM agrees with the evaluation on {served['tokens']:,} tokens: the export's "
+        f"log-probabilities are {served['served_loss']:.3g} from the original's there, and "
+        f"{served['expected_loss']:.3g} in the evaluation"
+    )
 
 
 def _scheme(entry: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
+from ray_smooth.stages.serve import Serve
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,4 @@ class FinishedRun:
     evaluation: Evaluate
     shards: Convert
     publication: Publish
+    server: Serve

@@ -25,9 +25,8 @@ def data_lines(text: Description) -> str:
     rows = [
         ("cut", f"{text.cut:.0%} of the sequences lack some of their record"),
         ("repeated", f"{text.repeated:.0%} of the tokens repeat an earlier sequence"),
+        ("one starts", repr(text.start)),  # as a literal, so that it cannot steer a terminal
     ]
-    if text.start is not None:  # as a literal, so that no character of it can steer a terminal
-        rows.append(("one starts", repr(text.start)))
     return "\n".join(["The calibration text:", *(f"  {label:<13}{line}" for label, line in rows)])
 
 

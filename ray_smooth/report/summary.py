@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_smooth.export.hardware import serving
 from ray_smooth.export.selection import Selection
 from ray_smooth.modeling.tokenizer import uses_tekken
 from ray_smooth.quality.gate import TOLERANCE
@@ -22,7 +23,7 @@ from ray_smooth.stats.store import read_column, read_manifest
 from ray_smooth.utils.records import read_record, write_record
 from ray_smooth.utils.version import VERSION
 
-_STAGES = ("calibrate", "search", "round", "convert", "evaluate")
+_STAGES = ("calibrate", "search", "round", "convert", "evaluate", "serve")
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,12 @@ def conclude(
         if "whole_model" in record:
             summary["whole_model"] = record["whole_model"]
     if job.held_out and (figures := run.evaluation.record()):
-        origin = ("format_version", "inputs", "built_from")
+        origin = ("format_version", "inputs", "built_from", "log_probs")
         summary["quality"] = {key: value for key, value in figures.items() if key not in origin}
+    if output.quantized in whole:
+        summary["serving"] = serving(job.selection, job.layout.taps)
+    if run.server.is_wanted() and (served := run.server.record()):
+        summary["served"] = served["agreement"] | {"generations": served["generations"]}
     if job.settings.stage == "all" and run.scales.is_saved():
         paths["report"] = output.report
     summary["paths"] = {name: str(path) for name, path in paths.items()}

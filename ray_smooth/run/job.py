@@ -1,7 +1,7 @@
 """Checks the settings against the model and the data, before anything slow starts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.corpus.load import Texts
-from ray_smooth.engines.base import EngineSpec, choose_engine
+from ray_smooth.engines.base import EngineSpec, choose_engine, vllm_device
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.kept import rounded_twice, with_kept
 from ray_smooth.export.schemes import site_schemes
@@ -45,6 +45,7 @@ class Job:
     config: Any  # transformers'
     shapes: Shapes
     size: int  # of the weights, in bytes
+    stored_size: int  # the same before a quantized source is decoded
     dtype: str  # to calibrate in
     generates: bool  # False for an embedding or reward model
     layout: Layout
@@ -135,37 +136,58 @@ class Job:
     def sites(self) -> list[Site]:
         return [planned.site for planned in self.plan.applied]
 
-    def engine(self) -> EngineSpec:
+    @property
+    def runs_on_vllm(self) -> bool:
+        return self.generates and all(tap.vllm for tap in self.plan.taps)
+
+    def engine(self, device: str | None = None) -> EngineSpec:
+        """The engine to calibrate with. `device` is the collectors' kind, once that is known."""
         assert self.corpus
-        options, taps = self.settings.engine, self.plan.taps
-        served = self.generates and all(tap.vllm for tap in taps)
+        taps = self.plan.taps
         # vLLM would run its own class in place of the model's own code, and it has kernels for
         # a quantized source only on some hardware.
         preferred = not own_class_name(self.config) and not self.source.quantization()
-        preferred &= suits_any_vllm(language_config(self.config))
-        return EngineSpec(
-            name=choose_engine(options, served, preferred),
-            model=self.source.folder,
+        preferred &= suits_any_vllm(language_config(self.config)) and not self.layout.derives_vllm
+        name = choose_engine(self.settings.engine, self.runs_on_vllm, preferred, device)
+        return replace(
+            self.engine_for(name, self.corpus),
             taps=taps,
-            base=self.base,
-            dtype=self.dtype,
-            ranks=options.tensor_parallel_size,
-            longest=self.corpus.longest,
-            seed=self.settings.seed,
-            vllm_args=options.vllm_args or {},
-            layers=self.layout.layers,
             gate_up_rows={
                 t.layer: self.layout.gate_up_rows[t.layer] for t in taps if t.expert is not None
             },
+        )
+
+    def engine_for(self, name: str, text: Corpus) -> EngineSpec:
+        """An engine that can run this text through the source model, and observes nothing."""
+        options = self.settings.engine
+        return EngineSpec(
+            name=name,
+            model=self.source.folder,
+            taps=(),
+            base=self.base,
+            dtype=self.dtype,
+            ranks=options.tensor_parallel_size,
+            longest=text.longest,
+            seed=self.settings.seed,
+            vllm_args=options.vllm_args or {},
+            layers=self.layout.layers,
             expert_rows=self.settings.calibrate.expert_rows > 0,
             widen=options.dtype == "auto",
             stream=options.stream,
             trusted=self.source.trusted,
+            chunk_tokens=max(chunk.tokens for chunk in text.chunks),
+            chunk_sequences=max(len(chunk.streams["source"]) for chunk in text.chunks),
+            size=self.stored_size,
         )
 
 
-def prepare(settings: Settings, source: Source, records: Sequence[Any] | None = None) -> Job:
-    """`records` are calibration data in memory, in place of `data.path`."""
+def prepare(
+    settings: Settings,
+    source: Source,
+    records: Sequence[Any] | None = None,
+    copies: Mapping[str, str] | None = None,
+) -> Job:
+    """`records` stand in for `data.path`. `copies` has the local path of any URL of text."""
     config = load_config(source.folder, source.trusted)
     language = language_config(config)
     file, discovered = settings.smooth.architecture, None
@@ -217,9 +239,19 @@ def prepare(settings: Settings, source: Source, records: Sequence[Any] | None = 
     check_fit(config, layout.layers, shapes, head=generates)
     obstacle = selection.unobserved(observed) if generates else "The model predicts no tokens."
     evaluates = _evaluates(settings, obstacle, notes)
+    if settings.evaluate.served:
+        _check_served(language)
     tokenizer = cache(lambda: load_tokenizer(source))
     stored = imported.text if imported else None
-    texts = Texts(settings, tokenizer, language, not imported, evaluates, records, stored)
+    texts = Texts(
+        _with_copies(settings, copies or {}),
+        tokenizer,
+        language,
+        not imported,
+        evaluates,
+        records,
+        stored,
+    )
     if imported and records is not None:
         notes.append("The given records are not read, since there is no calibration.")
     check_text = texts.for_check() if _publishes(settings, "plan") else None
@@ -243,6 +275,7 @@ def prepare(settings: Settings, source: Source, records: Sequence[Any] | None = 
         config=config,
         shapes=shapes,
         size=headers.shards.size(),
+        stored_size=headers.shards.stored_size(),
         dtype=dtype,
         generates=generates,
         layout=layout,
@@ -259,6 +292,23 @@ def prepare(settings: Settings, source: Source, records: Sequence[Any] | None = 
 def with_rows(settings: Settings, rows: int) -> Settings:
     calibrate = settings.calibrate.model_copy(update={"rows": rows})
     return settings.model_copy(update={"calibrate": calibrate})
+
+
+def _with_copies(settings: Settings, copies: Mapping[str, str]) -> Settings:
+    sections: dict[str, Any] = {"data": settings.data, "evaluate": settings.evaluate}
+    local = {
+        name: section.model_copy(update={"path": copies[section.path]})
+        for name, section in sections.items()
+        if section.path in copies
+    }
+    return settings.model_copy(update=local)
+
+
+def _check_served(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise SmoothError("evaluate.served cannot be checked for an encoder-decoder.")
+    if not vllm_device():
+        raise SmoothError("evaluate.served needs vLLM. Install ray-smooth with its vllm extra.")
 
 
 def _discovery_note(settings: Settings, config: Any) -> str:

@@ -27,7 +27,7 @@ _USUAL_SHARDS = (SINGLE, "model-[0-9]*-of-*[0-9].safetensors", INDEX)
 
 
 class Output:
-    def __init__(self, output_dir: str | Path, model: Path) -> None:
+    def __init__(self, output_dir: str | Path, model: Path | None = None) -> None:
         _refuse_url(str(output_dir))
         self.root = root = Path(output_dir).expanduser().resolve()
         self.model = ResultFolder(root / "model", root / "gate.json", _SHARDS, _USUAL_SHARDS)
@@ -41,11 +41,15 @@ class Output:
         self.candidates = root / CANDIDATES
         self.plan, self.evaluation = root / "plan.json", root / "evaluation.json"
         self.summary, self.report = root / "summary.json", root / "report.html"
+        self.served = root / "served.json"
+        self.downloads, self.uploads = root / ".downloads", root / ".uploads"
         self.architecture = root / "architecture.py"
         self._results = self.model, self.quantized, self.stats, self.levels
         self._lock = FileLock(root / ".lock")
         ours = (*(result.folder for result in self._results), self.staging, self.converted)
-        if root.is_relative_to(model) or any(model.is_relative_to(p.resolve()) for p in ours):
+        if model and (
+            root.is_relative_to(model) or any(model.is_relative_to(p.resolve()) for p in ours)
+        ):
             raise SmoothError(
                 f"output_dir={output_dir} overlaps the model in {model}. Choose another."
             )
@@ -123,5 +127,5 @@ def _refuse_url(output_dir: str) -> None:
     if re.match(r"\w[\w+.-]*://|(s3|gs|az|abfss?|hdfs|https?):/", output_dir):
         raise SmoothError(
             f"output_dir={output_dir} is a URL. Give a folder on storage that all nodes share, "
-            "and copy the results from there."
+            "and name the URL in upload_to."
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.plan.policy import PlannedSite
 from ray_smooth.plan.site import Layer, Site
+from ray_smooth.plan.sizes import SEARCHED_ELEMENTS
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.scales import formulas, limits
 from ray_smooth.scales.losses import Loss, logit_loss, output_loss
@@ -22,7 +23,6 @@ from ray_smooth.search.results import LEVEL, NONE, Candidate, SiteResult
 from ray_smooth.settings.schema import Search
 
 _FIT_ROWS, _PROBE_ROWS, _ALL_ROWS = 512, 256, 1 << 30
-_BATCH_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # a CPU does best within its cache
 _DEFAULT_ALPHA = 0.5
 # Powers, since the solver's optimum fits the text too well.
 _SHRINK, _WEIGHT_ONLY_SHRINK, _EXPERT_SHRINK = 0.9, 0.8, 0.5
@@ -56,7 +56,7 @@ def search_sites(
     A site sees the weights as the earlier sites left them.
     """
     earlier, results = Folds(), {}
-    budget = _BATCH_ELEMENTS.get(data.device.type, _BATCH_ELEMENTS["cpu"])
+    budget = SEARCHED_ELEMENTS.get(data.device.type, SEARCHED_ELEMENTS["cpu"])
     ranges = _expert_ranges([one for one in applied if schemes[one.site.name].static], data)
     for batch in batches(applied, data.taps, shapes, schemes, budget):
         scheme = schemes[batch[0].site.name]

@@ -17,6 +17,7 @@ from pydantic import (
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.rules import Names, PathName, SmoothQuantConfig
+from ray_smooth.settings.urls import is_url, refuse_credentials
 from ray_smooth.settings.validation import Section, explain, read_yaml
 
 CONF = Path(__file__).parents[1] / "conf"
@@ -174,11 +175,14 @@ class Evaluate(Section):
     path: PathName | None
     max_kl: PositiveFloat | None
     require_gain: bool
+    served: bool
 
     @property
     def requirement(self) -> str | None:
         """The setting by which the evaluation can fail a job, if one is set."""
-        return "max_kl" if self.max_kl else "require_gain" if self.require_gain else None
+        return next(
+            (key for key in ("max_kl", "require_gain", "served") if getattr(self, key)), None
+        )
 
     @model_validator(mode="after")
     def _has_text(self) -> Self:
@@ -201,6 +205,7 @@ class Cluster(Section):
 class Settings(Section):
     model: PathName | None
     output_dir: PathName | None
+    upload_to: PathName | None
     stage: Literal["plan", "calibrate", "search", "round", "convert", "all"]
     stats: PathName | None
     scales: PathName | None
@@ -222,15 +227,21 @@ class Settings(Section):
 
 def validate(tree: dict[str, Any]) -> Settings:
     """Settings from a complete tree of values, such as Hydra composes."""
+    refuse_credentials(tree)
     if isinstance(tree.get("smooth"), dict):
         given = {key: value for key, value in tree["smooth"].items() if value is not None}
         file = given.pop("file", None)
         saved = SmoothQuantConfig.from_yaml(str(file)).model_dump() if file else {}
         tree = tree | {"smooth": SmoothQuantConfig(**saved | given)}
     try:
-        return Settings.model_validate(tree)
+        settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise explain(error, Settings) from None
+    if settings.evaluate.served and not (settings.export or settings.self_test):
+        raise SmoothError("evaluate.served=true serves the export, so it needs export=true.")
+    if settings.upload_to and not is_url(settings.upload_to):
+        raise SmoothError(f"upload_to={settings.upload_to} is no URL, such as s3://bucket/run.")
+    return settings
 
 
 def compose(overrides: Mapping[str, Any], rules: SmoothQuantConfig | None = None) -> Settings:

@@ -8,16 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ray_smooth.corpus.chunks import Chunk, Corpus
+from ray_smooth.corpus.chunks import Chunk, Corpus, excerpt
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.engines.rank import Rank
+from ray_smooth.engines.rank import Rank, make_reference
+from ray_smooth.engines.reference import Reference
 from ray_smooth.run.imported import calibration_inputs
 from ray_smooth.run.job import Job, with_rows
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
 from ray_smooth.settings.schema import Settings
-from ray_smooth.stages.tasks import Done, Stage, Task, Workers, progress
+from ray_smooth.stages.tasks import Done, Pool, Stage, Task, Workers, progress, run_tasks
 from ray_smooth.stats.recorder import FIRST_ROWS, NonFiniteActivation, Sampling
 from ray_smooth.stats.store import (
     MANIFEST,
@@ -31,6 +32,8 @@ from ray_smooth.stats.table import Stats
 from ray_smooth.utils.records import Record, digest, remove_unfinished, saved_record
 
 log = logging.getLogger(__name__)
+
+_REFERENCE_TOKENS = 512
 
 
 def fingerprint(job: Job) -> dict[str, Any]:
@@ -169,7 +172,7 @@ class Calibrate(Stage):
         return journal
 
     def _collect(self, workers: Workers, manifest: dict[str, Any]) -> Journal:
-        job, engine, corpus = self._job, self._job.engine(), self._job.corpus
+        job, engine, corpus = self._job, self._job.engine(workers.device), self._job.corpus
         assert corpus
         manifest = manifest | {
             "engine": engine.name,
@@ -180,6 +183,8 @@ class Calibrate(Stage):
             "expert_rows": engine.expert_rows,
         }
         journal = self._store.journal("calibrate", manifest, "stats")
+        if engine.name == "vllm" and job.layout.derives_vllm:
+            engine = replace(engine, reference=self._reference(workers, engine, corpus))
         log.info("Loading the model in %s.", engine.name)
         calibration = Calibration(engine, corpus, job.settings, journal.folder, manifest)
         job.texts.seen.save(calibration.folder / TEXT)
@@ -189,6 +194,13 @@ class Calibrate(Stage):
             job.weights.require_all_finite()  # a damaged weight is the likelier cause
             raise
         return journal
+
+    def _reference(self, workers: Workers, engine: EngineSpec, corpus: Corpus) -> Reference:
+        """What transformers sees in a little text, for vLLM's ranks to compare themselves with."""
+        chunk = excerpt(corpus, _REFERENCE_TOKENS, _REFERENCE_TOKENS).chunks[0]
+        task = Task("observe with transformers", make_reference, (engine, chunk))
+        pool = Pool(1, 1, self._job.worker_memory, gpu=True)
+        return run_tasks(workers, [task], pool, label="reference", unit="model")[task.name]
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,6 @@ from ray_smooth.quality.predictions import (
     SMOOTHED,
     VARIANTS,
     Comparison,
-    Figures,
     NonFinitePredictions,
     is_worse,
 )
@@ -74,8 +73,10 @@ class Evaluate(Stage):
     def is_saved(self) -> bool:
         record = self.record()
         # Format 1 did not record its scales, so its figures cannot vouch for the present ones.
-        required = self._job.settings.evaluate.requirement
-        return record is not None and not (required and record["format_version"] == 1)
+        options = self._job.settings.evaluate
+        if record is None or (options.requirement and record["format_version"] == 1):
+            return False
+        return not options.served or "log_probs" in record
 
     def needs(self) -> list[Stage]:
         return self._levels.for_quantizing()
@@ -109,7 +110,9 @@ class Evaluate(Stage):
         states = {variant: known[key] for variant, key in keys.items()} | {SMOOTHED: smoothed}
 
         record = self.origin.record() | {"tokens": text.tokens, "text": text.origin}
-        compare = Task("compare predictions", evaluator.compare, (states,))
+        compare = Task(
+            "compare predictions", evaluator.compare, (states, job.settings.evaluate.served)
+        )
         try:
             workers.run([compare], pool, lambda _, figures: record.update(figures))
         except NonFinitePredictions:
@@ -210,12 +213,18 @@ class Evaluator:
             return tree_map_only(Tensor, Tensor.cpu, states), passes.result() if passes else None
 
     @torch.no_grad()
-    def compare(self, states: Mapping[str, list[State]], device: torch.device) -> Figures:
+    def compare(
+        self, states: Mapping[str, list[State]], by_token: bool, device: torch.device
+    ) -> dict[str, Any]:
+        """Each variant's figures. `by_token` adds what a server's predictions are compared with."""
         comparison = Comparison(self._model(device))
         for number, inputs in enumerate(self._batches(device)):
             own = {variant: some[number] for variant, some in states.items()}
             comparison.add(inputs, tree_map_only(Tensor, lambda x: x.to(device), own))
-        return comparison.figures()
+        figures: dict[str, Any] = comparison.figures()
+        if by_token:
+            figures["log_probs"] = {v: comparison.log_probs(v) for v in (ORIGINAL, SMOOTHED)}
+        return figures
 
     def _model(self, device: torch.device) -> StreamedModel:
         return StreamedModel(self.source, self.layers, self.base, torch.float32, device, head=True)

@@ -14,6 +14,7 @@ from ray_smooth.utils.files import Listing, describe
 from ray_smooth.utils.progress import Progress
 
 if TYPE_CHECKING:
+    from ray_smooth.engines.base import EngineSpec
     from ray_smooth.stages.calibrate import Calibration
 
 _COUNTED = {"search": "sites_searched", "convert": "bytes_written"}  # their metrics
@@ -49,6 +50,10 @@ class Workers(Protocol):
     def retries(self) -> int:
         """The actors that were lost and replaced since `begin`."""
 
+    @property
+    def device(self) -> str:
+        """The kind that engines get: "cuda" or "cpu"."""
+
     def begin(self, run: str, cluster: Cluster) -> None:
         """Get ready for a run that has work to do."""
 
@@ -60,6 +65,9 @@ class Workers(Protocol):
 
     def collect(self, calibration: "Calibration") -> int:
         """Run a calibration on its collectors and a reducer. Returns the reducer's messages."""
+
+    def serve(self, engine: "EngineSpec", task: Task) -> Any:
+        """Start a `Server` for each rank, and call `task.function(server, *task.args)` on all."""
 
     def set_metric(self, name: str, value: float, stage: str = "all") -> None: ...
 

@@ -1,0 +1,43 @@
+"""Starts one rank of a vLLM engine, in this process."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import LLM
+
+from ray_smooth.checkpoint.source import Source
+from ray_smooth.engines.base import EngineSpec
+from ray_smooth.engines.vllm_options import llm_options
+from ray_smooth.modeling.loading import load_config
+from ray_smooth.patches import check, runtime
+from ray_smooth.utils.scratch import scratch
+
+
+def start_llm(
+    spec: EngineSpec, device: torch.device, rendezvous: str | None
+) -> tuple[LLM, dict[str, Any]]:
+    """The engine, and the arguments that it got."""
+    check.require()
+    runtime.prepare(rendezvous)
+    capability = None
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", 0)))[0]
+    options = llm_options(spec, load_config(spec.model, spec.trusted), capability)
+    # The one token that is generated after the longest prompt is never run.
+    os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
+    with _without_other_weights(spec.model) as folder:
+        return LLM(str(folder), **options), options
+
+
+@contextmanager
+def _without_other_weights(model: Path) -> Iterator[Path]:
+    """A folder that has only the weights that we convert. vLLM would load stray ones over them."""
+    source = Source(model, None)
+    small = [name for name in source.other_files()[0] if not name.endswith(".safetensors")]
+    with scratch("model") as folder:
+        source.link_into(folder, [*small, *source.shards()])
+        yield folder

@@ -1,0 +1,1 @@
+"""Object storage: models and data from a URL, and results to one."""

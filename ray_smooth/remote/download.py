@@ -1,0 +1,171 @@
+"""Copies a model or data from a URL into a folder, in pieces that a later run need not repeat."""
+
+import fnmatch
+import glob
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from filelock import FileLock
+
+from ray_smooth.checkpoint.source import INDEX, SINGLE, Source, is_other_weights
+from ray_smooth.errors import SmoothError
+from ray_smooth.remote.store import Store, Stored, in_parallel
+from ray_smooth.run.journal import Journal
+from ray_smooth.utils.progress import Progress, size
+from ray_smooth.utils.records import digest
+
+_PIECE_BYTES = 1 << 26
+_MOST_HEADER_BYTES = 100_000_000  # as safetensors allows
+
+
+class RemoteModel:
+    """The model under a URL."""
+
+    def __init__(self, url: str, trusted: bool) -> None:
+        self._store, self._trusted = Store(url), trusted
+        self._listing = _listed(self._store)
+        if not self._listing:
+            raise SmoothError(f"model={url} holds no files. Give the folder that has config.json.")
+
+    @property
+    def has_safetensors(self) -> bool:
+        return bool(self._listing.keys() & {SINGLE, INDEX})
+
+    def is_in(self, root: Path) -> bool:
+        """Whether its weights have been downloaded there."""
+        source = self._small_files(root)
+        names = source.legacy_shards() or source.shards()
+        return all(_is_copy(source.folder / name, self._listing.get(name)) for name in names)
+
+    def download(self, root: Path, hollow: bool = False) -> Source:
+        """With `hollow`, its safetensors files get only their headers, which a plan needs."""
+        source = self._small_files(root)
+        names = source.legacy_shards() or source.shards()
+        if missing := [name for name in names if name not in self._listing]:
+            raise SmoothError(f"{self._store.url} lacks {missing[0]}.")
+        if hollow:
+            in_parallel(lambda name: self._hollow(source.folder, name), names, lambda *_: None)
+        else:
+            _fetch(self._store, {name: self._listing[name] for name in names}, source.folder, root)
+        return source
+
+    def _small_files(self, root: Path) -> Source:
+        folder = _mirror(root, self._store.url)
+        small = {
+            name: stored
+            for name, stored in self._listing.items()
+            if name.endswith(".index.json") or not is_other_weights(name)
+        }
+        _remove_others(folder, self._listing)
+        _fetch(self._store, small, folder, root)
+        source = Source(folder, None, tuple(self._listing), self._trusted)
+        source.check_config()
+        return source
+
+    def _hollow(self, folder: Path, name: str) -> None:
+        total = self._listing[name].size
+        length = int.from_bytes(self._store.read(name, 0, min(8, total)), "little")
+        with (folder / name).open("wb") as file:
+            file.write(self._store.read(name, 0, min(8 + length, _MOST_HEADER_BYTES, total)))
+            file.truncate(total)
+
+
+def download_data(url: str, root: Path) -> str:
+    """Download the file, folder or glob that a URL names, and return its local spelling."""
+    url = url.rstrip("/")
+    parent, _, name = url.rpartition("/")
+    if not parent.endswith("/") and (stored := (store := Store(parent)).find(name)):
+        _fetch(store, {name: stored}, _mirror(root, parent), root)
+        return str(_mirror(root, parent) / name)
+    fixed = re.split(r"/(?=[^/]*[*?\[])", url, maxsplit=1)
+    store, pattern = Store(fixed[0]), "".join(fixed[1:])
+    listing, folder = _listed(store), _mirror(root, fixed[0])
+    # This takes at least what the glob names, which then chooses among the copies.
+    loose = pattern.replace("**/", "*") or "*"
+    wanted = {name: stored for name, stored in listing.items() if fnmatch.fnmatchcase(name, loose)}
+    if not wanted:
+        raise SmoothError(f"{url}: there is no such object, and none lies under it.")
+    _remove_others(folder, listing)
+    _fetch(store, wanted, folder, root)
+    return f"{glob.escape(str(folder))}/{pattern}" if pattern else str(folder)
+
+
+def _mirror(root: Path, url: str) -> Path:
+    parts = [part for part in url.replace("://", "/").split("/") if part]
+    if ".." in parts:
+        raise SmoothError(f"{url} has .. in its path. Spell it without.")
+    return root.joinpath(*parts)
+
+
+def _listed(store: Store) -> dict[str, Stored]:
+    """Its objects, without those that are hidden or whose names would lead out of a folder."""
+    return {
+        name: stored
+        for name, stored in store.list().items()
+        if not {"", "..", ".git", ".cache"} & set(name.split("/"))
+    }
+
+
+def _remove_others(folder: Path, listing: Mapping[str, Stored]) -> None:
+    """Remove the copies of objects that are gone."""
+    for path in folder.rglob("*"):
+        if path.is_file() and path.relative_to(folder).as_posix() not in listing:
+            path.unlink()
+
+
+def _is_copy(path: Path, stored: Stored | None) -> bool:
+    return path.is_file() and Stored(path.stat().st_size, path.stat().st_mtime_ns) == stored
+
+
+def _fetch(store: Store, objects: Mapping[str, Stored], folder: Path, root: Path) -> None:
+    """A file takes its name only when it is whole, and has its object's time."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / ".lock"):
+        journals = {
+            name: Journal(root / ".partial" / digest([store.url, name]), vars(stored), ["file"])
+            for name, stored in objects.items()
+            if not _is_copy(folder / name, stored)
+        }
+        if not journals:
+            return
+        _fetch_pieces(store, objects, journals, root)
+        for name, journal in journals.items():
+            if store.find(name) != objects[name]:
+                raise SmoothError(f"{store.url}/{name} changed while it was read. Run again.")
+            os.utime(journal.folder / "file", ns=(objects[name].time_ns,) * 2)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (journal.folder / "file").replace(folder / name)
+            journal.discard()
+
+
+def _fetch_pieces(
+    store: Store, objects: Mapping[str, Stored], journals: Mapping[str, Journal], root: Path
+) -> None:
+    pieces = []
+    for name, journal in journals.items():
+        (journal.folder / "file").touch()
+        starts = range(0, objects[name].size, _PIECE_BYTES)
+        left = (start for start in starts if not journal.has(str(start)))
+        pieces += [(name, at, min(_PIECE_BYTES, objects[name].size - at)) for at in left]
+    total, needed = sum(objects[n].size for n in journals), sum(piece[2] for piece in pieces)
+    if needed > (free := shutil.disk_usage(root).free):
+        raise SmoothError(
+            f"{store.url} needs {size(needed)} in {root}, which has {size(free)} free. "
+            "Make room, or choose another output_dir."
+        )
+
+    def fetch(piece: tuple[str, int, int]) -> None:
+        name, start, length = piece
+        data = store.read(name, start, length)
+        with (journals[name].folder / "file").open("r+b") as file:
+            file.seek(start)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        journals[name].mark(str(start))
+
+    with Progress("download", total, "B", total - needed, lambda *_: None) as bar:
+        in_parallel(fetch, pieces, lambda piece, _: bar.advance(piece[2]))

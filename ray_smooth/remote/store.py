@@ -1,0 +1,145 @@
+"""A place in an object store, through pyarrow's file systems, with retries and our own errors."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from ray_smooth.errors import SmoothError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+THREADS = 8
+_TRIES, _FIRST_WAIT_SECONDS = 5, 1.0
+_BLOCK_BYTES = 1 << 24
+_LASTING = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE|PERMISSION_DENIED")
+_SECRET_NAMES = re.compile("(AWS|AZURE|GOOGLE)_.*(KEY|KEY_ID|TOKEN|SECRET)$")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What tells one version of an object from another."""
+
+    size: int
+    time_ns: int
+
+
+class Store:
+    """The objects under a URL, by their names relative to it."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        scheme, _, rest = self.url.partition("://")
+        host, _, path = rest.partition("/")
+        try:
+            self._files, top = _file_system(scheme, host)
+        except (OSError, pa.ArrowException) as error:
+            raise SmoothError(
+                f"Cannot open {url} ({_without_secrets(error)}). URLs start with s3://, gs://, "
+                "abfs://, hdfs:// or file://."
+            ) from None
+        self._root = f"{top.rstrip('/')}/{path}".rstrip("/")
+
+    def list(self) -> dict[str, Stored]:
+        selector = fs.FileSelector(self._root, recursive=True, allow_not_found=True)
+        infos = self._retried("list", "", lambda: self._files.get_file_info(selector))
+        files = (info for info in infos if info.is_file)
+        return {info.path.removeprefix(f"{self._root}/"): _stored(info) for info in files}
+
+    def find(self, name: str) -> Stored | None:
+        info = self._retried("find", name, lambda: self._files.get_file_info(self._path(name)))
+        return _stored(info) if info.is_file else None
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        def attempt() -> bytes:
+            with self._files.open_input_file(self._path(name)) as file:
+                data = file.read_at(length, start)
+            if len(data) != length:
+                raise OSError(f"{len(data):,} of {length:,} bytes came")
+            return data
+
+        return self._retried("read", name, attempt)
+
+    def write(self, name: str, path: Path) -> Stored:
+        def attempt() -> Stored:
+            if self._files.type_name in ("local", "hdfs"):  # which have real folders
+                self._files.create_dir(self._path(name).rpartition("/")[0])
+            with path.open("rb") as local, self._open_to_write(name) as file:
+                while block := local.read(_BLOCK_BYTES):
+                    file.write(block)
+            info = self._files.get_file_info(self._path(name))
+            if info.size != path.stat().st_size:
+                raise OSError(f"it has {info.size} of {path.stat().st_size} bytes")
+            return _stored(info)
+
+        return self._retried("write", name, attempt)
+
+    def delete(self, name: str) -> None:
+        self._retried("delete", name, lambda: self._files.delete_file(self._path(name)))
+
+    def _open_to_write(self, name: str) -> Any:
+        return self._files.open_output_stream(self._path(name), compression=None)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def _retried(self, verb: str, name: str, attempt: Callable[[], T]) -> T:
+        tries, what = 0, f"{self.url}/{name}".rstrip("/")
+        while True:
+            try:
+                return attempt()
+            except (OSError, pa.ArrowException) as error:
+                cause, tries = _without_secrets(error), tries + 1
+                lasting = isinstance(error, FileNotFoundError | PermissionError | pa.ArrowInvalid)
+                if lasting or _LASTING.search(cause) or tries == _TRIES:
+                    raise SmoothError(
+                        f"Cannot {verb} {what}: {cause}\nCheck the URL, and the credentials in the "
+                        "environment. The same command goes on from what has been transferred."
+                    ) from None
+                log.warning("Cannot %s %s (%s). Trying again.", verb, what, cause)
+                time.sleep(_FIRST_WAIT_SECONDS * 2 ** (tries - 1))
+
+
+def in_parallel(
+    work: Callable[[T], Any], items: Sequence[T], done: Callable[[T, Any], None]
+) -> None:
+    """`done` gets each item and its result, in this thread. The first error ends the rest."""
+    threads = ThreadPoolExecutor(THREADS)
+    try:
+        calls = {threads.submit(work, item): item for item in items}
+        for call in as_completed(calls):
+            done(calls[call], call.result())
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _file_system(scheme: str, host: str) -> tuple[Any, str]:
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if scheme == "s3" and endpoint:  # so that nothing asks Amazon for the bucket's region
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
+        return fs.S3FileSystem(endpoint_override=endpoint, region=region), host
+    return fs.FileSystem.from_uri(f"{scheme}://{host}/")
+
+
+def _stored(info: Any) -> Stored:
+    # A store may give the time more finely in a listing than for one object.
+    return Stored(info.size, (info.mtime_ns or 0) // 10**9 * 10**9)
+
+
+def _without_secrets(error: Exception) -> str:
+    """A server's message may quote the key that it was given."""
+    text = str(error).strip().partition("\n")[0]
+    for name, value in os.environ.items():
+        if len(value) > 3 and _SECRET_NAMES.match(name):
+            text = text.replace(value, f"${name}")
+    return text
