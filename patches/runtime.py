@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache, wraps
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,6 +43,35 @@ def prepare(rendezvous: str | None) -> None:
         # vLLM can emulate NVFP4 in plain torch, but lists that kernel only for GPUs.
         kernels = linear._POSSIBLE_NVFP4_KERNELS
         kernels.setdefault(linear.PlatformEnum.CPU, [linear.EmulationNvFp4LinearKernel])
+
+
+@cache
+def split_gathered_heads() -> None:
+    """Have attention take its rank's heads where it is given all of them, and gather its output.
+
+    The Transformers back end gives each rank all of Phi-3's q, k and v, while it builds the
+    attention for one rank's heads. Unpatched, that fails on more than one rank.
+    """
+    from vllm.distributed import get_tp_group
+    from vllm.model_executor.layers.attention import Attention
+
+    original = Attention.forward
+
+    @wraps(original)
+    def forward(self: Any, query: Tensor, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        group, width = get_tp_group(), self.num_heads * self.head_size
+        if group.world_size == 1 or query.shape[1:].numel() != group.world_size * width:
+            return original(self, query, key, value, *args, **kwargs)
+
+        def own(x_TC: Tensor, size: int) -> Tensor:
+            parts = x_TC.split(size, 1)  # fewer than the ranks where those repeat a KV head
+            return parts[group.rank_in_group * len(parts) // group.world_size].contiguous()
+
+        key_size, value_size = (self.num_kv_heads * n for n in (self.head_size, self.head_size_v))
+        parts = own(query, width), own(key, key_size), own(value, value_size)
+        return group.all_gather(original(self, *parts, *args, **kwargs), -1)
+
+    Attention.forward = forward
 
 
 def before_forward(

@@ -10,6 +10,7 @@ import torch
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.rank import vllm_errors
 from ray_smooth.errors import SmoothError
+from ray_smooth.patches import check
 
 
 class CannotServe(SmoothError):
@@ -39,6 +40,7 @@ class Server:
         with vllm_errors(device, cure, CannotServe):
             from ray_smooth.engines.vllm_start import start_llm
 
+            check.require()
             on = torch.device(device)
             self._llm = start_llm(spec.on(on), on, rendezvous)[0]
 

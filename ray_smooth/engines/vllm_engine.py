@@ -17,7 +17,7 @@ from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.vllm_start import start_llm
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input
-from ray_smooth.patches import experts, runtime, variables
+from ray_smooth.patches import check, experts, runtime, variables
 from ray_smooth.plan.site import Layer, Slice, Tap
 from ray_smooth.scales.channels import as_matrix
 from ray_smooth.stats.recorder import Recorder
@@ -29,6 +29,8 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec, device: torch.device, rendezvous: str | None) -> None:
         self._taps, self._ranks = hooked_taps(spec.taps), spec.ranks
         self._derives = spec.reference is not None
+        check.require()
+        runtime.split_gathered_heads()
         self._llm, options = start_llm(spec, device, rendezvous)
         self._tokens, self._sequences = options["max_num_batched_tokens"], options["max_num_seqs"]
         self._model: nn.Module = self._llm.apply_model(lambda model: model)[0]

@@ -13,7 +13,7 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.vllm_options import llm_options
 from ray_smooth.modeling.loading import load_config
-from ray_smooth.patches import check, runtime
+from ray_smooth.patches import runtime
 from ray_smooth.utils.scratch import scratch
 
 
@@ -21,7 +21,6 @@ def start_llm(
     spec: EngineSpec, device: torch.device, rendezvous: str | None
 ) -> tuple[LLM, dict[str, Any]]:
     """The engine, and the arguments that it got."""
-    check.require()
     runtime.prepare(rendezvous)
     capability = None
     if device.type == "cuda":
