@@ -29,6 +29,7 @@ _BLOCK_BYTES = 1 << 22
 _SAMPLED_BYTES, _SAMPLED_TENSORS = 1 << 26, 4096
 _PIECES = 64  # between these sizes:
 _MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 1 << 25, 1 << 31
+_MAX_PIECE_TENSORS = 2048  # a task holds the entry, the sites and the scales of each
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class Shards:
         runs: list[list[str]] = []
         file, size = None, 0
         for name, entry in self.entries.items():
-            if entry.file != file or size >= limit:
+            if entry.file != file or size >= limit or len(runs[-1]) == _MAX_PIECE_TENSORS:
                 runs.append([])
                 file, size = entry.file, 0
             runs[-1].append(name)

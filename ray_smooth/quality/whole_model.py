@@ -28,7 +28,7 @@ from ray_smooth.modeling.paused import PausedPass
 from ray_smooth.modeling.streamed import Form, StreamedModel
 from ray_smooth.modeling.widening import WideProducts
 from ray_smooth.plan.names import may_be_infinite
-from ray_smooth.plan.site import Layer, Site, sites_by_layer
+from ray_smooth.plan.site import Layer, Site
 from ray_smooth.search.results import load_folds
 
 NOISE_FACTOR = 3.0  # folded weights are rounded once more, which adds about as much noise again
@@ -72,7 +72,7 @@ class WholeModelCheck:
     base: str
     head: bool  # whether the outputs are logits, or else the last hidden states
     text: Corpus
-    sites: Sequence[Site]
+    sites: Mapping[Layer, Sequence[Site]]
     scales: Path
 
     def run(self, device: torch.device, dtype: torch.dtype | None = None) -> CheckResult:
@@ -104,7 +104,6 @@ class Passes:
         self, check: WholeModelCheck, wide: StreamedModel, dtype: torch.dtype, stack: ExitStack
     ) -> None:
         self._check, self._dtype, self._device = check, dtype, wide.device
-        self._sites = sites_by_layer(check.sites)
         narrow = wide.twin() if dtype == wide.dtype else check.streamed(dtype, wide.device)
         self._models = wide.twin(), narrow, narrow.twin()
         self._routings: dict[Layer, tuple[Tensor, ...]] = {}
@@ -125,7 +124,7 @@ class Passes:
             self._passes.append(stack.enter_context(closing(paused)))
 
     def run_layer(self, layer: Layer, tensors: Mapping[str, Tensor]) -> None:
-        folds = load_folds(self._check.scales, self._sites.get(layer, ()))
+        folds = load_folds(self._check.scales, self._check.sites.get(layer, ()))
         forms: list[Form] = [self._as_reference, self._as_baseline, partial(_as_published, folds)]
         for model, paused, form in zip(self._models, self._passes, forms, strict=True):
             with model.loaded(layer, tensors, form):

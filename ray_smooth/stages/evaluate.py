@@ -19,7 +19,7 @@ from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel, static_ranges
 from ray_smooth.modeling.streamed import State, StreamedModel
 from ray_smooth.plan import sizes
-from ray_smooth.plan.site import Layer, Site
+from ray_smooth.plan.site import Layer, Site, sites_by_layer
 from ray_smooth.quality.predictions import (
     ORIGINAL,
     QUANTIZED,
@@ -37,6 +37,7 @@ from ray_smooth.run.output import Output
 from ray_smooth.search.results import load_folds
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
+from ray_smooth.utils.packed import Packed
 from ray_smooth.utils.records import Record, digest, saved_record, write_record
 
 _RECORD_KEYS = {"inputs": dict, "tokens": int, **dict.fromkeys(VARIANTS, dict)}
@@ -155,7 +156,7 @@ def whole_model_check(job: Job, output: Output) -> WholeModelCheck:
         base=job.base,
         head=job.generates,
         text=job.check_text,
-        sites=job.sites,
+        sites=Packed(sites_by_layer(job.sites)),
         scales=output.scales,
     )
 
