@@ -120,7 +120,8 @@ def four_bits(
     for scheme in () if args.no_rival else args.schemes:
         rival_python(args.rival_env)  # installing it is not part of the time
         run = {"scheme": scheme, "folder": str(scratch / f"rival-{scheme}")}
-        request = {"model": str(model), "input_ids": ids_BT.tolist(), "runs": [run]}
+        runs = [{**run, "awq": args.rival_awq}]
+        request = {"model": str(model), "input_ids": ids_BT.tolist(), "runs": runs}
         request["dtype"] = args.rival_dtype
         seconds = timed(partial(run_rival, request, scratch, args.rival_env))
         print(f"llm-compressor took {seconds:.0f} s for {scheme}", flush=True)
@@ -153,6 +154,7 @@ def main() -> None:
         default="auto",
         help="for its four-bit runs. float32 is far faster on a CPU without bfloat16 instructions",
     )
+    parser.add_argument("--rival-awq", action="store_true", help="for experts too; it takes hours")
     parser.add_argument("--no-rival", action="store_true", help="leave llm-compressor out")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
     args = parser.parse_args()

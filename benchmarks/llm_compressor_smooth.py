@@ -16,7 +16,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers import Modifier
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.transform import SpinQuantModifier
-from llmcompressor.modifiers.transform.awq import AWQModifier
+from llmcompressor.modifiers.transform.awq import AWQMapping, AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 from llmcompressor.pipelines.cache import IntermediatesCache
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -25,6 +25,18 @@ WITH_DOWN = [
     [["re:.*q_proj", "re:.*k_proj", "re:.*v_proj"], "re:.*input_layernorm"],
     [["re:.*gate_proj", "re:.*up_proj"], "re:.*post_attention_layernorm"],
     [["re:.*down_proj"], "re:.*up_proj"],
+]
+# Its default mappings do not know granite's router, which reads the same norm as the experts.
+AROUND_EXPERTS = [
+    AWQMapping(
+        "re:.*post_attention_layernorm$",
+        [
+            r"re:.*router(\.layer)?$",
+            r"re:.*experts\.\d+\.gate_proj$",
+            r"re:.*experts\.\d+\.up_proj$",
+        ],
+    ),
+    AWQMapping("re:.*up_proj$", ["re:.*down_proj$"]),
 ]
 # The best observer tried on SmolLM2: about 40% less divergence than the largest value seen gives.
 STATIC_INPUTS = QuantizationArgs(
@@ -39,10 +51,12 @@ class Run(TypedDict):
     scheme: NotRequired[str]  # a ray-smooth preset to export; without it, SmoothQuant runs alone
     alpha: NotRequired[float]  # of SmoothQuant, which the 4-bit schemes do not use
     down: NotRequired[bool]  # also smooth down_proj's input, into up_proj
+    awq: NotRequired[bool]  # run AWQ before GPTQ for experts too
 
 
-def four_bit_recipe(scheme: str) -> list[Modifier]:
-    """AWQ and GPTQ, with searched steps. A mixture of experts gets GPTQ alone."""
+def four_bit_recipe(scheme: str, awq: bool) -> list[Modifier]:
+    """AWQ and GPTQ, with searched steps. A mixture of experts gets AWQ only with `awq`."""
+    IntermediatesCache.pin_memory = lambda *_, **__: None  # it needs a GPU
     four_bits = preset_name_to_scheme("W4A16" if scheme == "w4a16" else "NVFP4", ["Linear"])
     four_bits.weights.observer = "mse" if scheme == "w4a16" else "nvfp4_expanded_mse"
     if scheme == "w4a16":
@@ -52,15 +66,15 @@ def four_bit_recipe(scheme: str) -> list[Modifier]:
         four_bits.weights.observer_kwargs = {"grid": 20.0}
         four_bits.targets = [r"re:.*experts\.\d+\.\w+_proj"]
         fp8 = preset_name_to_scheme("FP8_DYNAMIC", [r"re:.*self_attn\.\w_proj"])
-        return [GPTQModifier(config_groups={"experts": four_bits, "others": fp8})]
-    IntermediatesCache.pin_memory = lambda *_, **__: None  # it needs a GPU
+        gptq = GPTQModifier(config_groups={"experts": four_bits, "others": fp8})
+        return [AWQModifier(mappings=AROUND_EXPERTS), gptq] if awq else [gptq]
     return [AWQModifier(), GPTQModifier(config_groups={"all": four_bits}, ignore=["lm_head"])]
 
 
 def recipe(run: Run) -> list[Modifier]:
     """The run's modifiers: SmoothQuant, between rotation and GPTQ if the run names a scheme."""
     if "alpha" not in run:
-        return four_bit_recipe(run["scheme"])
+        return four_bit_recipe(run["scheme"], run.get("awq", False))
     mappings = WITH_DOWN if run["down"] else None
     smoothing = SmoothQuantModifier(smoothing_strength=run["alpha"], mappings=mappings)
     if "scheme" not in run:

@@ -151,6 +151,10 @@ def test_a_quote_that_may_swallow_rows_is_refused(name, separator, tmp_path):
         load(path)
     path.write_text('n|text\n1|"def f():\n|return 1"\n'.replace("|", separator))
     assert decoded(load(path)) == [f"<s>def f():\n{separator}return 1"]
+    path.write_text('n|text\n7|"Hours:\n1|30 to 5"\n'.replace("|", separator))
+    found = texts(path)
+    assert decoded(found.calibration) == [f"<s>Hours:\n1{separator}30 to 5"]
+    assert ["could be rows" in note for note in found.notes] == [True] * (separator == "\t")
 
 
 def test_unused_columns_of_parquet_are_named_and_never_decoded(tmp_path):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from ray_smooth import api, load_stats, smooth
 from ray_smooth.settings.schema import compose
 from ray_smooth.utils.records import FORMAT_VERSION
-from tests import command
+from tests import command, stages
 from tests.command import contents
 
 
@@ -69,3 +69,9 @@ def test_the_scales_give_the_same_checkpoints_and_the_rows_a_new_search(settings
     again = smooth("source", "again", settings={"stats": "stored/stats", "stage": "search"})
     assert again.summary["sites"]["smoothed"] >= 4
     assert again.summary["sites"]["mean_loss"] > 0
+
+
+@pytest.mark.parametrize("settings", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_a_run_from_the_statistics_gets_their_held_out_text(settings):
+    text = stages.plan("source", stats="out", **{"evaluate.samples": 4}).held_out
+    assert text.digest() == json.loads(Path("out/evaluation.json").read_text())["digest"]

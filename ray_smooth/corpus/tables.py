@@ -47,6 +47,7 @@ def csv_rows(path: Path, known: Callable[[str], bool], notes: list[str]) -> Rows
 
         reader = csv.reader(remembered(), delimiter=separator, strict=True)
         header: list[str] = []
+        doubts = separator == "\t"  # until one has been noted
         while True:
             where = f"{path}, line {number + reader.line_num}"
             raw.clear()
@@ -63,7 +64,10 @@ def csv_rows(path: Path, known: Callable[[str], bool], notes: list[str]) -> Rows
             if not header:
                 header = _names(where, cells)
             elif any(cell.strip() for cell in cells):
-                _refuse_stray_quote(where, raw, separator, len(header))
+                # Prose has commas, and TSV is often written without any quoting.
+                if _check_quotes(where, raw, separator, len(header)) and doubts:
+                    doubts = False
+                    notes.append(f"A quoted cell at {where} runs over lines that could be rows.")
                 yield where, _row(where, header, cells)
 
 
@@ -111,19 +115,26 @@ def _names(where: str, header: list[str]) -> list[str]:
     return header
 
 
-def _refuse_stray_quote(where: str, lines: list[str], separator: str, columns: int) -> None:
-    """Raise if a quoted cell runs over lines that each look like a whole row."""
-    if len(lines) < 2 or columns < 2:
-        return
+def _check_quotes(where: str, lines: list[str], separator: str, columns: int) -> bool:
+    """Whether a quoted cell runs over lines that each have the cells of a whole row.
+
+    Raises if those lines also start like rows: with rising numbers, or with ids of one length.
+    """
     rows = [line.split(separator) for line in lines]
-    # Prose has commas, so with those the lines must also be numbered.
-    starts_a_row = str.strip if separator == "\t" else str.isdecimal
-    if all(len(cells) == columns and starts_a_row(cells[0]) for cells in rows):
+    if len(lines) < 2 or columns < 2 or any(len(row) != columns or not row[0] for row in rows):
+        return False
+    starts = [row[0] for row in rows]
+    if all(map(str.isdecimal, starts)):
+        are_rows = all(float(one) < float(after) for one, after in itertools.pairwise(starts))
+    else:
+        are_rows = separator == "\t" and len(set(map(len, starts))) == 1
+    if are_rows:
         raise SmoothError(
             f"{where} opens a quote that closes {len(lines) - 1} lines later, and each of those "
             "lines looks like a row. It could be one cell, or rows whose text has quotes. "
             "Save the table as JSON Lines, which leaves no doubt."
         )
+    return True
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
