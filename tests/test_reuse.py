@@ -346,14 +346,14 @@ OTHER_SETTINGS = {
     "evaluate.length": 20,
     "evaluate.samples": 2,
 }
-FILES = 40  # in the finished folder
+FILES = 41  # in the finished folder
 
 
 @pytest.mark.parametrize(
     "seed",
     [
         *range(FILES + len(OTHER_SETTINGS)),
-        *(pytest.param(seed, marks=pytest.mark.matrix) for seed in range(56, 280)),
+        *(pytest.param(seed, marks=pytest.mark.matrix) for seed in range(57, 280)),
     ],
 )
 def test_after_any_one_change_a_run_gives_the_fresh_result_or_our_error(seed, fresh):
