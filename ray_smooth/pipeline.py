@@ -93,8 +93,9 @@ def run(
             job = with_saved_rows(job, store)
         result = _flow(job, output, store, shared)
         if upload:
-            pages = [output.report] * ("report" in result.summary["paths"]) + [output.summary]
-            upload.send(list(filter(None, (result.model, result.quantized))), pages)
+            checkpoints = [folder for folder in (result.model, result.quantized) if folder]
+            pages = [output.report] if "report" in result.summary["paths"] else []
+            upload.send(checkpoints, [*pages, output.summary])
         return result
 
 

@@ -13,10 +13,11 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ray_smooth.corpus.beside import UNDECODED, is_media
 from ray_smooth.corpus.fields import BadRecord, parse, without_nulls
 from ray_smooth.corpus.json_values import RECORD_CHARACTERS, too_long
 from ray_smooth.corpus.messages import is_chat
-from ray_smooth.corpus.records import UNDECODED, has_shape, is_media, is_read
+from ray_smooth.corpus.records import has_shape, is_read
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data
 from ray_smooth.utils.text import COMPRESSED, DAMAGE, open_bytes, open_text

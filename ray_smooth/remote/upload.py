@@ -55,7 +55,7 @@ class Upload:
         ]
         if not changed and not stale:
             return
-        for name in [last] * (last in there) + stale:
+        for name in [last, *stale] if last in there else stale:
             self._store.delete(name)
             self._sent.pop(name, None)
         self._send([name for name in changed if name != last], bar)
