@@ -22,7 +22,7 @@ from ray_smooth.actors.cluster import connect
 from ray_smooth.checkpoint.source import find_source
 from ray_smooth.modeling.loading import quiet
 from ray_smooth.modeling.tokenizer import load_tokenizer
-from ray_smooth.run.job import prepare
+from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import compose
 
 RIVAL = "llmcompressor==0.15.0"

@@ -11,7 +11,8 @@ import ray
 import torch
 
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.run.job import Job, prepare
+from ray_smooth.run.job import Job
+from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import compose
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -19,9 +19,10 @@ from ray_smooth.report.finished import FinishedRun
 from ray_smooth.report.needs import check_disk, disk, needs
 from ray_smooth.report.plan import data_lines, plan_table
 from ray_smooth.report.summary import Result, conclude
-from ray_smooth.run.job import Job, prepare
+from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.run.ownership import refuse_foreign
+from ray_smooth.run.prepare import prepare
 from ray_smooth.run.resume import refuse_conflicts, stages_left
 from ray_smooth.settings.schema import Settings
 from ray_smooth.settings.urls import is_url

@@ -11,8 +11,8 @@ from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import find_source
 from ray_smooth.engines.rank import Rank
 from ray_smooth.pipeline import Shared
-from ray_smooth.run.job import prepare
 from ray_smooth.run.output import Output
+from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import compose
 from ray_smooth.stages import convert
 from ray_smooth.stages.calibrate import Calibrate

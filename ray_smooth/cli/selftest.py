@@ -19,8 +19,9 @@ from ray_smooth.engines.rank import Rank
 from ray_smooth.engines.server import CannotServe
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.loading import quiet
-from ray_smooth.run.job import Job, prepare
+from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
+from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import Settings, compose
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import Sampling

@@ -1,0 +1,176 @@
+"""Checks the settings against the model and the data, before anything slow starts."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ray_smooth.checkpoint.fold import edits_by_tensor
+from ray_smooth.checkpoint.source import Source
+from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.corpus.load import Texts
+from ray_smooth.engines.base import vllm_device
+from ray_smooth.errors import SmoothError
+from ray_smooth.export.kept import rounded_twice, with_kept
+from ray_smooth.export.selection import select
+from ray_smooth.export.servable import check_exportable, loader_warnings
+from ray_smooth.modeling.fit import check_fit
+from ray_smooth.modeling.loading import load_config, own_class_name
+from ray_smooth.modeling.tokenizer import load_tokenizer
+from ray_smooth.plan import sizes
+from ray_smooth.plan.configs import language_config, own_classes
+from ray_smooth.plan.families import find_architecture, is_built_in
+from ray_smooth.plan.layout import lay_out
+from ray_smooth.plan.policy import make_plan
+from ray_smooth.plan.ranks import check_ranks
+from ray_smooth.run.imported import read_imported
+from ray_smooth.run.job import Job, publishes, with_rows
+from ray_smooth.settings.schema import Settings
+
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def prepare(
+    settings: Settings,
+    source: Source,
+    records: Sequence[Any] | None = None,
+    copies: Mapping[str, str] | None = None,
+) -> Job:
+    """`records` stand in for `data.path`. `copies` has the local path of any URL of text."""
+    config = load_config(source.folder, source.trusted)
+    language = language_config(config)
+    file, discovered = settings.smooth.architecture, None
+    architecture = find_architecture(config, file) if file or is_built_in(config) else None
+    headers = Weights.headers(source)
+    headers.refuse_quantized()
+    if architecture is None:
+        # Its imports take seconds, which a built-in family's job and every actor can spare.
+        from ray_smooth.discovery.discover import discover, unseen_weights
+
+        discovered = discover(config, {name: headers.shapes[name] for name in headers.dtypes})
+        architecture = discovered.architecture
+    layout = lay_out(architecture, language, headers.shapes)
+    entries = headers.shards.unstack(layout.stacked).entries
+    shapes = {name: entry.shape for name, entry in entries.items()}
+
+    selection = select(layout, settings.quant)
+    if settings.calibrate.rows is None:
+        compensates = any(map(selection.compensates, selection.rounded))
+        settings = with_rows(settings, sizes.default_rows(language.hidden_size, compensates))
+    imported = read_imported(settings, layout)
+    if not imported:
+        check_ranks(layout.taps, settings.engine.tensor_parallel_size)
+    elif not imported.has_rows:
+        search = settings.search.model_copy(update={"mode": "fixed"})
+        settings = settings.model_copy(update={"search": search})
+    exports = settings.export or settings.stage == "round"  # levels are made for a later export
+    plan = make_plan(
+        layout,
+        settings.smooth,
+        groups=settings.calibrate.groups,
+        kv_cache=settings.quant.kv_cache is not None,
+        saved_taps=imported.taps if imported else None,
+        given_scales=imported.scales if imported else (),
+        exports=exports,
+    )
+    if headers.is_decoded:
+        selection = with_kept(selection, entries, edits_by_tensor(p.site for p in plan.applied))
+    observed = {tap.name for tap in plan.taps}
+    notes = [*plan.warnings, *(imported.notes if imported else ())]
+    if discovered:
+        notes += [_discovery_note(settings, config), *unseen_weights(layout, shapes)]
+    if exports:
+        check_exportable(selection, layout.taps, shapes, observed)
+        notes += [*loader_warnings(selection, language), *rounded_twice(selection, entries)]
+
+    generates = all(str(name).endswith(_GENERATORS) for name in config.architectures or ())
+    generates &= not (source.folder / "modules.json").exists()
+    check_fit(config, layout.layers, shapes, head=generates)
+    obstacle = selection.unobserved(observed) if generates else "The model predicts no tokens."
+    evaluates = _evaluates(settings, obstacle, notes)
+    if settings.evaluate.served:
+        _check_served(language)
+    tokenizer = cache(lambda: load_tokenizer(source))
+    stored = imported.text if imported else None
+    texts = Texts(
+        _with_copies(settings, copies or {}),
+        tokenizer,
+        language,
+        not imported,
+        evaluates,
+        records,
+        stored,
+    )
+    if imported and records is not None:
+        notes.append("The given records are not read, since there is no calibration.")
+    check_text = texts.for_check() if publishes(settings, "plan") else None
+    notes += texts.notes
+    if own_classes(None, getattr(config, "auto_map", None)) and not own_class_name(config):
+        notes.append(
+            f"The folds are checked against transformers' {config.model_type}, which has replaced "
+            "the code that the model's auto_map names."
+        )
+    if language is not config:
+        notes.append(
+            "Only text calibrates this multimodal model, so its scales may not suit image tokens. "
+            "The other towers are copied."
+        )
+    dtype: str = settings.engine.dtype
+    if dtype == "auto":
+        dtype = str(language.dtype or config.dtype or "float32").removeprefix("torch.")
+    return Job(
+        settings=settings,
+        source=source,
+        config=config,
+        shapes=shapes,
+        size=headers.shards.size(),
+        stored_size=headers.shards.stored_size(),
+        dtype=dtype,
+        generates=generates,
+        layout=layout,
+        plan=plan,
+        selection=selection,
+        texts=texts,
+        check_text=check_text,
+        imported=imported,
+        discovered=discovered.source_code if discovered else None,
+        notes=tuple(notes),
+    )
+
+
+def _with_copies(settings: Settings, copies: Mapping[str, str]) -> Settings:
+    sections: dict[str, Any] = {"data": settings.data, "evaluate": settings.evaluate}
+    local = {
+        name: section.model_copy(update={"path": copies[section.path]})
+        for name, section in sections.items()
+        if section.path in copies
+    }
+    return settings.model_copy(update=local)
+
+
+def _check_served(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise SmoothError("evaluate.served cannot be checked for an encoder-decoder.")
+    if not vllm_device():
+        raise SmoothError("evaluate.served needs vLLM. Install ray-smooth with its vllm extra.")
+
+
+def _discovery_note(settings: Settings, config: Any) -> str:
+    file = Path(settings.output_dir or "<output_dir>", "architecture.py")
+    return (
+        f"No family describes {config.model_type!r}, so its folds were discovered. A run writes "
+        f"them to {file}, which you can edit and name in smooth.architecture."
+    )
+
+
+def _evaluates(settings: Settings, obstacle: str | None, notes: list[str]) -> bool:
+    options = settings.evaluate
+    # No checkpoint is published before its limit is checked.
+    stages = ("plan", "all", "convert") if options.requirement else ("plan", "all")
+    if not options.samples or settings.stage not in stages:
+        return False
+    if obstacle and options.requirement:
+        raise SmoothError(f"evaluate.{options.requirement} cannot be checked. {obstacle}")
+    if obstacle:
+        notes.append(f"There will be no evaluation. {obstacle}")
+    return not obstacle
