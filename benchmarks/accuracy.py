@@ -17,13 +17,13 @@ import torch
 
 from benchmarks.common import timed
 from benchmarks.divergence import Judge, windows
-from ray_smooth import smooth
+from ray_smooth import SmoothError, smooth
 from ray_smooth.actors.cluster import connect
 from ray_smooth.checkpoint.source import find_source
 from ray_smooth.modeling.loading import quiet
 from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.run.prepare import prepare
-from ray_smooth.settings.schema import compose
+from ray_smooth.settings.schema import compose, options
 
 RIVAL = "llmcompressor==0.15.0"
 RIVAL_RECIPES = ("plain", "down", "gptq")
@@ -128,6 +128,32 @@ def four_bits(
         yield "llm-compressor", scheme, Path(run["folder"])
 
 
+def rotation(
+    model: Path,
+    settings: Mapping[str, object],
+    judge: Judge,
+    scratch: Path,
+    args: argparse.Namespace,
+) -> None:
+    """Prints a row for each scheme: its export with GPTQ, without rotation and with it."""
+    columns = [f"{text.name}{how}" for how in ("", ", rotated") for text in args.tests]
+    print(f"| scheme | {' | '.join(columns)} |\n{'| --- ' * (len(columns) + 1)}|")
+    common = {"export": True, "write_model": False, "overwrite": True, "stage": "convert"}
+    with connect(compose({}).cluster):
+        for scheme in args.schemes:
+            chosen = {**settings, **common, "quant": scheme, "quant.rounding": "gptq"}
+            chosen["quant.group_size"] = 128 if scheme == "fp8_block" else 64
+            cells = []
+            try:
+                for rotate in (False, True):
+                    folder = scratch / f"rotate-{rotate}"  # each keeps its statistics
+                    result = smooth(model, folder, settings=chosen | {"rotate": rotate})
+                    cells += [f"{kl:.4f}" for kl in judge(result.quantized, static=False).values()]
+            except SmoothError as error:
+                cells.append(str(error))
+            print(f"| {scheme} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", type=Path, help="plain text to calibrate on")
@@ -135,7 +161,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
     parser.add_argument("--alphas", nargs="*", type=float, default=[0.5, 0.8])
-    parser.add_argument("--schemes", nargs="+", choices=SCHEMES + FOUR_BITS, default=SCHEMES)
+    parser.add_argument("--schemes", nargs="+", choices=options("quant"), default=SCHEMES)
+    parser.add_argument("--rotation", action="store_true", help="compare rotate=false and true")
     parser.add_argument("--windows", type=int, default=8, help="of each text, to evaluate on")
     parser.add_argument(
         "--parts", action="store_true", help="a window starts each equal part, not end to end"
@@ -159,8 +186,9 @@ def main() -> None:
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
     args = parser.parse_args()
     narrow = set(args.schemes) & set(FOUR_BITS)
-    if narrow and not set(args.schemes) <= set(FOUR_BITS if args.no_rival else RIVAL_FOUR_BITS):
-        parser.error(f"compare only {', '.join(RIVAL_FOUR_BITS)} with the rival, and int8 apart")
+    compared = FOUR_BITS if args.no_rival else RIVAL_FOUR_BITS
+    if not args.rotation and not set(args.schemes) <= set(compared if narrow else SCHEMES):
+        parser.error(f"compare int8 alone, or else {', '.join(compared)}. --rotation takes all")
 
     source = find_source(args.model)
     source.fetch_weights()
@@ -183,6 +211,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, quiet():
         judge, scratch = Judge(source.folder, ids_BT, texts), Path(folder)
+        if args.rotation:
+            rotation(source.folder, settings, judge, scratch, args)
+            return
         columns = [f"{scheme}, {name}" for scheme in args.schemes for name in texts]
         print(f"| scales | {' | '.join(columns)} |\n{'| --- ' * (len(columns) + 1)}|")
         groups = [

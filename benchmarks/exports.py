@@ -61,19 +61,27 @@ def _decode(stored: Mapping[str, Tensor]) -> Tensor:
         levels = unpack_fp4_from_uint8(levels, len(levels), 2 * levels.shape[1], torch.float32)
     elif levels.dtype == torch.int32:
         levels = unpack_from_int32(levels, 4, stored["weight_shape"])
-    steps = stored["weight_scale"].float() / stored.get("weight_global_scale", 1)
-    return levels.float() * steps.repeat_interleave(levels.shape[1] // steps.shape[1], 1)
+    steps = torch.atleast_2d(stored["weight_scale"].float() / stored.get("weight_global_scale", 1))
+    for axis, size in enumerate(levels.shape):
+        steps = steps.repeat_interleave(size // steps.shape[axis], axis)
+    return levels.float() * steps
 
 
 def _rounding(stored: Mapping[str, Tensor], weight_only: bool) -> Rounding:
     if "input_global_scale" in stored:
         return partial(_nvfp4, stored["input_global_scale"].float())
-    if "input_scale" in stored:  # to all 256 levels, as a server does
-        step = float(stored["input_scale"])
-        return lambda x: (x / step).round_().clamp_(-128, 127).mul_(step)
     if "weight_packed" in stored:
         return (lambda x: x) if weight_only else int8_per_token
-    return int8_per_token if stored["weight"].dtype == torch.int8 else _fp8_per_token
+    integer = stored["weight"].dtype == torch.int8
+    if "input_scale" in stored:
+        step = float(stored["input_scale"])
+        if integer:  # to all 256 levels, as a server does
+            return lambda x: (x / step).round_().clamp_(-128, 127).mul_(step)
+        return lambda x: _fp8(x / step) * step
+    if integer:
+        return int8_per_token
+    groups = stored["weight_scale"].shape[1]
+    return lambda x: _fp8_per_token(x.unflatten(-1, (groups, -1))).flatten(-2)
 
 
 def int8(x: Tensor, top: Tensor) -> Tensor:

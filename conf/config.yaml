@@ -14,6 +14,7 @@ upload_to: null
 stage: all
 stats: null
 scales: null
+rotate: false
 export: false
 write_model: true
 self_test: false

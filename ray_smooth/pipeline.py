@@ -15,7 +15,7 @@ from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.remote.download import RemoteModel, download_data
 from ray_smooth.remote.upload import Upload
-from ray_smooth.report.finished import FinishedRun
+from ray_smooth.report.finished import FinishedRun, History
 from ray_smooth.report.needs import check_disk, disk, needs
 from ray_smooth.report.plan import data_lines, plan_table
 from ray_smooth.report.summary import Result, conclude
@@ -26,6 +26,7 @@ from ray_smooth.run.prepare import prepare
 from ray_smooth.run.resume import refuse_conflicts, stages_left
 from ray_smooth.settings.schema import Settings
 from ray_smooth.settings.urls import is_url
+from ray_smooth.stages import rotate
 from ray_smooth.stages.calibrate import Calibrate, sweep_folder, with_saved_rows
 from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert
@@ -87,12 +88,15 @@ def run(
             Upload(settings.upload_to, output, settings.overwrite) if settings.upload_to else None
         )
         shared, store = shared or stack.enter_context(sharing()), output
+        history = History()
+        if job.rotation:
+            job = _rotated(job, output, shared, history, stack)
         if shared.calibration and job.corpus:
             store = Output(sweep_folder(job, shared.calibration), source.folder)
             stack.enter_context(store.locked())
         if settings.calibrate.rows is None:
             job = with_saved_rows(job, store)
-        result = _flow(job, output, store, shared)
+        result = _flow(job, output, store, shared, history)
         if upload:
             checkpoints = [folder for folder in (result.model, result.quantized) if folder]
             pages = [output.report] if "report" in result.summary["paths"] else []
@@ -130,7 +134,28 @@ def _remote_source(
     return model.download(downloads)
 
 
-def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
+def _rotated(job: Job, output: Output, shared: Shared, history: History, stack: ExitStack) -> Job:
+    """Run the stage that comes before all others. Returns the job on the rotated model."""
+    store = output
+    if shared.calibration:
+        store = Output(rotate.sweep_folder(job, shared.calibration), job.source.folder)
+        stack.enter_context(store.locked())
+    stage = rotate.Rotate(job, store)  # weights -> rotated/
+    refuse_foreign(stage.files())
+    if not stage.is_saved():
+        if job.corpus:
+            job.engine()  # refuses an engine that cannot run
+        if not job.settings.overwrite:
+            refuse_conflicts([stage], [stage])
+        if not stage.has_shards:
+            check_disk(store.root, job.size - store.staged_size())
+        _begin(shared.workers, job, output, output.stats.folder)
+    _run_stages([stage], shared.workers, history)
+    history.notes += stage.notes
+    return stage.rotated_job()
+
+
+def _flow(job: Job, output: Output, store: Output, shared: Shared, history: History) -> Result:
     """The stages in their order. `store` holds the statistics, and differs only in a sweep."""
     stats = Calibrate(job, store)  # weights + text -> stats/
     scales = Search(job, output, stats)  # stats -> scales.safetensors
@@ -156,14 +181,13 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared) -> Result:
         check_disk(output.root, sum(disk(job, folders).values()) - staged)
         output.write_architecture(job.discovered)
         _begin(shared.workers, job, output, stats.folder)
-    times = _run_stages(stages, shared.workers)
+    _run_stages(stages, shared.workers, history)
     if store is not output:
         output.link_stats(stats.folder)
-    retries = shared.workers.retries if left else 0
     finished = FinishedRun(
         job, output, stats, scales, levels, evaluation, shards, publication, server
     )
-    return conclude(finished, times, retries)
+    return conclude(finished, history)
 
 
 def _begin(workers: Workers, job: Job, output: Output, stats: Path) -> None:
@@ -174,20 +198,19 @@ def _begin(workers: Workers, job: Job, output: Output, stats: Path) -> None:
     workers.check_storage({path: path.stat().st_size for path in files}, output.root)
 
 
-def _run_stages(stages: Sequence[Stage], workers: Workers) -> dict[str, dict[str, Any]]:
-    """Run the stages that are left. Returns the time of each wanted one, by name."""
-    times: dict[str, dict[str, Any]] = {}
+def _run_stages(stages: Sequence[Stage], workers: Workers, history: History) -> None:
+    """Run the stages that are left."""
     for stage in stages:
         if not stage.is_wanted():
             continue
-        entry = times.setdefault(stage.name, {"seconds": 0.0, "reused": True})
+        entry = history.times.setdefault(stage.name, {"seconds": 0.0, "reused": True})
         if stage in stages_left(stages):
-            start = time.monotonic()
+            start, retries = time.monotonic(), workers.retries
             stage.run(workers)
+            history.retries += workers.retries - retries
             entry["seconds"] = round(entry["seconds"] + time.monotonic() - start, 2)
             entry["reused"] = False
         stage.enforce()
-    return times
 
 
 def _dry_run(job: Job, output: Output | None) -> Result:

@@ -104,6 +104,7 @@ ALONE = {
     "stats": "earlier/stats",
     "scales": "smooth_alpha_search.json",
     "self_test": True,
+    "rotate": True,
     "evaluate.require_gain": True,
     "evaluate.served": True,
     "upload_to": "s3://bucket/run",

@@ -55,7 +55,7 @@ class Shards:
 
     folder: Path
     entries: dict[str, Entry]
-    revision: str | None = None  # on the hub
+    revision: str | None = None  # on the hub, or a `Source.stamp`
 
     @classmethod
     def open(cls, source: Source) -> Self:
@@ -72,7 +72,7 @@ class Shards:
                     raise SmoothError(
                         f"{source.folder / INDEX} puts {name} in {file}, which lacks it."
                     )
-        return cls(source.folder, entries, source.repo and source.folder.name)
+        return cls(source.folder, entries, source.stamp or (source.repo and source.folder.name))
 
     @classmethod
     def on_hub(cls, source: Source) -> Self:
@@ -124,9 +124,12 @@ class Shards:
         entry = self.entries[name]
         return self.read_bytes(name).view(DTYPES[entry.dtype]).view(entry.shape)
 
-    def holds(self, name: str, values: torch.Tensor) -> bool:
-        """Whether a stored tensor has exactly the bytes of `values`."""
-        return _same_bytes(self.read_bytes(name), values)
+    def holds(self, name: str, values: torch.Tensor, first_row: int | None = None) -> bool:
+        """Whether a stored tensor, or a run of its rows, has exactly the bytes of `values`."""
+        if first_row is None:
+            return _same_bytes(self.read_bytes(name), values)
+        offset = first_row * values.nbytes // len(values)
+        return _same_bytes(self.read_bytes(name, offset, values.nbytes), values)
 
     def is_copy(self, name: str, source: "Shards") -> bool:
         """Whether a stored tensor has exactly the bytes that it has in `source`."""
@@ -150,7 +153,7 @@ class Shards:
         return self.entries[name].file
 
     def stamp(self) -> str:
-        """The hub's revision, or else a digest that changes whenever a file is written to."""
+        """The revision, or else a digest that changes whenever a file is written to."""
         if self.revision:
             return self.revision
         stats = [(file, (self.folder / file).stat()) for file in self.files]

@@ -43,6 +43,7 @@ class Source:
     repo: str | None
     remote_files: tuple[str, ...] = ()  # none when offline
     trusted: bool = False  # its remote code
+    stamp: str | None = None  # of a checkpoint that a run made: what it was made from
 
     def check_config(self) -> None:
         """Refuse a folder that is no plain model, before anything slow is imported."""

@@ -9,11 +9,12 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.experts import ExpertStorage
-from ray_smooth.plan.parts import Fold, Heads, Input, Linear, NoFold, Norm, Output
+from ray_smooth.plan.parts import Branch, Fold, Heads, Input, Linear, NoFold, Norm, Output
+from ray_smooth.plan.residual import UNDECLARED, Residual
 from ray_smooth.plan.site import Rope, Stream, Ties
 from ray_smooth.plan.tensors import LayerTensors
 
-Part = Input | Output | Heads | Fold | NoFold | ExpertStorage
+Part = Input | Output | Heads | Fold | NoFold | Branch | ExpertStorage
 
 
 @runtime_checkable
@@ -57,6 +58,7 @@ class Attention:
     bare_qk_norm: bool = False  # q and k pass a norm that has no weights
     bare_v_norm: str | None = None  # such a norm on v
     unzipped_in_vllm: bool = False  # it reorders RoPE's neighbours into halves
+    gated: bool = False  # a gate multiplies each channel before o
 
     def expand(self, tensors: LayerTensors, blocks: Sequence[Block]) -> Iterator[Part]:
         if min(self.heads, self.kv_heads) < 1:
@@ -77,6 +79,9 @@ class Attention:
         attended = Input([[self.o]], "attention")
         yield attended
         yield self._vo(attended, head_dim)
+        if isinstance(self.norm, Norm):
+            values = None if self.gated or self.bare_v_norm else self.v
+            yield Branch(self.norm, normed.linears, [self.o], values, head_dim)
 
     def _qk(self, tensors: LayerTensors, q: Heads, k: Heads) -> Fold | NoFold:
         if self.bare_qk_norm:
@@ -157,6 +162,8 @@ class MLP:
 
         hidden, outputs = Input([[self.down]], "down"), [self.down.module]
         yield hidden
+        if isinstance(self.norm, Norm):
+            yield Branch(self.norm, self.first, [self.down])
         if self.gate:
             yield fold_into("down", self.module, self.up, hidden, outputs)
             yield NoFold("relu_bridge", self.module, GATED)
@@ -223,9 +230,11 @@ class Architecture:
 
     `vllm` maps a module to vLLM's name for it, where that differs; None if vLLM lacks the family.
     With "derive", the engine works the names out, and checks them against transformers.
+    `residual` is not public. A text there says why the family cannot be rotated.
     """
 
     model_types: Sequence[str]
     stacks: Sequence[Stack]
     prefix: str = "model"  # transformers' name for the base model
     vllm: Mapping[str, str] | Literal["derive"] | None = field(default_factory=dict)
+    residual: Residual | str = UNDECLARED

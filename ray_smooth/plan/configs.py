@@ -81,6 +81,11 @@ def has_mamba(config: Any) -> bool:
     return hasattr(type(config), "mamba_num_heads")
 
 
+def has_hyper_connections(config: Any) -> bool:
+    """Whether a model mixes several residual streams, as DeepSeek V4 does."""
+    return any(getattr(config, name, None) for name in ("hc_mult", "hc_count"))
+
+
 def is_transposed_by_wrapper(config: Any) -> bool:
     """Whether only the class around this language model can load its experts transposed."""
     return bool(config.model_type == "qwen3_vl_moe_text")

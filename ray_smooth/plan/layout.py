@@ -41,7 +41,7 @@ def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:
             raise SmoothError(f"The config has no {stack.depth} to count {stack.path} with.")
         for index in range(getattr(config, stack.depth)):
             name = f"{prefix}{stack.path}.{index}"
-            blocks = _blocks(stack, config, index, name)
+            blocks = blocks_of(stack, config, index, name)
             wirings.append(wire(stack, index, name, blocks, shapes, vllm))
     sites = tuple(site for wiring in wirings for site in wiring.sites)
     for name, count in Counter(site.name for site in sites).items():
@@ -76,7 +76,7 @@ def wire(
     return Wiring(tensors, stack, index, parts, vllm)
 
 
-def _blocks(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
+def blocks_of(stack: Stack, config: Any, index: int, name: str) -> list[Block]:
     try:
         blocks = list(stack.blocks(config, index))
     except SmoothError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.blocks import Block, Part, fold_into
-from ray_smooth.plan.parts import Fold, Input, Linear, NoFold, Norm, Output
+from ray_smooth.plan.parts import Branch, Fold, Input, Linear, NoFold, Norm, Output
 from ray_smooth.plan.site import Address, Rope, Span, Ties
 from ray_smooth.plan.tensors import DISAGREES, LayerTensors
 
@@ -84,6 +84,7 @@ class LatentAttention:
         attended = Input([[self._linear("o_proj")]], "attention")
         yield attended
         yield fold_into("vo", self.module, values, attended, [attended.module])
+        yield Branch(self.norm, normed.linears, attended.linears, values, self.value_size)
 
     def _latent_in_vllm(self, tensors: LayerTensors, norm: Norm) -> Address:
         """vLLM may call neither the latent's norm nor its reader, so the norm is applied again."""
@@ -128,6 +129,7 @@ class DeltaNet:
             ties=Ties(1, self.head_dim),  # all heads share that norm
             outputs=[mixed.module],
         )
+        yield Branch(self.norm, normed.linears, mixed.linears)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,3 +147,4 @@ class Mamba:
         yield mixed
         gated_norm = Norm(f"{self.module}.norm")
         yield fold_into("mamba_out", self.module, gated_norm, mixed, [mixed.module])
+        yield Branch(self.norm, normed.linears, mixed.linears)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ray_smooth.plan.blocks import GATED, Block, NoNorm, Part, fold_into, norm_fold, relu_bridge
 from ray_smooth.plan.experts import ExpertStorage
-from ray_smooth.plan.parts import Input, Linear, NoFold, Norm
+from ray_smooth.plan.parts import Branch, Input, Linear, NoFold, Norm
 from ray_smooth.plan.site import Address
 from ray_smooth.plan.tensors import LayerTensors
 
@@ -37,6 +37,7 @@ class MoE:
     weighs_input: bool = False  # the router's score multiplies the experts' input
     router_reads_norm: bool = True
     latent: str | None = None  # the linear layer that narrows the routed experts' input
+    from_latent: str | None = None  # the one that widens their output again; not public
 
     def expand(self, tensors: LayerTensors, blocks: Sequence[Block]) -> Iterator[Part]:
         storage = ExpertStorage(
@@ -72,6 +73,9 @@ class MoE:
             narrowed = Input(firsts, "norms", at=experts, vllm=Address(self.latent, "output"))
             yield narrowed
             yield fold_into("latent_to_experts", module, Linear(self.latent), narrowed)
+        if isinstance(self.norm, Norm):
+            downs = [Linear(self.from_latent)] if self.from_latent else _downs(routed)
+            yield Branch(self.norm, normed.linears, downs + _downs(shared))
 
     def _hidden(self, routed: _MLPs, shared: _MLPs) -> Iterator[Part]:
         for module, (*_, up, down) in (*shared.items(), *routed.items()):
@@ -87,3 +91,7 @@ class MoE:
         if self.no_down:
             yield NoFold(own, self.module, self.no_down)
         yield NoFold(other, self.module, "the experts have no gate" if self.activation else GATED)
+
+
+def _downs(mlps: _MLPs) -> list[Linear]:
+    return [linears[-1] for linears in mlps.values()]

@@ -113,6 +113,17 @@ class Fold:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """How a block hangs on the residual stream: `readers` read `norm`, and `writers` add to it."""
+
+    norm: Norm
+    readers: Sequence[Linear]
+    writers: Sequence[Linear]
+    values: Linear | None = None  # if the writers read nothing but mixtures of each head's values
+    head_dim: int = 0
+
+
+@dataclass(frozen=True)
 class NoFold:
     """An applier that would not be exact in `module`, and why."""
 

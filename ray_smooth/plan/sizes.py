@@ -81,11 +81,18 @@ def converter_memory(plan: Plan, shapes: Shapes) -> int:
 
 
 def evaluator_memory(
-    layout: Layout, shapes: Shapes, config: Any, lengths: Sequence[int], checked: int, eager: bool
+    layout: Layout,
+    shapes: Shapes,
+    config: Any,
+    lengths: Sequence[int],
+    checked: int,
+    eager: bool,
+    models: int = 1,
 ) -> int:
     """The peak of a worker that evaluates sequences of these `lengths`, and checks some tokens.
 
-    `eager` says that attention holds its logits, as a fused kernel does not.
+    `eager` says that attention holds its logits, as a fused kernel does not. It reads two `models`
+    when it checks a rotated one against the original.
     """
     layers = layer_elements(layout.layers, shapes).values()
     around = sum(map(math.prod, shapes.values())) - sum(map(sum, layers))
@@ -93,7 +100,7 @@ def evaluator_memory(
         own + (routed if is_held_whole(routed) else 4 * GROUP_ELEMENTS) for own, routed in layers
     ]
     # In float32, and as stored for the check. A layer is also held as read and restacked.
-    weights = (6 if checked else 4) * around + 10 * max(held)
+    weights = models * (6 if checked else 4) * around + (8 + 2 * models) * max(held)
     longest = max([*lengths, checked])
     activations = (
         12 * longest * _layer_outputs(layout, shapes)

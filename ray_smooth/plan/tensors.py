@@ -7,7 +7,7 @@ from dataclasses import replace
 from ray_smooth.errors import SmoothError, nearest
 from ray_smooth.plan.parts import ExpertLinear, Linear, Norm
 from ray_smooth.plan.site import Slice, Span
-from ray_smooth.plan.stacked import Shapes, whole_name
+from ray_smooth.plan.stacked import Shapes, part_name, whole_name
 
 DISAGREES = "The config disagrees with the tensors."
 
@@ -67,6 +67,14 @@ class LayerTensors:
         if f"{module}.bias" in self._shapes:
             return weight, Slice(module, f"{module}.bias", None, weight.span)
         return (weight,)
+
+    def bias(self, linear: Linear) -> str | None:
+        """The tensor that a linear layer adds to its output, if it has one."""
+        weight, expert = whole_name(self.rows(linear).tensor)
+        if expert is None:
+            name = f"{self.name(linear.module)}.bias"
+            return name if name in self else None
+        return part_name(f"{weight}_bias", expert) if f"{weight}_bias" in self else None
 
     def _whole(self, linear: Linear, axis: int) -> Slice:
         module = self.name(linear.module)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.blocks import Part, Stack
 from ray_smooth.plan.experts import ExpertStorage
-from ray_smooth.plan.parts import ExpertLinear, Fold, Heads, Input, Linear, NoFold, Output
+from ray_smooth.plan.parts import Branch, ExpertLinear, Fold, Heads, Input, Linear, NoFold, Output
 from ray_smooth.plan.site import (
     Address,
     Experts,
@@ -32,7 +32,7 @@ class Wiring:
         parts: Sequence[Part],
         vllm: Mapping[str, str] | None,
     ) -> None:
-        self._tensors, self._vllm = tensors, vllm
+        self.tensors, self._vllm = tensors, vllm
         self._storage = next((part for part in parts if isinstance(part, ExpertStorage)), None)
         outputs = tuple(
             tensors.in_transformers(module)
@@ -44,6 +44,7 @@ class Wiring:
         self.taps: dict[str, Tap] = {}
         self.sites: list[Site | Skipped] = []
         self.projections: dict[str, Projection] = {}
+        self.branches = [part for part in parts if isinstance(part, Branch)]
         self._input_taps: dict[str, str] = {}  # by each module that reads one
         self._value_taps: dict[str, str] = {}  # by the module that projects v
         for part in parts:
@@ -62,12 +63,12 @@ class Wiring:
 
     def gate_up_rows(self) -> list[tuple[Slice, ...]]:
         """The rows of each routed expert's gate, if it has one, and of its up."""
-        storage, rows = self._storage, self._tensors.rows
+        storage, rows = self._storage, self.tensors.rows
         linears = map(storage.linears, range(storage.count)) if storage else ()
         return [tuple(map(rows, firsts)) for *firsts, _ in linears]
 
     def _experts(self) -> Experts | None:
-        storage, tensors = self._storage, self._tensors
+        storage, tensors = self._storage, self.tensors
         if storage is None:
             return None
         return Experts(
@@ -85,7 +86,7 @@ class Wiring:
     def _add_site(self, fold: Fold) -> None:
         if not fold.sinks:
             raise SmoothError(f"The applier {fold.applier} needs at least one sink.")
-        tensors, sources = self._tensors, self._tensors.outputs(fold.source)
+        tensors, sources = self.tensors, self.tensors.outputs(fold.source)
         if fold.power != 1:
             sources = tuple(replace(part, power=fold.power) for part in sources)
         if any(isinstance(tap, Heads | Output) for tap in fold.taps):
@@ -123,15 +124,15 @@ class Wiring:
         self.sites.append(site)
 
     def _tap_name(self, activation: Input | Output | Heads) -> str:
-        return f"{self._tensors.name(activation.module)}.{activation.role}"
+        return f"{self.tensors.name(activation.module)}.{activation.role}"
 
     def _input_of(self, linears: Sequence[Linear]) -> str:
         """The tap that the first of these layers reads. It is added if no block has declared it."""
-        known = self._input_taps.get(self._tensors.name(linears[0].module))
+        known = self._input_taps.get(self.tensors.name(linears[0].module))
         return known or self._add_input(Input([[linear] for linear in linears], "norms"))
 
     def _add_input(self, read: Input) -> str:
-        tensors, name, first = self._tensors, self._tap_name(read), read.linears[0]
+        tensors, name, first = self.tensors, self._tap_name(read), read.linears[0]
         columns = tensors.columns(read.linears)
         tap = Tap(
             name=name,
@@ -162,7 +163,7 @@ class Wiring:
         return name
 
     def _add_projection(self, linear: Linear, read: Input, fused: str) -> None:
-        part = self._tensors.rows(linear)
+        part = self.tensors.rows(linear)
         expert = linear.expert if isinstance(linear, ExpertLinear) else None
         self.projections[part.module] = Projection(
             module=part.module,
@@ -170,7 +171,7 @@ class Wiring:
             rows=None if expert is None else linear.rows,
             transposed=linear.transposed,
             layer=self.layer,
-            address=self._tensors.in_transformers(linear.module),
+            address=self.tensors.in_transformers(linear.module),
             tap=self._tap_name(read),
             fused=fused,
             expert=expert,
@@ -181,7 +182,7 @@ class Wiring:
         )
 
     def _add_output(self, output: Output) -> None:
-        weight, name = self._tensors.outputs(output.source)[0], self._tap_name(output)
+        weight, name = self.tensors.outputs(output.source)[0], self._tap_name(output)
         self.taps[name] = Tap(
             name=name,
             group="attention",
@@ -197,7 +198,7 @@ class Wiring:
 
     def _add_heads(self, heads: Heads) -> None:
         linear, name = heads.linear, self._tap_name(heads)
-        rows = self._tensors.rows(linear)
+        rows = self.tensors.rows(linear)
         if rows.span.width != heads.count * heads.head_dim:
             raise SmoothError(
                 f"{rows.module} has {rows.span.width} outputs for {heads.role}, but the config "
@@ -216,7 +217,7 @@ class Wiring:
             group="attention",
             layer=self.layer,
             width=rows.span.width,
-            readers=(self._tensors.name(heads.module), rows.module),
+            readers=(self.tensors.name(heads.module), rows.module),
             shards=heads.count,
             stream=heads.stream or self.layer.stream,
             address=address,

@@ -27,6 +27,10 @@ _NAMED = 4
 _EXPERT_TOKENS = 16
 _EXPONENT = 10  # random scales lie within 2^±10
 _OFFSET_EXPONENT = 4  # a norm of 1 + w would lose too many bits at that
+_CURE = (
+    "A fold does not fit this model: check its architecture file, or leave the applier out with "
+    "smooth.skip_appliers."
+)
 
 Outputs = Mapping[str, Tensor]
 Run = Callable[[Folds, torch.dtype], Outputs]  # runs the layer with these folds, in this dtype
@@ -40,10 +44,10 @@ def check(
     With `stress`, the same sites must also be exact under random scales.
     """
     before = cache(partial(run, Folds()))
-    found = _compare(name, before, partial(run, folds), "smoothing changes")
+    found = compare(name, before, partial(run, folds), "smoothing changes", _CURE)
     if stress:
         what = "with scales large enough to reach any clamp, the folds change"
-        _compare(name, before, partial(run, at_random(folds)), what)
+        compare(name, before, partial(run, at_random(folds)), what, _CURE)
     # The other dtypes have float32's range.
     if torch.float16 in stored:
         with WideProducts():
@@ -64,12 +68,14 @@ def failures(found: Mapping[str, float]) -> dict[str, float]:
     return {output: error for output, error in found.items() if not error <= TOLERANCE}
 
 
-def _compare(
+def compare(
     name: str,
     before: Callable[[torch.dtype], Outputs],
     after: Callable[[torch.dtype], Outputs],
     what: str,
+    cure: str,
 ) -> dict[str, float]:
+    """Each output's error. Raises above the limit, saying `what` the change does and its `cure`."""
     # Very large attention logits magnify float32's own rounding. A wrong fold fails in both.
     for dtype in (torch.float32, torch.float64):
         found = errors(before(dtype), after(dtype))
@@ -83,8 +89,7 @@ def _compare(
         places += f" and {len(named) - _NAMED} more"
     raise GateError(
         f"The gate failed: {what} what {name} computes, by {places} (the limit is "
-        f"{TOLERANCE:g}). A fold does not fit this model: check its architecture file, or leave "
-        "the applier out with smooth.skip_appliers."
+        f"{TOLERANCE:g}). {cure}"
     )
 
 

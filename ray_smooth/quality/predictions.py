@@ -29,8 +29,9 @@ def is_worse(figures: Mapping[str, Any]) -> bool:
 class Comparison:
     """Sums each variant's figures against the original's, a block of positions at a time."""
 
-    def __init__(self, model: StreamedModel) -> None:
-        self._model, self._head = model, model.model.get_output_embeddings()
+    def __init__(self, model: StreamedModel, original: StreamedModel) -> None:
+        """`original` differs from the other variants' `model` if that is rotated."""
+        self._models = dict.fromkeys(VARIANTS, model) | {ORIGINAL: original}
         self._sums = {v: torch.zeros(3, dtype=torch.float64, device=model.device) for v in VARIANTS}
         self._positions = self._predicted = 0
         self._log_probs: dict[str, list[Tensor]] = {variant: [] for variant in VARIANTS}
@@ -40,11 +41,10 @@ class Comparison:
         ids_T = inputs.get("decoder_input_ids", inputs["input_ids"])[0]
         self._positions += len(ids_T)
         self._predicted += len(ids_T) - 1
-        length = max(LOGITS_BLOCK // len(self._head.weight), 1)
-        for start in range(0, len(ids_T), length):
-            block, next_T = slice(start, start + length), ids_T[start + 1 : start + length + 1]
-            for variant in VARIANTS:
-                log_TV = self._logits(inputs, states[variant], block).log_softmax(-1)
+        for block in blocks(self._models[ORIGINAL], len(ids_T)):
+            next_T = ids_T[block.start + 1 : block.stop + 1]
+            for variant, model in self._models.items():
+                log_TV = predict(model, inputs, states[variant], block)
                 if variant == ORIGINAL:
                     expected_TV, chance_TV, best_T = log_TV, log_TV.exp(), log_TV.argmax(-1)
                 kl = (expected_TV - log_TV).mul_(chance_TV).sum(-1).sum()  # Σ p (log p - log q)
@@ -70,7 +70,17 @@ class Comparison:
             }
         return found
 
-    def _logits(self, inputs: Mapping[str, Tensor], state: State, block: slice) -> Tensor:
-        """The model's own logits, with whatever it does to them, for these positions alone."""
-        with self._head.register_forward_pre_hook(lambda _, args: (args[0][:, block],)):
-            return self._model.finish(inputs, state).logits[0]
+
+def blocks(model: StreamedModel, positions: int) -> list[slice]:
+    """Runs of positions whose logits fit in memory."""
+    length = max(LOGITS_BLOCK // len(model.model.get_output_embeddings().weight), 1)
+    return [slice(start, start + length) for start in range(0, positions, length)]
+
+
+def predict(
+    model: StreamedModel, inputs: Mapping[str, Tensor], state: State, block: slice
+) -> Tensor:
+    """The log-probabilities at these positions, from the model's own logits."""
+    head = model.model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, args: (args[0][:, block],)):
+        return model.finish(inputs, state).logits[0].log_softmax(-1)

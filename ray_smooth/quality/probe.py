@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ray_smooth.plan.configs import spreads_positions
 from ray_smooth.plan.site import Layer
@@ -13,18 +14,22 @@ from ray_smooth.quality.gate import Outputs, observe
 TOKENS = 48
 
 
-def run_layer(model: Any, layer: Layer, first_expert: int) -> Outputs:
-    with probing(model, layer) as run:
+Basis = Callable[[Tensor], Tensor]  # from the original's residual stream to the model's
+
+
+def run_layer(model: Any, layer: Layer, first_expert: int, basis: Basis | None = None) -> Outputs:
+    with probing(model, layer, basis) as run:
         return observe(model.get_submodule(layer.first), layer, run, first_expert)
 
 
 @contextmanager
-def probing(model: Any, layer: Layer) -> Iterator[Callable[[], object]]:
+def probing(model: Any, layer: Layer, basis: Basis | None = None) -> Iterator[Callable[[], object]]:
     """Gives a function that runs the model, with the random input in place of its layer's own."""
     config, module = model.config, model.get_submodule(layer.first)
     weight = max(module.parameters(), key=torch.numel)
     random = torch.Generator().manual_seed(layer.index)
     x_BTC, memory_BTC = torch.randn(2, 1, TOKENS, config.hidden_size, generator=random).to(weight)
+    x_BTC = basis(x_BTC).to(weight) if basis else x_BTC
     inputs = _inputs(config, weight.device)
     if layer.stream == "target" and config.is_encoder_decoder:
         inputs["encoder_outputs"] = (memory_BTC,)

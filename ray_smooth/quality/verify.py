@@ -1,6 +1,8 @@
 """Checks a written checkpoint against its original."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +13,12 @@ from ray_smooth.checkpoint.weights import Weights, all_finite
 from ray_smooth.errors import GateError
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.modeling.one_layer import build_layer
+from ray_smooth.modeling.streamed import Form
 from ray_smooth.plan.configs import language_config, one_layer
 from ray_smooth.plan.experts import in_groups, renumbered
 from ray_smooth.plan.site import Layer
 from ray_smooth.quality import gate
-from ray_smooth.quality.probe import run_layer
+from ray_smooth.quality.probe import Basis, run_layer
 
 
 def verify_layer(
@@ -30,31 +33,50 @@ def verify_layer(
 
     The gate takes the folds before rounding, since bfloat16 alone would hide a wrong channel.
     """
-    config = language_config(load_config(source.folder, source.trusted))
 
-    def check(names: Sequence[str], experts: range | None) -> dict[str, float]:
-        original = {name: source.read(name) for name in names}
-        small = one_layer(config, layer.index, None if experts is None else len(experts))
-
+    def check(group: LayerGroup) -> dict[str, float]:
         def run(applied: Folds, dtype: torch.dtype) -> gate.Outputs:
-            tensors = {}
-            for name, stored in original.items():
+            def form(name: str, stored: Tensor) -> Tensor:
                 folded = applied.apply(name, stored, dtype)
                 if applied is folds and name in folds.edits and dtype == torch.float32:
                     _verify_rounding(name, folded.to(stored.dtype), written)
-                tensors[name] = folded.to(dtype)
-            if layer.experts and experts:
-                tensors = renumbered(tensors, layer.experts, experts)
-            model = build_layer(small, layer, tensors, dtype).to(device)
-            return run_layer(model, layer, experts.start if experts else 0)
+                return folded
 
-        stored_dtypes = {tensor.dtype for tensor in original.values()}
+            return group.run(form, dtype, device)
+
+        stored_dtypes = {tensor.dtype for tensor in group.tensors.values()}
         return gate.check(layer.name, run, folds, stored_dtypes, stress)
 
-    names = source.layer(layer.name)
-    # All of a large layer's experts would not fit in memory.
+    return gate.worst(map(check, layer_groups(layer, source, source.layer(layer.name))))
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """A layer with a few of its experts. All of a large layer's would not fit in memory."""
+
+    layer: Layer
+    config: Any  # of a model that has only this group
+    tensors: Mapping[str, Tensor]
+    experts: range | None
+
+    def run(
+        self, form: Form, dtype: torch.dtype, device: torch.device, basis: Basis | None = None
+    ) -> gate.Outputs:
+        """Its outputs on the probe, with what `form` makes of each tensor."""
+        layer, experts = self.layer, self.experts
+        tensors = {name: form(name, stored).to(dtype) for name, stored in self.tensors.items()}
+        if layer.experts and experts:
+            tensors = renumbered(tensors, layer.experts, experts)
+        model = build_layer(self.config, layer, tensors, dtype).to(device)
+        return run_layer(model, layer, experts.start if experts else 0, basis)
+
+
+def layer_groups(layer: Layer, source: Weights, names: Sequence[str]) -> Iterator[LayerGroup]:
+    config = language_config(load_config(source.folder, source.trusted))
     groups = in_groups(names, layer.experts, source.shapes) if layer.experts else [(names, None)]
-    return gate.worst(check(*group) for group in groups)
+    for some, experts in groups:
+        small = one_layer(config, layer.index, None if experts is None else len(experts))
+        yield LayerGroup(layer, small, {name: source.read(name) for name in some}, experts)
 
 
 def _verify_rounding(name: str, rounded: Tensor, written: Shards | None) -> None:

@@ -74,6 +74,7 @@ class WholeModelCheck:
     text: Corpus
     sites: Mapping[Layer, Sequence[Site]]
     scales: Path
+    unrotated: Weights | None = None  # the original, if `source` is a rotation of it
 
     def run(self, device: torch.device, dtype: torch.dtype | None = None) -> CheckResult:
         """Run the check by itself, in the stored dtype unless another is given."""
@@ -93,8 +94,12 @@ class WholeModelCheck:
                 self, wide, dtype or (stored if stored.itemsize < 4 else wide.dtype), stack
             )
 
-    def streamed(self, dtype: torch.dtype, device: torch.device) -> StreamedModel:
-        return StreamedModel(self.source, self.layers, self.base, dtype, device, self.head)
+    def streamed(
+        self, dtype: torch.dtype, device: torch.device, weights: Weights | None = None
+    ) -> StreamedModel:
+        return StreamedModel(
+            weights or self.source, self.layers, self.base, dtype, device, self.head
+        )
 
 
 class Passes:
@@ -105,7 +110,10 @@ class Passes:
     ) -> None:
         self._check, self._dtype, self._device = check, dtype, wide.device
         narrow = wide.twin() if dtype == wide.dtype else check.streamed(dtype, wide.device)
-        self._models = wide.twin(), narrow, narrow.twin()
+        self._models = [wide.twin(), narrow.twin(), narrow]
+        if check.unrotated:
+            dtypes = wide.dtype, dtype
+            self._models[:2] = [check.streamed(one, wide.device, check.unrotated) for one in dtypes]
         self._routings: dict[Layer, tuple[Tensor, ...]] = {}
         self._routed, self._tipped = 0, [0, 0, 0]
         inputs = {
@@ -126,8 +134,10 @@ class Passes:
     def run_layer(self, layer: Layer, tensors: Mapping[str, Tensor]) -> None:
         folds = load_folds(self._check.scales, self._check.sites.get(layer, ()))
         forms: list[Form] = [self._as_reference, self._as_baseline, partial(_as_published, folds)]
-        for model, paused, form in zip(self._models, self._passes, forms, strict=True):
-            with model.loaded(layer, tensors, form):
+        original = self._models[0].read(layer) if self._check.unrotated else tensors
+        sides = zip(self._models, self._passes, (original, original, tensors), forms, strict=True)
+        for model, paused, own, form in sides:
+            with model.loaded(layer, own, form):
                 paused.run_layer(layer)
 
     def result(self) -> CheckResult:

@@ -12,6 +12,9 @@ _LOW_COVERAGE = 0.9
 def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Labelled lines. The evaluation's comes last."""
     lines, paths = [], summary["paths"]
+    if "rotated" in paths:
+        warning = "Adapters and draft models that were made for the original no longer fit."
+        lines.append(("Rotation", f"the hidden states are in a new basis. {warning}"))
     if calibration := summary.get("calibration"):
         how = "reused" if calibration["reused"] else f"by {calibration['engine']}"
         tokens = f"{calibration['tokens']:,} tokens" if calibration["tokens"] else "imported"
@@ -78,6 +81,7 @@ def verdict(summary: Mapping[str, Any]) -> str:
     before, after = quality["quantized"]["kl"], quality["smoothed"]["kl"]
     kinds = list(dict.fromkeys(kind for entry in summary["schemes"] for kind in entry["types"]))
     work = "smoothing and rounding" if "levels" in summary["paths"] else "smoothing"
+    work = f"after the rotation, {work}" if "rotated" in summary["paths"] else work
     change = f"the KL divergence of {'/'.join(kinds)} from {before:.3g} to {after:.3g}"
     if before > NOISE * after:
         text = f"{work} cut {change} ({before / max(after, 1e-12):.1f}x lower)"

@@ -1,6 +1,7 @@
 """A run whose stages are done, as the summary and the report see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
@@ -11,6 +12,15 @@ from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.serve import Serve
+
+
+@dataclass
+class History:
+    """What a run has done so far."""
+
+    times: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each wanted stage, by name
+    notes: list[str] = field(default_factory=list)
+    retries: int = 0
 
 
 @dataclass(frozen=True)

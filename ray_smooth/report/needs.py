@@ -47,6 +47,7 @@ def needs(job: Job, gpus: Sequence[Gpu] = ()) -> str:
         "evaluator": job.evaluator_memory,
     }
     asked = {
+        "rotated": settings.rotate,
         "stats": True,
         "levels": True,
         "model": settings.write_model,
@@ -66,6 +67,8 @@ def needs(job: Job, gpus: Sequence[Gpu] = ()) -> str:
 def disk(job: Job, folders: Collection[str], device: str = "cuda") -> dict[str, int]:
     """The bytes that these folders of the output will take. A CPU may widen the rows."""
     found, options = {}, job.settings.calibrate
+    if "rotated" in folders:
+        found["the rotated model"] = job.size
     if "stats" in folders and job.corpus:
         rows = min(options.sampled_rows + FIRST_ROWS, job.corpus.tokens)
         expert_rows = min(options.expert_rows, job.corpus.tokens)

@@ -14,7 +14,7 @@ from ray_smooth.export.selection import Selection
 from ray_smooth.modeling.tokenizer import uses_tekken
 from ray_smooth.quality.gate import TOLERANCE
 from ray_smooth.report.account import account
-from ray_smooth.report.finished import FinishedRun
+from ray_smooth.report.finished import FinishedRun, History
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.ownership import is_ours
 from ray_smooth.scales.limits import TRUSTED_TOKENS
@@ -23,7 +23,7 @@ from ray_smooth.stats.store import read_column, read_manifest
 from ray_smooth.utils.records import read_record, write_record
 from ray_smooth.utils.version import VERSION
 
-_STAGES = ("calibrate", "search", "round", "convert", "evaluate", "serve")
+_STAGES = ("rotate", "calibrate", "search", "round", "convert", "evaluate", "serve")
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,14 @@ class Result:
         return self._text
 
 
-def conclude(
-    run: FinishedRun,
-    times: Mapping[str, Mapping[str, Any]],
-    retries: int,
-) -> Result:
+def conclude(run: FinishedRun, history: History) -> Result:
     """Write summary.json and the report, from what the output folder now holds."""
-    job, output = run.job, run.output
+    job, output, times = run.job, run.output, history.times
     ran = {name for name, entry in times.items() if not entry["reused"]}
     whole = [result for result in run.shards.saved if run.publication.is_whole(result)]
     logged = [*job.notes, *run.scales.notes]  # as they arose
     notes = [
+        *history.notes,
         *run.stats.notes,
         *run.levels.notes,
         *run.publication.notes,
@@ -60,9 +57,11 @@ def conclude(
         "settings": job.settings.model_dump(mode="json"),
         "versions": _versions(),
         "stages": {name: times[name] for name in _STAGES if name in times},
-        "retries": retries,
+        "retries": history.retries,
         "notes": [*logged, *notes],
     }
+    if job.rotation:
+        paths["rotated"] = job.source.folder
     if run.stats.is_saved():
         manifest = read_manifest(run.stats.folder)
         summary["calibration"] = {key: manifest.get(key) for key in ("tokens", "chunks", "engine")}

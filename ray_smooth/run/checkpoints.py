@@ -1,12 +1,17 @@
-"""Finds out how much of a published checkpoint still stands."""
+"""A published checkpoint: how much of it still stands, and its replacement."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Mapping
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-from ray_smooth.checkpoint.shards import read_header
+from ray_smooth.checkpoint import writer
+from ray_smooth.checkpoint.shards import Shards, read_header
+from ray_smooth.checkpoint.source import Source
 from ray_smooth.errors import SmoothError
 from ray_smooth.run.folders import ResultFolder, is_document
-from ray_smooth.utils.files import Listing, changed_files
+from ray_smooth.utils.files import Listing, changed_files, list_files
 from ray_smooth.utils.records import Record, saved_record
 from ray_smooth.utils.text import read_json
 
@@ -14,7 +19,7 @@ _RECORD_KEYS = {"inputs": dict, "layers": dict}
 
 
 class SavedCheckpoint:
-    """The files of `model/` or `quantized/`, compared with its record and with the source.
+    """The files of a checkpoint that a run writes, compared with its record and with the source.
 
     It should hold the `shards`, the `copies` of the source's files, and the `generated` ones.
     """
@@ -62,6 +67,35 @@ class SavedCheckpoint:
         changed = changed_files(folder, small)
         return all(is_document(name) and (folder / name).exists() for name in changed)
 
+    def publish(
+        self,
+        source: Source,
+        staged: Path,
+        record: Record,
+        config: Mapping[str, Any] | None,
+        keeps_shards: bool,
+    ) -> list[str]:
+        """Add the small files to `staged`, and move it into place. Returns notes for the user.
+
+        The shards are those that `record` lists: in `staged`, or already published. With a
+        `config`, that and the index are written anew, and not copied.
+        """
+        shards = {name: record["files"][name] for name in self.shards}
+        staged.mkdir(exist_ok=True)
+        for name in _files_in(staged) - shards.keys():  # from an interrupted run
+            (staged / name).unlink()
+        writer.copy_files(source.folder, staged, list(self.copies))
+        if config:
+            folder = self.result.folder if keeps_shards else staged
+            entries = {
+                n: entry for file in shards for n, entry in read_header(folder / file).items()
+            }
+            writer.write_index(Shards(staged, entries))
+            (staged / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        files = list_files(staged, _files_in(staged) - shards.keys()) | shards
+        record = record | {"files": files, "left_out": source.other_files()[1]}
+        return self.result.publish(staged, record, shards if keeps_shards else ())
+
     def _opens(self) -> bool:
         try:
             read_json(self.result.folder / "config.json")
@@ -70,3 +104,7 @@ class SavedCheckpoint:
         except SmoothError:
             return False
         return True
+
+
+def _files_in(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}

@@ -35,6 +35,11 @@ def read_imported(settings: Settings, layout: Layout) -> Imported | None:
     if not settings.stats and not settings.scales:
         return None
     found = Imported()
+    if settings.rotate and (settings.scales or Path(str(settings.stats)).expanduser().is_file()):
+        raise SmoothError(
+            "AngelSlim's statistics and scales are of the unrotated model, so they do not fit "
+            "rotate=true. Remove one or the other."
+        )
     if settings.stats:
         path = Path(settings.stats).expanduser().resolve()
         found = (
@@ -61,6 +66,11 @@ def calibration_inputs(settings: Settings) -> dict[str, Any]:
     return {f"calibrate.{name}": value for name, value in options.items()}
 
 
+def rotation_inputs(settings: Settings) -> dict[str, Any]:
+    """The seed that chose the statistics' basis. Those of an unrotated model have no such key."""
+    return {"rotation": settings.seed} if settings.rotate else {}
+
+
 def _from_angelslim(path: Path, layout: Layout) -> Imported:
     stats = angelslim.read_stats(path, layout)
     return Imported({"stats": file_digest(path)}, frozenset(stats), stats=stats)
@@ -78,6 +88,9 @@ def _from_run(path: Path, settings: Settings, layout: Layout) -> Imported:
                 f"and this model has {has}."
             )
     saved = manifest["inputs"]
+    if saved.get("rotation") != rotation_inputs(settings).get("rotation"):
+        fits = f"rotate=true seed={saved['rotation']}" if "rotation" in saved else "rotate=false"
+        raise SmoothError(f"stats={folder} has its channels in another basis. It needs {fits}.")
     notes = [
         f"{key}={value} has no effect: {folder} was collected with {saved[key]}."
         for key, value in calibration_inputs(settings).items()

@@ -17,6 +17,7 @@ from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import attention_kernel, language_config, suits_any_vllm
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.policy import Plan
+from ray_smooth.plan.rotation import Rotation
 from ray_smooth.plan.site import Site
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported
@@ -33,7 +34,7 @@ class Job:
     source: Source
     config: Any  # transformers'
     shapes: Shapes
-    size: int  # of the weights, in bytes
+    size: int  # of the weights that are written, in bytes
     stored_size: int  # the same before a quantized source is decoded
     dtype: str  # to calibrate in
     generates: bool  # False for an embedding or reward model
@@ -45,12 +46,19 @@ class Job:
     imported: Imported | None
     discovered: str | None  # the text of an architecture file, if no family or file was there
     notes: tuple[str, ...]
+    rotation: Rotation | None = None
+    unrotated: Weights | None = None  # the user's model, once `source` is the rotated one
 
     @cached_property
     def weights(self) -> Weights:
         """The model's tensors. A hub model is downloaded at the first use."""
         self.source.fetch_weights()
         return Weights.open(self.source, self.layout.stacked)
+
+    @property
+    def original(self) -> Weights:
+        """The model that every result is compared with."""
+        return self.unrotated or self.weights
 
     @property
     def corpus(self) -> Corpus | None:
@@ -93,8 +101,9 @@ class Job:
         fused = model_class(self.config, self.generates)._supports_sdpa
         eager = not fused or attention_kernel(self.config) == "eager"
         config = language_config(self.config)
+        models = 2 if self.rotation and self.check_text else 1
         return sizes.evaluator_memory(
-            self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager
+            self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager, models
         )
 
     @property

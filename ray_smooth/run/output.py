@@ -34,6 +34,9 @@ class Output:
         self.quantized = ResultFolder(
             root / "quantized", root / "export.json", _SHARDS, _USUAL_SHARDS
         )
+        self.rotated = ResultFolder(
+            root / "rotated", root / "rotation.json", _SHARDS, _USUAL_SHARDS
+        )
         self.stats = ResultFolder(root / "stats", root / "stats" / MANIFEST, FILES, FILES)
         self.levels = ResultFolder(root / "levels", root / "levels" / levels.RECORD, levels.FILES)
         self.staging, self.converted = root / ".unverified", root / ".converted"
@@ -44,7 +47,7 @@ class Output:
         self.served = root / "served.json"
         self.downloads, self.uploads = root / ".downloads", root / ".uploads"
         self.architecture = root / "architecture.py"
-        self._results = self.model, self.quantized, self.stats, self.levels
+        self._results = self.model, self.quantized, self.stats, self.levels, self.rotated
         self._lock = FileLock(root / ".lock")
         ours = (*(result.folder for result in self._results), self.staging, self.converted)
         if model and (

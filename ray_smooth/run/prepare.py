@@ -23,6 +23,7 @@ from ray_smooth.plan.families import find_architecture, is_built_in
 from ray_smooth.plan.layout import lay_out
 from ray_smooth.plan.policy import make_plan
 from ray_smooth.plan.ranks import check_ranks
+from ray_smooth.plan.rotation import plan_rotation
 from ray_smooth.run.imported import read_imported
 from ray_smooth.run.job import Job, publishes, with_rows
 from ray_smooth.settings.schema import Settings
@@ -50,6 +51,11 @@ def prepare(
         discovered = discover(config, {name: headers.shapes[name] for name in headers.dtypes})
         architecture = discovered.architecture
     layout = lay_out(architecture, language, headers.shapes)
+    generates = all(str(name).endswith(_GENERATORS) for name in config.architectures or ())
+    generates &= not (source.folder / "modules.json").exists()
+    rotation = None
+    if settings.rotate:
+        rotation = plan_rotation(architecture, config, layout, headers.shapes, generates)
     entries = headers.shards.unstack(layout.stacked).entries
     shapes = {name: entry.shape for name, entry in entries.items()}
 
@@ -73,7 +79,7 @@ def prepare(
         given_scales=imported.scales if imported else (),
         exports=exports,
     )
-    if headers.is_decoded:
+    if headers.is_decoded and not settings.rotate:
         selection = with_kept(selection, entries, edits_by_tensor(p.site for p in plan.applied))
     observed = {tap.name for tap in plan.taps}
     notes = [*plan.warnings, *(imported.notes if imported else ())]
@@ -83,8 +89,6 @@ def prepare(
         check_exportable(selection, layout.taps, shapes, observed)
         notes += [*loader_warnings(selection, language), *rounded_twice(selection, entries)]
 
-    generates = all(str(name).endswith(_GENERATORS) for name in config.architectures or ())
-    generates &= not (source.folder / "modules.json").exists()
     check_fit(config, layout.layers, shapes, head=generates)
     obstacle = selection.unobserved(observed) if generates else "The model predicts no tokens."
     evaluates = _evaluates(settings, obstacle, notes)
@@ -115,15 +119,21 @@ def prepare(
             "Only text calibrates this multimodal model, so its scales may not suit image tokens. "
             "The other towers are copied."
         )
+    if rotation and rotation.predicts:
+        notes.append(
+            "The multi-token-prediction layers are rotated too, which cannot be exact for them. "
+            "The model's own output stays the same, but fewer of their drafts may be accepted."
+        )
     dtype: str = settings.engine.dtype
     if dtype == "auto":
         dtype = str(language.dtype or config.dtype or "float32").removeprefix("torch.")
+    untied = rotation.untied if rotation else {}
     return Job(
         settings=settings,
         source=source,
         config=config,
-        shapes=shapes,
-        size=headers.shards.size(),
+        shapes=shapes | {new: shapes[old] for new, old in untied.items()},
+        size=headers.shards.size() + headers.shards.size(untied.values()),
         stored_size=headers.shards.stored_size(),
         dtype=dtype,
         generates=generates,
@@ -135,6 +145,7 @@ def prepare(
         imported=imported,
         discovered=discovered.source_code if discovered else None,
         notes=tuple(notes),
+        rotation=rotation,
     )
 
 

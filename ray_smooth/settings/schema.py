@@ -209,6 +209,7 @@ class Settings(Section):
     stage: Literal["plan", "calibrate", "search", "round", "convert", "all"]
     stats: PathName | None
     scales: PathName | None
+    rotate: bool
     export: bool
     write_model: bool
     self_test: bool

@@ -12,7 +12,7 @@ from ray_smooth.corpus.chunks import Chunk, Corpus, excerpt
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.rank import Rank, make_reference
 from ray_smooth.engines.reference import Reference
-from ray_smooth.run.imported import calibration_inputs
+from ray_smooth.run.imported import calibration_inputs, rotation_inputs
 from ray_smooth.run.job import Job, with_rows
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
@@ -48,6 +48,7 @@ def fingerprint(job: Job) -> dict[str, Any]:
         "engine.dtype": job.dtype,
         "seed": job.settings.seed,
         **calibration_inputs(job.settings),
+        **rotation_inputs(job.settings),
     }
 
 

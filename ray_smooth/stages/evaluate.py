@@ -99,6 +99,7 @@ class Evaluate(Stage):
             stats=self._stats,
             levels=self._levels.folder,
             check=whole_model_check(job, self._output) if job.publishes else None,
+            unrotated=job.unrotated,
         )
         keys = {variant: self._key(variant) for variant in (ORIGINAL, QUANTIZED)}
         # The smoothed model goes first, since its task also runs the check and takes longest.
@@ -158,6 +159,7 @@ def whole_model_check(job: Job, output: Output) -> WholeModelCheck:
         text=job.check_text,
         sites=Packed(sites_by_layer(job.sites)),
         scales=output.scales,
+        unrotated=job.unrotated,
     )
 
 
@@ -183,6 +185,7 @@ class Evaluator:
     stats: Path
     levels: Path | None = None
     check: WholeModelCheck | None = None  # it goes through the layers with the smoothed variant
+    unrotated: Weights | None = None  # the original, if `source` is a rotation of it
 
     @torch.no_grad()
     def run(self, variant: str, device: torch.device) -> tuple[list[State], CheckResult | None]:
@@ -192,7 +195,10 @@ class Evaluator:
         levels = LevelReader.open(self.levels) if self.levels and variant == SMOOTHED else None
         quantized = QuantizedModel(self.source, self.selection, folds, ranges, levels)
         rounding, exact = ActivationRounding(self.selection, ranges), variant == ORIGINAL
-        model, batches = self._model(device), self._batches(device)
+        model, batches = (
+            self._model(device, self.unrotated if exact else None),
+            self._batches(device),
+        )
         states: list[State] = [{} for _ in batches]
         check = self.check if variant == SMOOTHED else None
 
@@ -218,7 +224,9 @@ class Evaluator:
         self, states: Mapping[str, list[State]], by_token: bool, device: torch.device
     ) -> dict[str, Any]:
         """Each variant's figures. `by_token` adds what a server's predictions are compared with."""
-        comparison = Comparison(self._model(device))
+        model = self._model(device)
+        original = self._model(device, self.unrotated) if self.unrotated else model
+        comparison = Comparison(model, original)
         for number, inputs in enumerate(self._batches(device)):
             own = {variant: some[number] for variant, some in states.items()}
             comparison.add(inputs, tree_map_only(Tensor, lambda x: x.to(device), own))
@@ -227,8 +235,9 @@ class Evaluator:
             figures["log_probs"] = {v: comparison.log_probs(v) for v in (ORIGINAL, SMOOTHED)}
         return figures
 
-    def _model(self, device: torch.device) -> StreamedModel:
-        return StreamedModel(self.source, self.layers, self.base, torch.float32, device, head=True)
+    def _model(self, device: torch.device, weights: Weights | None = None) -> StreamedModel:
+        weights = weights or self.source
+        return StreamedModel(weights, self.layers, self.base, torch.float32, device, head=True)
 
     def _batches(self, device: torch.device) -> list[dict[str, Tensor]]:
         return [

@@ -1,11 +1,8 @@
 """The publish stage: adds the small files to the checked shards, and moves them into place."""
 
-import json
-from collections.abc import Collection
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
-from ray_smooth.checkpoint import writer
 from ray_smooth.export.config import quantization_config
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
@@ -13,7 +10,6 @@ from ray_smooth.run.output import Output
 from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert, Gated
 from ray_smooth.stages.tasks import Stage, Workers
-from ray_smooth.utils.files import Listing, list_files
 from ray_smooth.utils.records import Record
 
 
@@ -59,44 +55,23 @@ class Publish(Stage):
         record["whole_model"] = asdict(self._check.result)
         if result == self._output.quantized:
             record["modules"] = len(self._job.selection.projections)
-        staged = gated.shards[result].folder
-        self._publish(result, staged, staged, record, gated.files[result])
+        record["files"] = gated.files[result]
+        self._publish(result, gated.shards[result].folder, record, keeps_shards=False)
 
     def _refresh(self, result: ResultFolder) -> None:
         """Write the small files again, beside shards that are still right."""
-        saved, journal = self._shards.saved[result], self._output.journal("publish", {})
-        assert saved.record
-        shards = {name: saved.record["files"][name] for name in saved.shards}
-        staged = journal.folder / result.folder.name
-        self._publish(result, staged, result.folder, saved.record, shards, reuse=shards)
+        record, journal = self._shards.saved[result].record, self._output.journal("publish", {})
+        assert record
+        self._publish(result, journal.folder / result.folder.name, record, keeps_shards=True)
         journal.discard()
 
     def _publish(
-        self,
-        result: ResultFolder,
-        staged: Path,
-        shards_folder: Path,
-        record: Record,
-        shards: Listing,
-        reuse: Collection[str] = (),
+        self, result: ResultFolder, staged: Path, record: Record, keeps_shards: bool
     ) -> None:
         job = self._job
-        staged.mkdir(exist_ok=True)
-        for name in _files_in(staged) - shards.keys():  # from an interrupted run
-            (staged / name).unlink()
-        writer.copy_files(job.source.folder, staged, list(self._shards.saved[result].copies))
-        if self._shards.renames(result):
-            written = writer.open_shards(job.weights.shards, shards_folder, ())
-            writer.write_index(replace(written, folder=staged))
-            config = job.source.plain_config()
-            if result == self._output.quantized:
-                chosen = job.selection, job.layout, job.shapes
-                config["quantization_config"] = quantization_config(*chosen)
-            (staged / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        files = list_files(staged, _files_in(staged) - shards.keys()) | dict(sorted(shards.items()))
-        record = record | {"files": files, "left_out": job.source.other_files()[1]}
-        self.notes = [*self.notes, *result.publish(staged, record, reuse)]
-
-
-def _files_in(folder: Path) -> set[str]:
-    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+        config = job.source.plain_config() if self._shards.renames(result) else None
+        if config and result == self._output.quantized:
+            chosen = job.selection, job.layout, job.shapes
+            config["quantization_config"] = quantization_config(*chosen)
+        saved = self._shards.saved[result]
+        self.notes = [*self.notes, *saved.publish(job.source, staged, record, config, keeps_shards)]

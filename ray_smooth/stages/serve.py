@@ -100,7 +100,12 @@ class Serve(Stage):
         """The export's comes first, since it is the likelier to fail."""
         job, text = self._job, self._job.held_out
         assert text
-        original = replace(job.engine_for("vllm", text), chunk_tokens=1, chunk_sequences=1)
+        original = replace(
+            job.engine_for("vllm", text),
+            model=job.original.folder,
+            chunk_tokens=1,
+            chunk_sequences=1,
+        )
         # An export's groups may not allow the original's tensor-parallel size.
         sizes = range(original.ranks, 0, -1)
         ranks = next(n for n in sizes if n == 1 or can_cut(job.selection, job.layout.taps, n))

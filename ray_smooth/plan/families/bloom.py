@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import POST_NORM, Architecture, Block, Stack
 from ray_smooth.plan.families import gpt_neox
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import CENTRED
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -22,4 +23,5 @@ ARCHITECTURE = Architecture(
     model_types=["bloom"],
     stacks=[Stack("h", blocks)],
     prefix="transformer",
+    residual=CENTRED,
 )

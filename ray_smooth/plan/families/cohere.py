@@ -6,6 +6,7 @@ from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import CENTRED
 from ray_smooth.plan.site import Rope
 
 
@@ -24,4 +25,5 @@ ARCHITECTURE = Architecture(
     model_types=["cohere"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=CENTRED,
 )

@@ -7,6 +7,7 @@ from ray_smooth.plan.configs import layer_type
 from ray_smooth.plan.families import llama, qwen_moe
 from ray_smooth.plan.mixers import Indexer, LatentAttention
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import Predictors, Residual
 from ray_smooth.plan.site import Rope
 
 
@@ -44,4 +45,5 @@ ARCHITECTURE = Architecture(
     model_types=["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"],
     stacks=[Stack("layers", blocks)],
     vllm={"self_attn.q_a_proj": "self_attn.fused_qkv_a_proj", "mlp.gate_proj": "mlp.gate_up_proj"},
+    residual=Residual(predictors=Predictors()),
 )

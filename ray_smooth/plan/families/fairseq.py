@@ -4,6 +4,7 @@ from typing import Any
 
 from ray_smooth.plan.blocks import MLP, POST_NORM, Architecture, Attention, Block, NoNorm, Stack
 from ray_smooth.plan.parts import Linear, Norm
+from ray_smooth.plan.residual import CENTRED
 
 
 def attention(module: str, heads: int, no_norm: NoNorm | None) -> Attention:
@@ -49,4 +50,5 @@ ARCHITECTURE = Architecture(
         Stack("decoder.layers", decoder, depth="decoder_layers", stream="target"),
     ],
     vllm=None,
+    residual=CENTRED,
 )

@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import gpt_neox
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import CENTRED
 from ray_smooth.plan.site import Rope
 
 
@@ -30,4 +31,5 @@ ARCHITECTURE = Architecture(
     model_types=["falcon"],
     stacks=[Stack("h", blocks)],
     prefix="transformer",
+    residual=CENTRED,
 )

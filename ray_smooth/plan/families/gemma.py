@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import Residual
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -21,7 +22,8 @@ def blocks(config: Any, index: int) -> list[Block]:
 
 
 ARCHITECTURE = Architecture(
-    model_types=["gemma", "gemma2", "gemma3_text"],
+    model_types=["gemma"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=Residual(norm=Norm("norm", 1.0)),
 )

@@ -18,6 +18,7 @@ from ray_smooth.plan.configs import borrows_kv, layer_type
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Input, Linear, NoFold, Norm
+from ray_smooth.plan.residual import NORM_AFTER
 from ray_smooth.plan.site import Address
 from ray_smooth.plan.tensors import LayerTensors
 
@@ -79,4 +80,5 @@ ARCHITECTURE = Architecture(
     model_types=["gemma4_text"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=NORM_AFTER,
 )

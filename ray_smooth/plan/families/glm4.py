@@ -4,6 +4,7 @@ from typing import Any
 
 from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama, phi3
+from ray_smooth.plan.residual import NORM_AFTER
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -15,4 +16,5 @@ ARCHITECTURE = Architecture(
     model_types=["glm4"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=NORM_AFTER,
 )

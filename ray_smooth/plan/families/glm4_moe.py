@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama, qwen_moe
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import Predictors, Residual
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -22,4 +23,5 @@ ARCHITECTURE = Architecture(
     model_types=["glm4_moe"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=Residual(predictors=Predictors()),
 )

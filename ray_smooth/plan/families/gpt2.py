@@ -4,6 +4,7 @@ from typing import Any
 
 from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, Stack
 from ray_smooth.plan.parts import Linear, Norm
+from ray_smooth.plan.residual import CENTRED
 from ray_smooth.plan.site import Span
 
 
@@ -28,4 +29,5 @@ ARCHITECTURE = Architecture(
     model_types=["gpt2"],
     stacks=[Stack("h", blocks)],
     prefix="transformer",
+    residual=CENTRED,
 )

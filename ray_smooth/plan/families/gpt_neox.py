@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, NoNorm, Stack
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Linear, Norm
+from ray_smooth.plan.residual import CENTRED
 from ray_smooth.plan.site import Rope, Span
 
 
@@ -41,4 +42,5 @@ ARCHITECTURE = Architecture(
     model_types=["gpt_neox"],
     stacks=[Stack("layers", blocks)],
     prefix="gpt_neox",
+    residual=CENTRED,
 )

@@ -6,6 +6,7 @@ from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Linear, Norm
+from ray_smooth.plan.residual import Residual
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -31,4 +32,5 @@ ARCHITECTURE = Architecture(
         "self_attn.attn": "attn.attn",
         "self_attn.o_proj": "attn.o_proj",
     },
+    residual=Residual(),
 )

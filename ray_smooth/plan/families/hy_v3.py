@@ -5,6 +5,8 @@ from typing import Any
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama, qwen3, qwen_moe
+from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import Predictors, Residual
 
 _RENAMES = {"mlp.router.gate": "mlp.gate", "mlp.shared_mlp": "mlp.shared_experts"}
 
@@ -40,4 +42,5 @@ ARCHITECTURE = Architecture(
     model_types=["hy_v3"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=Residual(predictors=Predictors(last_norm=Norm("final_layernorm"), head="shared_head")),
 )

@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, Stack
 from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.parts import Linear, Norm
+from ray_smooth.plan.residual import Residual
 from ray_smooth.plan.site import Rope
 
 FUSED_IN_VLLM = {"self_attn.q_proj": "self_attn.qkv_proj", "mlp.gate_proj": "mlp.gate_up_proj"}
@@ -52,4 +53,5 @@ ARCHITECTURE = Architecture(
     ],
     stacks=[Stack("layers", blocks)],
     vllm=FUSED_IN_VLLM,
+    residual=Residual(),
 )

@@ -7,6 +7,7 @@ from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Linear, Norm
+from ray_smooth.plan.residual import Residual
 from ray_smooth.plan.site import Rope
 
 
@@ -43,4 +44,5 @@ ARCHITECTURE = Architecture(
     model_types=["llama4_text"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM | {"feed_forward.gate_proj": "feed_forward.gate_up_proj"},
+    residual=Residual(),
 )

@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama, mixtral
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import Residual
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -16,4 +17,5 @@ ARCHITECTURE = Architecture(
     model_types=["minimax_m2"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=Residual(),
 )

@@ -6,6 +6,7 @@ from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import Residual
 
 
 def moe(config: Any) -> MoE:
@@ -29,4 +30,5 @@ ARCHITECTURE = Architecture(
     model_types=["mixtral"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=Residual(),
 )

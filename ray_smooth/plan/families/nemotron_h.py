@@ -7,6 +7,7 @@ from ray_smooth.plan.configs import layer_type
 from ray_smooth.plan.families import llama, qwen_moe
 from ray_smooth.plan.mixers import Mamba
 from ray_smooth.plan.parts import Linear, Norm
+from ray_smooth.plan.residual import Residual
 
 _MIXER: dict[str, Any] = {"module": "mixer", "norm": Norm("norm")}
 
@@ -34,6 +35,7 @@ def moe(config: Any) -> Block:
         shared="mixer.shared_experts",
         activation=config.mlp_hidden_act,
         latent="mixer.fc1_latent_proj" if config.moe_latent_size else None,
+        from_latent="mixer.fc2_latent_proj" if config.moe_latent_size else None,
     )
 
 
@@ -47,4 +49,5 @@ ARCHITECTURE = Architecture(
     stacks=[Stack("layers", blocks)],
     prefix="backbone",
     vllm={"mixer.q_proj": "mixer.qkv_proj"},
+    residual=Residual(embedding="embeddings", norm=Norm("norm_f")),
 )

@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import Architecture, Block, NoNorm, Stack
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import NORM_AFTER
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -17,4 +18,5 @@ ARCHITECTURE = Architecture(
     model_types=["olmo2"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=NORM_AFTER,
 )

@@ -4,6 +4,7 @@ from typing import Any
 
 from ray_smooth.plan.blocks import POST_NORM, Architecture, Block, NoNorm, Stack
 from ray_smooth.plan.families import fairseq
+from ray_smooth.plan.residual import CENTRED
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -20,4 +21,5 @@ ARCHITECTURE = Architecture(
     model_types=["opt"],
     stacks=[Stack("decoder.layers", blocks)],
     vllm={"self_attn.q_proj": "self_attn.qkv_proj"},
+    residual=CENTRED,
 )

@@ -6,6 +6,7 @@ from ray_smooth.plan.blocks import MLP, Architecture, Block, Stack
 from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Linear
+from ray_smooth.plan.residual import Residual
 from ray_smooth.plan.site import Span
 
 
@@ -27,4 +28,5 @@ def blocks(config: Any, index: int) -> list[Block]:
 ARCHITECTURE = Architecture(
     model_types=["phi3"],
     stacks=[Stack("layers", blocks)],
+    residual=Residual(),
 )

@@ -5,6 +5,7 @@ from typing import Any
 from ray_smooth.plan.blocks import Architecture, Attention, Block, Stack
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import Residual
 
 
 def attention(config: Any) -> Attention:
@@ -19,4 +20,5 @@ ARCHITECTURE = Architecture(
     model_types=["qwen3", "qwen3_vl_text"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=Residual(),
 )

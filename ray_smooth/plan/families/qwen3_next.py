@@ -7,9 +7,17 @@ from ray_smooth.plan.configs import layer_type
 from ray_smooth.plan.families import llama, qwen_moe
 from ray_smooth.plan.mixers import DeltaNet
 from ray_smooth.plan.parts import Linear, Norm
+from ray_smooth.plan.residual import Predictors, Residual
 from ray_smooth.plan.site import Span
 
 _FIRST, _SECOND = Norm("input_layernorm", 1.0), Norm("post_attention_layernorm", 1.0)
+_PREDICTORS = Predictors(
+    owner="mtp",
+    embedding_norm=Norm("pre_fc_norm_embedding", 1.0),
+    hidden_norm=Norm("pre_fc_norm_hidden", 1.0),
+    join="fc",
+    last_norm=Norm("norm", 1.0),
+)
 
 
 def attention(config: Any) -> Block:
@@ -20,6 +28,7 @@ def attention(config: Any) -> Block:
         norm=_FIRST,
         q=Linear("self_attn.q_proj", Span(0, size, config.num_attention_heads, 2 * size)),
         rope=llama.partial_rope(config),
+        gated=True,
         **{name: Norm(f"self_attn.{name}", 1.0) for name in ("q_norm", "k_norm")},
     )
 
@@ -50,4 +59,5 @@ ARCHITECTURE = Architecture(
     model_types=["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM | {"linear_attn.in_proj_qkv": "linear_attn.in_proj_qkvz"},
+    residual=Residual(norm=Norm("norm", 1.0), predictors=_PREDICTORS),
 )

@@ -6,6 +6,7 @@ from ray_smooth.plan.blocks import Architecture, Block, Stack
 from ray_smooth.plan.families import llama, qwen3
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Norm
+from ray_smooth.plan.residual import Residual
 
 SHARED = {"shared": "mlp.shared_expert", "shared_gate": "mlp.shared_expert_gate"}
 
@@ -39,4 +40,5 @@ ARCHITECTURE = Architecture(
     model_types=["qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text"],
     stacks=[Stack("layers", blocks)],
     vllm=llama.FUSED_IN_VLLM,
+    residual=Residual(),
 )

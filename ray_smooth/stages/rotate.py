@@ -1,0 +1,181 @@
+"""The rotate stage: writes the same model in another basis, for the other stages to start from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from ray_smooth.checkpoint import writer
+from ray_smooth.checkpoint.rotated import RotatedWeights
+from ray_smooth.checkpoint.shards import Shards
+from ray_smooth.checkpoint.source import INDEX, Source
+from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.errors import GateError
+from ray_smooth.modeling.loading import load_config
+from ray_smooth.quality import rotation as gate
+from ray_smooth.run.checkpoints import SavedCheckpoint
+from ray_smooth.run.job import Job
+from ray_smooth.run.journal import Journal
+from ray_smooth.run.origin import Origin
+from ray_smooth.run.output import Output, refuse_foreign_folder
+from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
+from ray_smooth.utils.files import list_files
+from ray_smooth.utils.records import Record, digest
+
+_GENERATED = ("config.json", INDEX)
+
+
+def sweep_folder(job: Job, root: Path) -> Path:
+    """Where a sweep keeps this job's rotated model, for all the runs that can share it."""
+    return root / f"rotation-{digest(_origin(job).inputs)}"
+
+
+def _origin(job: Job) -> Origin:
+    stamp, seed = job.weights.shards.stamp(), job.settings.seed
+    return Origin({"model": stamp, "weights": job.weights_digest, "seed": seed})
+
+
+class Rotate(Stage):
+    """`store` is the output folder that holds the rotated model. A sweep's runs share one."""
+
+    name = "rotate"
+
+    def __init__(self, job: Job, store: Output) -> None:
+        assert job.rotation
+        self._job, self._store, self._rotation = job, store, job.rotation
+        self._result, self._origin = store.rotated, _origin(job)
+        refuse_foreign_folder(self._result)
+        self._inspect()
+
+    def rotated_job(self) -> Job:
+        """The same job, with the rotated model as its source."""
+        job = self._job
+        source = Source(
+            self._result.folder,
+            repo=None,
+            remote_files=tuple(job.source.other_files()[1]),  # so that they count as left out
+            trusted=job.source.trusted,
+            stamp=digest(self._origin.inputs),  # so that writing it again outdates nothing
+        )
+        return replace(
+            job,
+            source=source,
+            config=load_config(source.folder, source.trusted),
+            stored_size=job.size,
+            unrotated=job.weights,
+        )
+
+    def _inspect(self) -> None:
+        source, files = self._job.source, self._job.weights.shards.files
+        copies = list_files(source.folder, source.other_files()[0])
+        self._saved = SavedCheckpoint(self._result, files, copies, _GENERATED)
+
+    def _changes(self) -> str:
+        record = self._saved.record
+        return self._origin.changes(record, self._job, self._store) if record else ""
+
+    @property
+    def has_shards(self) -> bool:
+        return not self._changes() and self._saved.has_shards
+
+    def is_wanted(self) -> bool:
+        return True
+
+    def is_goal(self) -> bool:
+        return True
+
+    def is_saved(self) -> bool:
+        return self.has_shards and self._saved.has_small_files
+
+    def files(self) -> list[Path]:
+        return [self._result.record]
+
+    def conflict(self, runs: bool) -> str | None:
+        changed = self._changes()
+        return changed and f"{self._result.folder} was rotated with other settings ({changed})."
+
+    def run(self, workers: Workers) -> None:
+        """If only the small files have changed, the shards stay."""
+        job, record = self._job, self._saved.record
+        journal = self._store.journal("rotate", self._origin.record(), "rotated")
+        staged, keeps_shards = journal.folder / "rotated", self.has_shards
+        if not (record and keeps_shards):
+            record = self._origin.record() | self._rotate(workers, staged, journal)
+        config = job.source.plain_config() | {"tie_word_embeddings": False}
+        self.notes = self._saved.publish(job.source, staged, record, config, keeps_shards)
+        journal.discard()
+        self._inspect()
+
+    def _rotate(self, workers: Workers, staged: Path, journal: Journal) -> Record:
+        """Write and gate the shards. Returns the gate's errors and the files, for the record."""
+        job, rotation = self._job, self._rotation
+        source = self._weights.source
+        if not journal.has("shards"):
+            writer.create_shards(source.shards, staged, writer.Changes((), self._untied))
+            journal.mark("shards")
+        rotator = Rotator(
+            self._weights, writer.open_shards(source.shards, staged, rotation.stacked)
+        )
+        pieces = {name: rotator.only(some) for name, some in rotator.target.pieces().items()}
+        writes = [
+            Task(f"rotate {name}", own.write, (), own.target.size()) for name, own in pieces.items()
+        ]
+        gates = [Task("gate rotated ends", gate.verify_ends, (self._weights.only(rotation.ends),))]
+        for layer in rotation.layers:
+            names = [name for name in source.layer(layer.name) if name not in rotation.joins]
+            arguments = self._weights.only(names), layer, names
+            gates.append(Task(f"gate rotated {layer.name}", gate.verify_layer, arguments))
+        checks = [Task(f"verify rotated {name}", own.verify, ()) for name, own in pieces.items()]
+        pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
+        try:
+            run_tasks(workers, writes, pool, label="rotate", unit="B", journal=journal)
+            found = run_tasks(workers, gates + checks, pool, label="gate", unit="checks")
+        except GateError:
+            journal.discard()
+            raise
+        return {
+            "layers": {task.name.removeprefix("gate rotated "): found[task.name] for task in gates},
+            "files": list_written(workers, [staged / file for file in source.shards.files], pool),
+        }
+
+    @cached_property
+    def _weights(self) -> RotatedWeights:
+        job, rotation = self._job, self._rotation
+        source = Weights.open(job.source, rotation.stacked)
+        return RotatedWeights(source, rotation, job.settings.seed)
+
+    def _untied(self, name: str) -> dict[str, writer.TensorSpec]:
+        """The tensor that goes beside this one, if it stood for both the embedding and the head."""
+        source = self._weights.source
+        return {
+            new: writer.TensorSpec(source.dtypes[name], source.shapes[name])
+            for new, old in self._rotation.untied.items()
+            if old == name
+        }
+
+
+@dataclass(frozen=True)
+class Rotator:
+    """Writes and reads back all the tensors of `target`."""
+
+    weights: RotatedWeights
+    target: Shards
+
+    def only(self, names: Sequence[str]) -> Self:
+        return replace(self, weights=self.weights.only(names), target=self.target.only(names))
+
+    def write(self, device: torch.device) -> None:
+        (file,) = self.target.files
+        with writer.writing(self.target, file) as shard:
+            for name in self.target.entries:
+                if self.weights.changes(name):
+                    for first_row, block in self.weights.blocks(name):
+                        shard.put(name, block, first_row)
+                else:
+                    writer.copy_tensor(self.weights.source, name, [shard])
+
+    def verify(self, device: torch.device) -> None:
+        gate.verify_written(self.weights, self.target, list(self.target.entries))
