@@ -1,11 +1,14 @@
 """Real vLLM ranks that outlive a calibration. Importing vLLM takes longer than a tiny model."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import ray
 
 from ray_smooth.actors.collector import engine_environment
 from ray_smooth.engines.rank import Rank
+from ray_smooth.engines.server import Server
 from ray_smooth.patches.variables import environment
 from ray_smooth.stats.reduction import Reduction
 from tests.stages import InProcess
@@ -13,7 +16,7 @@ from tests.stages import InProcess
 
 @ray.remote(num_cpus=0)
 class _Actor:
-    def start(self, spec, number, folder):
+    def start(self, spec, number, folder, kind=Rank):
         place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": spec.ranks}
         os.environ.update({name: str(value) for name, value in place.items()})
         os.environ.update(
@@ -27,14 +30,14 @@ class _Actor:
             del self.rank
             cleanup_dist_env_and_memory()
             rotary_embedding._ROPE_DICT.clear()
-        self.rank = Rank(spec, number, "cpu", 1, folder, f"{folder.parent}/meeting")
+        self.rank = kind(spec, number, "cpu", 1, folder, f"{folder.parent}/meeting")
 
     def run(self, task):
         return task.function(self.rank, *task.args)
 
 
 class LastingRanks(InProcess):
-    """`Workers` whose calibrations all run on the same actors, until one fails."""
+    """`Workers` whose calibrations and servers all run on the same actors, until one fails."""
 
     def __init__(self):
         super().__init__()
@@ -43,6 +46,18 @@ class LastingRanks(InProcess):
     def collect(self, calibration):
         try:
             return self._collect(calibration)
+        except BaseException:
+            self.close()
+            raise
+
+    def serve(self, engine, task):
+        assert engine.ranks == 1
+        self._actors = self._actors or [_Actor.remote()]
+        (actor,) = self._actors
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                ray.get(actor.start.remote(engine, 0, Path(scratch, "none"), Server), timeout=600)
+                return ray.get(actor.run.remote(task), timeout=600)
         except BaseException:
             self.close()
             raise

@@ -144,17 +144,16 @@ def test_cells_that_pandas_wrote_as_python_lists_are_chats(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ",")])
-def test_a_quote_that_may_swallow_rows_is_refused(name, separator, tmp_path):
+def test_a_quote_that_may_swallow_rows_gets_a_note(name, separator, tmp_path):
     path = tmp_path / name
     path.write_text('n|text\n1|"Well\n2|so so\n3|a 7"\n4|end\n'.replace("|", separator))
-    with pytest.raises(SmoothError, match="line 2 opens a quote that closes 2 lines later"):
-        load(path)
-    path.write_text('n|text\n1|"def f():\n|return 1"\n'.replace("|", separator))
-    assert decoded(load(path)) == [f"<s>def f():\n{separator}return 1"]
-    path.write_text('n|text\n7|"Hours:\n1|30 to 5"\n'.replace("|", separator))
     found = texts(path)
-    assert decoded(found.calibration) == [f"<s>Hours:\n1{separator}30 to 5"]
-    assert ["could be rows" in note for note in found.notes] == [True] * (separator == "\t")
+    assert decoded(found.calibration)[0] == "<s>Well\n2|so so\n3|a 7".replace("|", separator)
+    assert ["line 2 runs over 3 lines that could be rows" in n for n in found.notes] == [True]
+    path.write_text('n|text\n1|"def f():\n|return 1"\n'.replace("|", separator))
+    found = texts(path)
+    assert decoded(found.calibration) == [f"<s>def f():\n{separator}return 1"]
+    assert not found.notes
 
 
 def test_unused_columns_of_parquet_are_named_and_never_decoded(tmp_path):

@@ -48,7 +48,7 @@ def csv_rows(path: Path, known: Callable[[str], bool], notes: list[str]) -> Rows
 
         reader = csv.reader(remembered(), delimiter=separator, strict=True)
         header: list[str] = []
-        doubts = separator == "\t"  # until one has been noted
+        noted = False
         while True:
             where = f"{path}, line {number + reader.line_num}"
             raw.clear()
@@ -65,10 +65,13 @@ def csv_rows(path: Path, known: Callable[[str], bool], notes: list[str]) -> Rows
             if not header:
                 header = _names(where, cells)
             elif any(cell.strip() for cell in cells):
-                # Prose has commas, and TSV is often written without any quoting.
-                if _check_quotes(where, raw, separator, len(header)) and doubts:
-                    doubts = False
-                    notes.append(f"A quoted cell at {where} runs over lines that could be rows.")
+                if not noted and _may_be_rows(raw, separator, len(header)):
+                    noted = True
+                    notes.append(
+                        f"A quoted cell at {where} runs over {len(raw)} lines that could be rows. "
+                        "It is read as one cell. If they are rows whose text has quotes, save the "
+                        "table as JSON Lines."
+                    )
                 yield where, _row(where, header, cells)
 
 
@@ -116,26 +119,15 @@ def _names(where: str, header: list[str]) -> list[str]:
     return header
 
 
-def _check_quotes(where: str, lines: list[str], separator: str, columns: int) -> bool:
+def _may_be_rows(lines: list[str], separator: str, columns: int) -> bool:
     """Whether a quoted cell runs over lines that each have the cells of a whole row.
 
-    Raises if those lines also start like rows: with rising numbers, or with ids of one length.
+    TSV is often written without any quoting. Prose has commas, so there they must be numbered too.
     """
     rows = [line.split(separator) for line in lines]
     if len(lines) < 2 or columns < 2 or any(len(row) != columns or not row[0] for row in rows):
         return False
-    starts = [row[0] for row in rows]
-    if all(map(str.isdecimal, starts)):
-        are_rows = all(float(one) < float(after) for one, after in itertools.pairwise(starts))
-    else:
-        are_rows = separator == "\t" and len(set(map(len, starts))) == 1
-    if are_rows:
-        raise SmoothError(
-            f"{where} opens a quote that closes {len(lines) - 1} lines later, and each of those "
-            "lines looks like a row. It could be one cell, or rows whose text has quotes. "
-            "Save the table as JSON Lines, which leaves no doubt."
-        )
-    return True
+    return separator == "\t" or all(row[0].isdecimal() for row in rows)
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
