@@ -21,6 +21,17 @@ from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 from llmcompressor.pipelines.cache import IntermediatesCache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+PRESETS = {  # its names for ours
+    "int8_dynamic": "W8A8",
+    "int8_static": "W8A8",
+    "fp8_dynamic": "FP8_DYNAMIC",
+    "fp8_static": "FP8",
+    "w4a16": "W4A16",
+    "w4a8": "W4A8",
+    "nvfp4": "NVFP4",
+    "nvfp4a16": "NVFP4A16",
+    "nvfp4_experts": "NVFP4",
+}
 WITH_DOWN = [
     [["re:.*q_proj", "re:.*k_proj", "re:.*v_proj"], "re:.*input_layernorm"],
     [["re:.*gate_proj", "re:.*up_proj"], "re:.*post_attention_layernorm"],
@@ -57,10 +68,10 @@ class Run(TypedDict):
 def four_bit_recipe(scheme: str, awq: bool) -> list[Modifier]:
     """AWQ and GPTQ, with searched steps. A mixture of experts gets AWQ only with `awq`."""
     IntermediatesCache.pin_memory = lambda *_, **__: None  # it needs a GPU
-    four_bits = preset_name_to_scheme("W4A16" if scheme == "w4a16" else "NVFP4", ["Linear"])
-    four_bits.weights.observer = "mse" if scheme == "w4a16" else "nvfp4_expanded_mse"
-    if scheme == "w4a16":
-        four_bits.weights.group_size = 64
+    four_bits = preset_name_to_scheme(PRESETS[scheme], ["Linear"])
+    four_bits.weights.observer = "nvfp4_expanded_mse"
+    if four_bits.weights.type == "int":
+        four_bits.weights.observer, four_bits.weights.group_size = "mse", 64
     if scheme == "nvfp4_experts":
         # 11 steps for each group. Its default of 112 takes hours on a CPU.
         four_bits.weights.observer_kwargs = {"grid": 20.0}
@@ -82,10 +93,10 @@ def recipe(run: Run) -> list[Modifier]:
     # Centering the embeddings is exact for LayerNorm, but changes a model with RMSNorm.
     SpinQuantModifier._center_embeddings = lambda self, model: None
     rotation = SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard")
-    int8 = preset_name_to_scheme("W8A8", ["Linear"])
+    linears = preset_name_to_scheme(PRESETS[run["scheme"]], ["Linear"])
     if run["scheme"] == "int8_static":
-        int8.input_activations = STATIC_INPUTS
-    return [rotation, smoothing, GPTQModifier(config_groups={"int8": int8}, ignore=["lm_head"])]
+        linears.input_activations = STATIC_INPUTS
+    return [rotation, smoothing, GPTQModifier(config_groups={"all": linears}, ignore=["lm_head"])]
 
 
 def main() -> None:
