@@ -56,6 +56,7 @@ quant:
   experts: null
   per_module: null
   rounding: auto
+  target_kl: null
 
 search:
   min: 0.0
@@ -87,6 +88,7 @@ evaluate:
   max_kl: null
   require_gain: false
   served: false
+  sensitivity: false
 
 cluster:
   address: null

@@ -9,6 +9,7 @@ pip:
   - jinja2>=3.1
   - matplotlib>=3.8
   - mistral-common>=1.13
+  - mpmath>=1.3
   - numpy>=1.26
   - packaging>=23
   - psutil>=5.9

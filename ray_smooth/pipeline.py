@@ -34,7 +34,9 @@ from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
+from ray_smooth.stages.sensitivity import Sensitivity
 from ray_smooth.stages.serve import Serve
+from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Stage, Workers
 from ray_smooth.utils.scratch import scratch
 
@@ -160,13 +162,15 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared, history: Hist
     stats = Calibrate(job, store)  # weights + text -> stats/
     scales = Search(job, output, stats)  # stats -> scales.safetensors
     levels = Round(job, output, scales)  # stats + scales -> levels/, for 4 bits or GPTQ
-    evaluation = Evaluate(job, output, levels, shared.baselines)  # scales, levels + text -> figures
-    shards = Convert(job, output, levels)  # weights + scales + levels -> gated shards
+    target = Target(job, output, levels)  # levels + text -> the modules that get more bits
+    evaluation = Evaluate(job, output, target, shared.baselines)  # scales, levels + text -> figures
+    blame = Sensitivity(job, output, target, evaluation)  # the same -> each block's part of them
+    shards = Convert(job, output, target)  # weights + scales + levels -> gated shards
     check = Check(job, output, evaluation, shards)  # scales + text -> the same model, or an error
     publication = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
-    server = Serve(job, output, evaluation, publication)  # quantized/ in vLLM -> the same figures
+    server = Serve(job, output, target, evaluation, publication)  # quantized/ -> vLLM's figures
 
-    stages = [stats, scales, levels, evaluation, shards, check, publication, server]
+    stages = [stats, scales, levels, target, evaluation, blame, shards, check, publication, server]
     ours = [output.plan, output.summary, *([output.report] if job.settings.stage == "all" else [])]
     refuse_foreign(ours + [path for stage in stages if stage.is_wanted() for path in stage.files()])
     left = stages_left(stages)
@@ -185,7 +189,7 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared, history: Hist
     if store is not output:
         output.link_stats(stats.folder)
     finished = FinishedRun(
-        job, output, stats, scales, levels, evaluation, shards, publication, server
+        job, output, stats, scales, levels, target, evaluation, blame, shards, publication, server
     )
     return conclude(finished, history)
 

@@ -19,6 +19,7 @@ from ray_smooth.stages.calibrate import Calibrate
 from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
+from ray_smooth.stages.target import Target
 from ray_smooth.stats.reduction import Reduction
 from ray_smooth.utils.records import read_record
 from tests.device import DEVICE
@@ -97,7 +98,8 @@ def smooth(model, folder, config=None, **settings):
 def _stages(job, folder):
     output = Output(folder, job.source.folder)
     scales = Search(job, output, Calibrate(job, output))
-    return scales.stats, scales, Evaluate(job, output, Round(job, output, scales), {})
+    target = Target(job, output, Round(job, output, scales))
+    return scales.stats, scales, Evaluate(job, output, target, {})
 
 
 def calibrate(job, folder):

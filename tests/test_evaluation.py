@@ -8,9 +8,9 @@ from benchmarks import divergence, exports
 from ray_smooth import SmoothError
 from ray_smooth.engines.transformers_engine import start
 from ray_smooth.modeling.streamed import StreamedModel
+from ray_smooth.quality.evaluator import Evaluator
 from ray_smooth.quality.predictions import VARIANTS
 from ray_smooth.report.account import verdict
-from ray_smooth.stages.evaluate import Evaluator
 from ray_smooth.stats.rows import RowReader
 from tests import stages, tiny
 from tests.device import DEVICE
@@ -30,8 +30,8 @@ def test_the_streamed_original_has_the_whole_models_perplexity(name, checkpoint,
     stage = Evaluator(
         job.weights, job.layout.layers, job.base, job.held_out, job.selection, (), None, None
     )
-    states, _ = stage.run("original", DEVICE)
-    found = stage.compare(dict.fromkeys(VARIANTS, states), False, DEVICE)["original"]
+    states = stage.run("original", DEVICE).states
+    found = stage.compare(dict.fromkeys(VARIANTS, states), None, False, DEVICE)["original"]
 
     model, inputs = tiny.load(checkpoint(name)), {"input_ids": held_out(job)}
     if model.config.is_encoder_decoder:

@@ -107,6 +107,8 @@ ALONE = {
     "rotate": True,
     "evaluate.require_gain": True,
     "evaluate.served": True,
+    "evaluate.sensitivity": True,
+    "quant.target_kl": 0.05,
     "upload_to": "s3://bucket/run",
     "quant.experts": "nvfp4",
     "quant.per_module": {"*.self_attn": "w4a16"},

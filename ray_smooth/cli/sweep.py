@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -48,7 +49,8 @@ def sweep(points: Sequence[Point]) -> tuple[str, int]:
                 if tree["upload_to"]:
                     places["upload_to"] = f"{str(tree['upload_to']).rstrip('/')}/{name}"
                 settings = schema.validate(tree | places)
-                runs.append(ranking.finished(name, own, api.run(settings, shared).summary))
+                summary = api.run(settings, shared).summary
+                runs.append(ranking.finished(name, own, summary, _exporting(overrides, places)))
             except Exception as error:  # it must not take the other runs with it
                 known = isinstance(error, SmoothError)
                 log.error("Error: %s", error, exc_info=not known)
@@ -56,6 +58,14 @@ def sweep(points: Sequence[Point]) -> tuple[str, int]:
             ranking.save_record(output.root, runs)
         text = ranking.save_page(output.root, runs)
     return text, sum("error" in run for run in runs)
+
+
+def _exporting(overrides: Sequence[str], places: Mapping[str, str]) -> str:
+    """The command that takes one run of the sweep on to an export."""
+    own = {**places, "export": "true"}
+    replaced = {*own, "stage"}
+    kept = [one for one in overrides if one.partition("=")[0].lstrip("+") not in replaced]
+    return shlex.join(["ray-smooth", *kept, *(f"{key}={value}" for key, value in own.items())])
 
 
 def _named(points: Sequence[Point], common: set[str]) -> Mapping[str, Point]:

@@ -55,6 +55,13 @@ class Chats:
         record.remarks += self._left_out(record, messages, self._as_text(rendered))
         return checked(record.where, rendered) if isinstance(rendered, str) else rendered
 
+    def trial(self, messages: list[Message]) -> str:
+        """The text of a small chat without tools, or none if the template refuses it."""
+        try:
+            return self._as_text(self._apply(messages, [], {}))
+        except Exception:  # a template may raise anything
+            return ""
+
     def _template(self, has_tools: bool) -> str:
         if mistral.is_mistral(self._tokenizer):
             return mistral.variables(self._tokenizer)

@@ -39,6 +39,16 @@ class Corpus:
         return sum(chunk.tokens for chunk in self.chunks)
 
     @property
+    def positions(self) -> int:
+        """The tokens that have logits: all of them, or those of an encoder-decoder's targets."""
+        return sum(map(len, self.predicted))
+
+    @property
+    def predicted(self) -> list[np.ndarray]:
+        """The sequences that have logits."""
+        return [ids for c in self.chunks for ids in c.streams.get("target", c.streams["source"])]
+
+    @property
     def sequences(self) -> int:
         return sum(len(chunk.streams["source"]) for chunk in self.chunks)
 
@@ -84,6 +94,12 @@ def make_chunks(streams: Streams) -> tuple[Chunk, ...]:
         Chunk(number, {name: stream[run] for name, stream in streams.items()})
         for number, run in enumerate(runs(lengths, size))
     )
+
+
+def parts(corpus: Corpus, tokens: int) -> list[Corpus]:
+    """The corpus in runs of whole chunks, each of at most `tokens` unless it is a single chunk."""
+    sizes = [chunk.tokens for chunk in corpus.chunks]
+    return [Corpus(corpus.chunks[run], corpus.origin) for run in runs(sizes, tokens)]
 
 
 def excerpt(corpus: Corpus, tokens: int, length: int) -> Corpus:

@@ -13,6 +13,7 @@ from ray_smooth.corpus.encode import Encoder, Example
 from ray_smooth.corpus.held_out import CalibrationText, cut_to
 from ray_smooth.corpus.repeats import repeated_share
 from ray_smooth.corpus.sample import Request, sample
+from ray_smooth.corpus.turns import assistant_tokens
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data, Settings
 
@@ -22,6 +23,7 @@ SHIPPED_HELD_OUT = Path(__file__).with_name("held_out.jsonl")
 _SHIPPED_ORIGIN = "the shipped held-out text"
 _CHECK_TOKENS, _CHECK_LENGTH = 256, 128
 _STORED_SAMPLES = 4  # held out with the statistics when evaluate.samples is 0
+_TARGET_PARTS, _TARGET_SAMPLES = 3, 8  # a target takes three texts, of at least so many sequences
 _SHOWN_TOKENS = 96
 _MOSTLY = 0.5
 
@@ -55,17 +57,22 @@ class Texts:
         self._settings, self._tokenizer, self._config = settings, tokenizer, config
         self._notes: list[str] = []
         self._samples = settings.evaluate.samples or _STORED_SAMPLES
+        if settings.quant.target_kl:
+            self._samples = _TARGET_PARTS * max(self._samples, _TARGET_SAMPLES)
         self._origin = "the given records" if records is not None else settings.data.path
         self.seen = stored or CalibrationText([], settings.data.length)
         self._repeated = 0.0
         self.calibration: Corpus | None = None
         self.held_out: Corpus | None = None
+        self.for_target: tuple[Corpus, Corpus] | None = None  # to rank on, and to choose on
         spare = self._calibrate(records) if calibrates else []
         examples: Sequence[Example] = []
         origin = _SHIPPED_ORIGIN
         if evaluates:
             examples, origin = self._from_stored() or self._hold_out(spare)
             self.held_out = self._corpus(examples, origin)
+            if settings.quant.target_kl:
+                self._split_for_target(examples, origin)
         elif calibrates:  # for a later run, which will meet any fault in evaluate.path itself
             with self._without_notes(), suppress(SmoothError):
                 examples, origin = self._hold_out(spare, shipped=False)
@@ -82,6 +89,16 @@ class Texts:
             return self._tokenizer().decode(ids)
         except SmoothError:
             return " ".join(map(str, ids))
+
+    def answers(self) -> list[np.ndarray] | None:
+        """Marks the assistant's tokens in each held-out sequence. None if there are no chats."""
+        assert self.held_out
+        try:
+            tokenizer = self._tokenizer()
+        except SmoothError:  # the model may have come with token ids alone
+            return None
+        masks = assistant_tokens(tokenizer, self._config, self.held_out.predicted)
+        return masks if any(mask[1:].any() for mask in masks) else None
 
     def describe(self) -> Description:
         used = self.seen.used
@@ -135,18 +152,30 @@ class Texts:
             )
         return others
 
+    def _split_for_target(self, examples: Sequence[Example], origin: str) -> None:
+        found = f"quant.target_kl wants {self._samples} held-out sequences, and {origin} gives "
+        found += f"{len(examples)}. Set evaluate.path to more text like your own."
+        if len(examples) < _TARGET_PARTS:
+            raise SmoothError(found)
+        if len(examples) < self._samples:
+            self._notes.append(found)
+        self.held_out, ranking, sizing = (
+            self._corpus(examples[first::_TARGET_PARTS], origin) for first in range(_TARGET_PARTS)
+        )
+        self.for_target = ranking, sizing
+
     def _from_stored(self) -> tuple[list[Example], str] | None:
         evaluate, stored = self._settings.evaluate, self.seen
         if evaluate.path or not stored.held_out:
             return None
         longest = max(len(one.source) for one in stored.held_out)
-        if len(stored.held_out) < evaluate.samples or longest < evaluate.length:
+        if len(stored.held_out) < self._samples or longest < evaluate.length:
             self._notes.append(
                 f"The statistics came with {len(stored.held_out):,} held-out sequences of up to "
                 f"{longest:,} tokens. For more, set evaluate.path. It may be the calibration's "
                 "own data."
             )
-        return cut_to(stored.held_out[: evaluate.samples], evaluate.length), stored.origin
+        return cut_to(stored.held_out[: self._samples], evaluate.length), stored.origin
 
     def _hold_out(
         self, spare: Sequence[Example], shipped: bool = True

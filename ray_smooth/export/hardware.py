@@ -33,6 +33,11 @@ def serving(selection: Selection, taps: Sequence[Tap]) -> dict[str, Any]:
     return found | {"tensor_parallel_sizes": [n for n in _SIZES if can_cut(selection, taps, n)]}
 
 
+def most_ranks(selection: Selection, taps: Sequence[Tap], limit: int) -> int:
+    """An export's groups may not allow the tensor-parallel size that the original takes."""
+    return next(n for n in range(limit, 0, -1) if n == 1 or can_cut(selection, taps, n))
+
+
 def can_cut(selection: Selection, taps: Sequence[Tap], ranks: int) -> bool:
     """Whether each rank gets whole heads, and whole groups and blocks of each quantized matrix."""
     by_name = {tap.name: tap for tap in taps}

@@ -27,6 +27,7 @@ class Selection:
     shared_ranges: tuple[tuple[str, ...], ...]  # the taps of each layer's experts, if static
     rounding: str
     kept: frozenset[str] = frozenset()  # modules that a quantized source has in their format
+    raised: frozenset[str] = frozenset()  # units that a target has given more bits
 
     @cached_property
     def static_taps(self) -> list[str]:
@@ -43,7 +44,7 @@ class Selection:
     def rounded(self) -> list[Projection]:
         """Those that the round stage takes. The others go to the nearest level as they are read."""
         fresh = (p for p in self.projections if p.module not in self.kept)
-        return [p for p in fresh if self.compensates(p) or self._has_4_bits(p)]
+        return [p for p in fresh if self.compensates(p) or self.has_4_bits(p)]
 
     @cached_property
     def by_tensor(self) -> dict[str, list[Projection]]:
@@ -59,6 +60,33 @@ class Selection:
         for projection in self.projections:
             found.setdefault(projection.fused, []).append(projection.tensor)
         return found
+
+    @cached_property
+    def units(self) -> dict[str, list[Projection]]:
+        """The projections by their `Projection.unit`."""
+        found: dict[str, list[Projection]] = {}
+        for projection in self.projections:
+            found.setdefault(projection.unit, []).append(projection)
+        return found
+
+    def with_raised(self, units: Mapping[str, Scheme | None]) -> Self:
+        """These units in other schemes and rounded to nearest, or with None unquantized."""
+        schemes = {
+            p.module: scheme
+            for p in self.projections
+            if (scheme := units.get(p.unit, self.schemes[p.module]))
+        }
+        changed = [p for unit in units for p in self.units[unit]]
+        taps = {p.tap for p in changed}
+        return replace(
+            self,
+            schemes=schemes,
+            projections=tuple(p for p in self.projections if p.module in schemes),
+            ignored=(*self.ignored, *(p for p in changed if p.module not in schemes)),
+            shared_ranges=tuple(own for own in self.shared_ranges if taps.isdisjoint(own)),
+            kept=self.kept.difference(p.module for p in changed),
+            raised=self.raised.union(units),
+        )
 
     def only(self, tensors: Collection[str]) -> Self:
         """What it takes to encode these tensors. The matrices fused with them share their range."""
@@ -81,7 +109,9 @@ class Selection:
 
     def compensates(self, projection: Projection) -> bool:
         """Whether a module is rounded with GPTQ."""
-        return self.rounding == "gptq" or (self.rounding == "auto" and self._has_4_bits(projection))
+        if projection.unit in self.raised:
+            return False
+        return self.rounding == "gptq" or (self.rounding == "auto" and self.has_4_bits(projection))
 
     def unobserved(self, observed: Collection[str]) -> str | None:
         """Why the static scales cannot be made."""
@@ -93,7 +123,7 @@ class Selection:
             )
         return None
 
-    def _has_4_bits(self, projection: Projection) -> bool:
+    def has_4_bits(self, projection: Projection) -> bool:
         return self.schemes[projection.module].weights.numbers.bits == 4
 
 
@@ -108,8 +138,7 @@ def select(layout: Layout, quant: Quant) -> Selection:
         ignored = bool(patterns.first(quant.ignore, projection.modules))
         if not ignored and (scheme := wanted[projection.module]):
             schemes[projection.module] = scheme
-        unit = projection.fused if projection.expert is None else projection.layer.name
-        other, its = first.setdefault(unit, (projection, ignored))
+        other, its = first.setdefault(projection.unit, (projection, ignored))
         if schemes.get(other.module) != schemes.get(projection.module):
             cause = "ignore covers only one of" if its != ignored else "per_module tells apart"
             raise SmoothError(

@@ -106,7 +106,7 @@ class QuantizedModel:
     def served(self, name: str, original: Tensor) -> Tensor:
         """The values that a server computes with in place of `original`."""
         if name not in self:
-            return self._folds.apply(name, original).to(original.dtype)
+            return self.unrounded(name, original)
         values = torch.empty_like(original, dtype=torch.float32)
         folded = cache(lambda: self._folds.apply(name, original))
         for projection in self.projections[name]:
@@ -118,8 +118,14 @@ class QuantizedModel:
             own_rows(projection, values).copy_(w_OC)
         return values
 
+    def unrounded(self, name: str, original: Tensor) -> Tensor:
+        """The values that a server would compute with, if the tensor were not quantized."""
+        return self._folds.apply(name, original).to(original.dtype)
+
     def _ready(self, projection: Projection) -> tuple[dict[str, Tensor], Lazy] | None:
         """A module's tensors and `row_sums`, if the levels or the source hold them already."""
+        if projection.unit in self._selection.raised:  # what is stored is of its former scheme
+            return None
         if self._levels and projection.module in self._levels:
             stored, sums_O = self._levels.read(projection.module)
             return stored, lambda: sums_O

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.plan.experts import expert_of
@@ -40,12 +41,17 @@ def run_in_groups(
     weights_TK: Tensor,
 ) -> Tensor:
     """Stands in for the `forward` of transformers' experts. `load` puts a group's weights there."""
+
+    def run(group: range, x_SH: Tensor, chosen_S1: Tensor, weights_S1: Tensor) -> Tensor:
+        load(group)
+        with replaced(experts, "num_experts", len(group)):
+            return forward(x_SH, chosen_S1 - group.start, weights_S1).to(x_TH.dtype)
+
     y_TKH = x_TH.new_zeros((*chosen_TK.shape, x_TH.shape[1]))
     for group in groups:
         places = torch.where((chosen_TK >= group.start) & (chosen_TK < group.stop))
         if len(places[0]):
-            load(group)
-            routing = chosen_TK[places][:, None] - group.start, weights_TK[places][:, None]
-            with replaced(experts, "num_experts", len(group)):
-                y_TKH[places] = forward(x_TH[places[0]], *routing).to(x_TH.dtype)
+            routed = x_TH[places[0]], chosen_TK[places][:, None], weights_TK[places][:, None]
+            # A backward pass loads the group again, so that no graph holds every expert.
+            y_TKH[places] = checkpoint(run, group, *routed, use_reentrant=False)
     return y_TKH.sum(1)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.site import Layer
+from ray_smooth.plan.site import Layer, Projection
 
 # Checkpoints, transformers and vLLM each nest a wrapped language model in their own way.
 _WRAPPED = (
@@ -61,6 +61,14 @@ def in_any_layer(name: str, layer: Layer) -> str:
     """A name with stars in place of the numbers of its layer and its expert."""
     starred = f"{layer.name.rpartition('.')[0]}.*{name.removeprefix(layer.name)}"
     return re.sub(r"\.experts\.\d+", ".experts.*", starred)
+
+
+def block_of(projection: Projection) -> str:
+    """The attention, MLP or routed experts that hold a projection, or else its own name."""
+    layer, parent = projection.layer, projection.module.rpartition(".")[0]
+    holds_experts = layer.experts and f"{layer.experts.name}.".startswith(f"{parent}.")
+    alone = projection.expert is not None or parent == layer.name or holds_experts
+    return projection.unit if alone else parent
 
 
 def expert_number(name: str) -> int | None:

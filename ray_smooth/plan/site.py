@@ -221,6 +221,12 @@ class Projection:
         return (self.module, *self.aliases)
 
     @property
+    def unit(self) -> str:
+        """Names what must share its scheme: vLLM's fused matrix, or all of a layer's experts."""
+        experts = self.layer.experts
+        return experts.name if experts and self.expert is not None else self.fused
+
+    @property
     def loaded_as(self) -> tuple[str, ...]:
         """Its names within the layer, in transformers and in vLLM."""
         return (self.address, self.served_as) if self.served_as else (self.address,)

@@ -15,6 +15,7 @@ from ray_smooth.plan.stacked import Shapes
 from ray_smooth.settings.schema import SEARCH_ROWS
 
 LIBRARIES = 1 << 30  # what torch and transformers take in each process
+ATTRIBUTED_TOKENS = 4096  # in one task of the sensitivity
 LOGITS_BLOCK = 1 << 23  # the evaluation compares this many logits at a time
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
 ROUNDED_ELEMENTS = 1 << 28  # the round stage takes a layer's experts in batches of about this size
@@ -111,6 +112,11 @@ def evaluator_memory(
     logits = 20 * min(LOGITS_BLOCK, max(lengths, default=0) * config.vocab_size)
     checked_logits = 16 * checked * config.vocab_size
     return int(weights + max(states + max(activations, checked_logits), 3 * states + logits))
+
+
+def attribution_memory(layout: Layout, config: Any, longest: int) -> int:
+    """What the sensitivity holds beside two evaluators' worth: the input of every layer."""
+    return int(4 * config.hidden_size * max(longest, ATTRIBUTED_TOKENS) * len(layout.layers))
 
 
 def _layer_outputs(layout: Layout, shapes: Shapes) -> int:

@@ -1,20 +1,22 @@
 """Compares models by their predictions: KL divergence, perplexity and the likeliest token."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.streamed import State, StreamedModel
 from ray_smooth.plan.sizes import LOGITS_BLOCK
+from ray_smooth.quality.intervals import bounded_exp, half_width, positive_interval
 
 VARIANTS = ORIGINAL, QUANTIZED, SMOOTHED = "original", "quantized", "smoothed"
 NOISE = 1.1  # KL figures within this factor count as equal
 
-Figures = dict[str, dict[str, float]]  # kl, perplexity and top1, by variant
+# What is summed over a sequence's positions. Its last one predicts no token of the text.
+_SUMS = _POSITIONS, _PREDICTED, _KL, _SURPRISE, _SAME = range(5)
 
 
 class NonFinitePredictions(SmoothError):
@@ -27,48 +29,90 @@ def is_worse(figures: Mapping[str, Any]) -> bool:
 
 
 class Comparison:
-    """Sums each variant's figures against the original's, a block of positions at a time."""
+    """Scores each variant against the original, a block of positions at a time."""
 
-    def __init__(self, model: StreamedModel, original: StreamedModel) -> None:
-        """`original` differs from the other variants' `model` if that is rotated."""
-        self._models = dict.fromkeys(VARIANTS, model) | {ORIGINAL: original}
-        self._sums = {v: torch.zeros(3, dtype=torch.float64, device=model.device) for v in VARIANTS}
-        self._positions = self._predicted = 0
-        self._log_probs: dict[str, list[Tensor]] = {variant: [] for variant in VARIANTS}
+    def __init__(self, models: Mapping[str, StreamedModel]) -> None:
+        """`models` has each variant's last norm and head, the original's first."""
+        self._models = models
+        self._scores: dict[str, list[np.ndarray]] = {variant: [] for variant in models}
 
     def add(self, inputs: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
         """Add one sequence, given what each variant's last layer made of it."""
-        ids_T = inputs.get("decoder_input_ids", inputs["input_ids"])[0]
-        self._positions += len(ids_T)
-        self._predicted += len(ids_T) - 1
+        ids_T = predicted_ids(inputs)
+        scores = {v: torch.zeros(len(ids_T), len(_SUMS), device=ids_T.device) for v in self._models}
         for block in blocks(self._models[ORIGINAL], len(ids_T)):
             next_T = ids_T[block.start + 1 : block.stop + 1]
             for variant, model in self._models.items():
-                log_TV = predict(model, inputs, states[variant], block)
+                log_TV, own = predict(model, inputs, states[variant], block), scores[variant][block]
                 if variant == ORIGINAL:
                     expected_TV, chance_TV, best_T = log_TV, log_TV.exp(), log_TV.argmax(-1)
-                kl = (expected_TV - log_TV).mul_(chance_TV).sum(-1).sum()  # Σ p (log p - log q)
-                self._log_probs[variant].append(log_TV[: len(next_T)].gather(1, next_T[:, None]))
-                surprise = -self._log_probs[variant][-1].sum()
-                same = (log_TV.argmax(-1) == best_T).sum()
-                self._sums[variant] += torch.stack([kl, surprise, same])
+                own[:, _POSITIONS] = own[: len(next_T), _PREDICTED] = 1
+                own[:, _KL] = (expected_TV - log_TV).mul_(chance_TV).sum(-1)  # Σ p (log p - log q)
+                own[: len(next_T), _SURPRISE] = -log_TV.gather(1, next_T[:, None])[:, 0]
+                own[:, _SAME] = log_TV.argmax(-1) == best_T
+        for variant, own in scores.items():
+            if not own.isfinite().all():
+                raise NonFinitePredictions(f"The {variant} model's predictions are not finite.")
+            self._scores[variant].append(own.cpu().double().numpy())
 
     def log_probs(self, variant: str) -> list[float]:
         """Of each token but a sequence's first, end to end."""
-        return [round(value, 6) for value in torch.cat(self._log_probs[variant])[:, 0].tolist()]
+        surprises = np.concatenate([own[:-1, _SURPRISE] for own in self._scores[variant]])
+        return [round(-value, 6) for value in surprises.tolist()]
 
-    def figures(self) -> Figures:
-        found = {}
-        for variant, total in self._sums.items():
-            kl, surprise, same = total.tolist()
-            if not math.isfinite(kl + surprise):
-                raise NonFinitePredictions(f"The {variant} model's predictions are not finite.")
-            found[variant] = {
-                "kl": kl / self._positions,
-                "perplexity": math.exp(min(surprise / self._predicted, 700)),
-                "top1": same / self._positions,
-            }
-        return found
+    def figures(self) -> dict[str, Any]:
+        """Each variant's figures, their `intervals`, and the figures of each of the `sequences`."""
+        sums = {v: np.stack([own.sum(0) for own in some]) for v, some in self._scores.items()}
+        sequences = [
+            {"tokens": int(row[_POSITIONS])} | {v: _figures(own[index]) for v, own in sums.items()}
+            for index, row in enumerate(sums[ORIGINAL])
+        ]
+        return _with_intervals(sums) | {"sequences": sequences}
+
+    def figures_of(self, masks: Sequence[np.ndarray]) -> dict[str, Any]:
+        """The figures and intervals over the predictions of the tokens that the masks mark."""
+        sums = {
+            variant: np.stack(
+                [own[:-1][mask[1:]].sum(0) for own, mask in zip(some, masks, strict=True)]
+            )
+            for variant, some in self._scores.items()
+        }
+        marked = sums[ORIGINAL][:, _POSITIONS]
+        found = _with_intervals({variant: own[marked > 0] for variant, own in sums.items()})
+        return found | {"tokens": int(marked.sum())}
+
+
+def _figures(sums: np.ndarray) -> dict[str, float]:
+    positions, predicted, kl, surprise, same = sums.tolist()
+    return {
+        "kl": kl / positions,
+        "perplexity": bounded_exp(surprise / max(predicted, 1)),
+        "top1": same / positions,
+    }
+
+
+def _with_intervals(sums: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """`sums` has a row for each sequence. A single sequence gives no interval."""
+    found: dict[str, Any] = {variant: _figures(own.sum(0)) for variant, own in sums.items()}
+    if len(sums[ORIGINAL]) > 1:
+        found["intervals"] = {variant: _intervals(own) for variant, own in sums.items()}
+    return found
+
+
+def _intervals(sums: np.ndarray) -> dict[str, list[float]]:
+    positions_S, predicted_S, kl_S, surprise_S, same_S = sums.T
+    surprise, width = surprise_S.sum() / predicted_S.sum(), half_width(surprise_S, predicted_S)
+    fewest, most = positive_interval(positions_S - same_S, positions_S)  # of the disagreements
+    return {
+        "kl": positive_interval(kl_S, positions_S),
+        "perplexity": [bounded_exp(max(surprise - width, 0)), bounded_exp(surprise + width)],
+        "top1": [max(1 - most, 0), 1 - fewest],
+    }
+
+
+def predicted_ids(inputs: Mapping[str, Tensor]) -> Tensor:
+    """The sequence that the logits belong to."""
+    return inputs.get("decoder_input_ids", inputs["input_ids"])[0]
 
 
 def blocks(model: StreamedModel, positions: int) -> list[slice]:

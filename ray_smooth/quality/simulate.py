@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ray_smooth.export.selection import Selection
@@ -19,6 +20,7 @@ from ray_smooth.utils.patching import replaced
 class ActivationRounding:
     def __init__(self, selection: Selection, ranges: Mapping[str, float]) -> None:
         self._selection, self._ranges = selection, ranges
+        self._overflows: dict[str, Tensor] = {}  # by static tap: its tokens, and those beyond it
         self._projections: dict[Layer, list[Projection]] = {}
         for projection in selection.projections:
             if selection.schemes[projection.module].activations:
@@ -47,6 +49,22 @@ class ActivationRounding:
                     hooks.enter_context(at_logits(module, partial(self._on_keys, tap.name)))
             return hooks.pop_all()
 
+    def overflow(self) -> dict[str, Any] | None:
+        """How often a token has exceeded a static range, over all taps and at the worst one."""
+        counts = {tap: own.tolist() for tap, own in self._overflows.items()}
+        if not counts:
+            return None
+        tokens, beyond = map(sum, zip(*counts.values(), strict=True))
+        worst_share, worst = max((own[1] / max(own[0], 1), tap) for tap, own in counts.items())
+        return {"share": beyond / tokens, "worst_tap": worst, "worst_share": worst_share}
+
+    def _count_overflow(self, tap: str, x: Tensor, quantizer: Quantizer) -> None:
+        """A value counts once it is half a step beyond the range, where clipping starts to cost."""
+        limit = self._ranges[tap] * (1 + 0.5 / quantizer.numbers.largest)
+        beyond = x.abs().amax(-1) > limit
+        counts = torch.stack([torch.ones_like(beyond).sum(), beyond.sum()])
+        self._overflows[tap] = self._overflows.get(tap, 0) + counts
+
     def _round(self, tap: str, x: Tensor, quantizer: Quantizer) -> Tensor:
         absmax = x.new_tensor(self._ranges[tap]) if quantizer.has_one_range else None
         return fake_quantize(x.reshape(-1, x.shape[-1]), quantizer, absmax).reshape(x.shape)
@@ -54,6 +72,8 @@ class ActivationRounding:
     def _round_input(self, projection: Projection, x: Tensor) -> Tensor:
         quantizer = self._selection.schemes[projection.module].activations
         assert quantizer
+        if quantizer.granularity == "tensor":
+            self._count_overflow(projection.tap, x, quantizer)
         return self._round(projection.tap, x, quantizer)
 
     def _on_input(

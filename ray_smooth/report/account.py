@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ray_smooth.quality.predictions import NOISE, is_worse
+from ray_smooth.report.evidence import evidence
 from ray_smooth.scales.limits import TRUSTED_TOKENS
+from ray_smooth.utils.progress import size
 
 _LOW_COVERAGE = 0.9
 
 
 def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Labelled lines. The evaluation's comes last."""
+    """Labelled lines. The last are the evaluation's, and the command that serves an export."""
     lines, paths = [], summary["paths"]
     if "rotated" in paths:
         warning = "Adapters and draft models that were made for the original no longer fit."
@@ -35,7 +37,8 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     if served := summary.get("served"):
         lines.append(("Served", _served(served)))
     if "serving" in summary:
-        lines.append(("Serving", serving_line(summary["serving"])))
+        lines += [("Size", _size(summary["size"])), ("Serving", serving_line(summary["serving"]))]
+    lines += evidence(summary)
     if left_out := summary.get("left_out"):
         lines.append(("Left out", f"other weight files: {', '.join(left_out)}"))
     lines += [
@@ -49,6 +52,8 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Next", "run again without stage= to go on from here."))
     if "quality" in summary:
         lines.append(("Quality", verdict(summary)))
+    if "serving" in summary:
+        lines.append(("Serve", summary["serving"]["command"]))
     return lines
 
 
@@ -73,7 +78,16 @@ def _served(served: Mapping[str, Any]) -> str:
 
 def _scheme(entry: Mapping[str, Any]) -> str:
     rounding = "with GPTQ" if entry["rounding"] == "gptq" else "to nearest"
-    return f"{entry['modules']:,} modules in {entry['scheme']}, rounded {rounding}"
+    modules = f"{entry['modules']:,} modules ({entry['share']:.0%} of the linear weights)"
+    return f"{modules} in {entry['scheme']}, rounded {rounding}"
+
+
+def _size(found: Mapping[str, float]) -> str:
+    return (
+        f"{size(found['bytes'])}, from {size(found['source_bytes'])}. A weight takes "
+        f"{found['bits_per_linear_weight']:.2f} bits in the linear layers, and "
+        f"{found['bits_per_weight']:.2f} over the whole model"
+    )
 
 
 def verdict(summary: Mapping[str, Any]) -> str:

@@ -11,7 +11,9 @@ from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
+from ray_smooth.stages.sensitivity import Sensitivity
 from ray_smooth.stages.serve import Serve
+from ray_smooth.stages.target import Target
 
 
 @dataclass
@@ -30,7 +32,9 @@ class FinishedRun:
     stats: Calibrate
     scales: Search
     levels: Round
+    target: Target
     evaluation: Evaluate
+    sensitivity: Sensitivity
     shards: Convert
     publication: Publish
     server: Serve

@@ -2,16 +2,15 @@
 
 import math
 import shutil
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.hardware import serving
+from ray_smooth.export.size import stored_bytes
 from ray_smooth.plan import sizes
-from ray_smooth.plan.site import Projection
 from ray_smooth.report.account import serving_line
 from ray_smooth.report.fit import fit_lines, rank_memory
 from ray_smooth.run.job import Job
@@ -76,7 +75,7 @@ def disk(job: Job, folders: Collection[str], device: str = "cuda") -> dict[str, 
         found["sampled rows"] = sizes.rows_size(job.plan, rows, expert_rows, dtype)
         found["statistics"] = _VECTOR_BYTES * sum(job.tap_widths.values())
     if "levels" in folders and job.selection.rounded:
-        found["the levels"] = _stored_size(job, job.selection.rounded)
+        found["the levels"] = stored_bytes(job.selection, job.selection.rounded, job.shapes)
     if "model" in folders:
         found["the model"] = job.size
     if "quantized" in folders:
@@ -84,17 +83,9 @@ def disk(job: Job, folders: Collection[str], device: str = "cuda") -> dict[str, 
         values = sum(math.prod(job.shapes[name]) for name in tensors)
         every = sum(map(math.prod, job.shapes.values()))
         unquantized = job.size * (every - values) // every
-        found["the export"] = _stored_size(job, job.selection.projections) + unquantized
+        quantized = stored_bytes(job.selection, job.selection.projections, job.shapes)
+        found["the export"] = quantized + unquantized
     return found
-
-
-def _stored_size(job: Job, projections: Iterable[Projection]) -> int:
-    kinds = Counter((job.selection.format(p), p.shape(job.shapes)) for p in projections)
-    return sum(
-        count * math.prod(spec.shape) * spec.dtype.itemsize
-        for (form, shape), count in kinds.items()
-        for spec in form.describe(*shape).values()
-    )
 
 
 def check_disk(output: Path, needed: int) -> None:

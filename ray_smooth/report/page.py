@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from ray_smooth.plan.site import Site
+from ray_smooth.quality.predictions import SMOOTHED
 from ray_smooth.report import plots
 from ray_smooth.report.account import account
+from ray_smooth.report.evidence import figure
 from ray_smooth.report.finished import FinishedRun
 from ray_smooth.report.html import write_page
-from ray_smooth.report.plan import skipped_rows
+from ray_smooth.report.plan import scheme_rows, skipped_rows
 from ray_smooth.search.results import load_candidates, load_folds
 from ray_smooth.stats.store import read_column
 from ray_smooth.utils.records import read_record
@@ -20,6 +22,7 @@ from ray_smooth.utils.records import read_record
 Winners = Mapping[str, Mapping[str, Any]]
 
 _PANELS, _WORST, _SKIPPED = 4, 15, 200
+_SEQUENCES, _SHOWN_TOKENS, _BLOCKS = 5, 48, 20
 
 
 def write_report(
@@ -40,6 +43,10 @@ def write_report(
         "report.html",
         summary=summary,
         lines=[line for line in account(summary) if line[0] != "Report"],
+        figure=figure,
+        sequences=_worst_sequences(run),
+        sensitivity=_sensitivity(summary["sensitivity"]) if "sensitivity" in summary else None,
+        schemes=scheme_rows(run.target.selection),
         channels=_channels(run) if run.stats.is_saved() else None,
         errors=_errors(measured, winners, places) if measured else None,
         alphas=_alphas(run, measured, winners, search["survey"]),
@@ -50,6 +57,23 @@ def write_report(
         gate=plots.gate(gate_errors, summary["gate"]["tolerance"]) if gate else None,
         times=plots.bars(seconds, "seconds") if seconds else None,
     )
+
+
+def _worst_sequences(run: FinishedRun) -> list[dict[str, Any]]:
+    text, record = run.job.held_out, run.evaluation.record()
+    if not (text and record and "sequences" in record):  # release 0.1.0 did not record them
+        return []
+    pairs = zip(record["sequences"], text.predicted, strict=True)
+    worst = sorted(pairs, key=lambda pair: -pair[0][SMOOTHED]["kl"])[:_SEQUENCES]
+    # Chats often start alike, so it is their ends that tell them apart.
+    return [
+        own | {"end": run.job.texts.decode(ids[-_SHOWN_TOKENS:].tolist())} for own, ids in worst
+    ]
+
+
+def _sensitivity(found: Mapping[str, Any]) -> Any:
+    worst = list(found["shares"].items())[:_BLOCKS]
+    return plots.bars({block: 100 * share for block, share in worst}, "% of the KL divergence")
 
 
 def _kind(site: Site) -> str:

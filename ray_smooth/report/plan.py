@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from ray_smooth.corpus.load import Description
+from ray_smooth.export.selection import Selection
 from ray_smooth.plan.names import in_any_layer
 from ray_smooth.plan.policy import Plan
-from ray_smooth.plan.site import Site, Skipped
+from ray_smooth.plan.site import Layer, Site, Skipped
 
 
 def plan_table(plan: Plan) -> str:
@@ -34,11 +35,24 @@ def skipped_rows(plan: Plan) -> list[tuple[str, ...]]:
     return _rows((site, (site.reason,)) for site in plan.skipped)
 
 
+def scheme_rows(selection: Selection) -> list[tuple[str, ...]]:
+    """Each linear layer's scheme and rounding."""
+    fates = dict.fromkeys(selection.ignored, ("unquantized", ""))
+    for p in selection.projections:
+        rounding = "GPTQ" if selection.compensates(p) else "nearest"
+        fates[p] = str(selection.schemes[p.module]), rounding
+    return sorted(_by_fate((p.module, p.layer, fate) for p, fate in fates.items()))
+
+
 def _rows(sites: Iterable[tuple[Site | Skipped, tuple[str, ...]]]) -> list[tuple[str, ...]]:
-    """One row for all the layers in which a site has the same fate."""
+    return _by_fate((site.name, site.layer, fate) for site, fate in sites)
+
+
+def _by_fate(parts: Iterable[tuple[str, Layer, tuple[str, ...]]]) -> list[tuple[str, ...]]:
+    """One row for all the layers in which a site or a module has the same fate."""
     layers: dict[tuple[str, ...], list[int]] = {}
-    for site, fate in sites:
-        layers.setdefault((in_any_layer(site.name, site.layer), *fate), []).append(site.layer.index)
+    for name, layer, fate in parts:
+        layers.setdefault((in_any_layer(name, layer), *fate), []).append(layer.index)
     return [
         (name, str(len(indices)), _ranges(sorted(set(indices))), *fate)
         for (name, *fate), indices in layers.items()

@@ -19,16 +19,21 @@ _BASES: dict[str | None, tuple[str, str]] = {
 }
 
 
-def finished(name: str, overrides: Sequence[str], summary: Mapping[str, Any]) -> Run:
+def finished(
+    name: str, overrides: Sequence[str], summary: Mapping[str, Any], export_command: str
+) -> Run:
+    """A run's `command` serves its export, or else makes one."""
     quality = summary.get("quality", {})
     return {
         "folder": name,
         "overrides": overrides,
         **quality.get("smoothed", {}),
+        "kl_interval": quality.get("intervals", {}).get("smoothed", {}).get("kl"),
         "unsmoothed_kl": quality.get("quantized", {}).get("kl"),
         "mean_loss": summary.get("sites", {}).get("mean_loss"),
         "text": quality.get("digest"),
         "skipped": summary.get("sites", {}).get("skipped"),
+        "command": summary.get("serving", {}).get("command", export_command),
         "calibrated": not summary.get("calibration", {}).get("reused", True),
         "seconds": round(sum(stage["seconds"] for stage in summary.get("stages", {}).values()), 2),
     }
@@ -59,14 +64,24 @@ def save_page(root: Path, runs: Sequence[Run]) -> str:
 
     measure, runs = ranked(runs)
     label = {"kl": "KL divergence", "mean_loss": "mean loss of the search", None: ""}[measure]
-    header = "run", "KL", "unsmoothed KL", "perplexity", "top-1", "mean loss", "seconds"
-    keys = "kl", "unsmoothed_kl", "perplexity", "top1", "mean_loss", "seconds"
+    header = (
+        "run",
+        "KL",
+        "95% interval",
+        "unsmoothed KL",
+        "perplexity",
+        "top-1",
+        "mean loss",
+        "seconds",
+    )
+    keys = "kl", "kl_interval", "unsmoothed_kl", "perplexity", "top1", "mean_loss", "seconds"
     names = [" ".join(run["overrides"]) or run["folder"] for run in runs]
     rows = [
-        (name, *("-" if run.get(key) is None else f"{run[key]:.4g}" for key in keys))
+        (name, *(_cell(run.get(key)) for key in keys))
         for name, run in zip(names, runs, strict=True)
         if "error" not in run
     ]
+    winner = runs[0]["command"] if measure else ""
     failures = [
         (name, run["error"]) for name, run in zip(names, runs, strict=True) if "error" in run
     ]
@@ -88,7 +103,15 @@ def save_page(root: Path, runs: Sequence[Run]) -> str:
         header=header,
         rows=rows,
         failures=failures,
+        winner=winner,
     )
     lines = [f"Runs by {label}, best first:" if measure else "Runs:", *align([header, *rows])]
     lines += [f"  FAILED {name}: {error.partition(chr(10))[0]}" for name, error in failures]
-    return "\n".join([*lines, *filter(None, [warning]), f"Comparison: {path}"])
+    lines += [warning, f"Comparison: {path}", winner and f"Winner:     {winner}"]
+    return "\n".join(filter(None, lines))
+
+
+def _cell(value: float | list[float] | None) -> str:
+    if isinstance(value, list):
+        return " to ".join(map(_cell, value))
+    return "-" if value is None else f"{value:.4g}"

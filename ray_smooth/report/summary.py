@@ -1,8 +1,8 @@
 """What a run returns, and writes to summary.json."""
 
 import importlib.metadata
+import math
 import statistics
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,19 +11,29 @@ from typing import Any
 
 from ray_smooth.export.hardware import serving
 from ray_smooth.export.selection import Selection
+from ray_smooth.export.size import stored_bytes, weight_count
 from ray_smooth.modeling.tokenizer import uses_tekken
+from ray_smooth.plan.site import Projection
+from ray_smooth.plan.stacked import Shapes
 from ray_smooth.quality.gate import TOLERANCE
 from ray_smooth.report.account import account
+from ray_smooth.report.commands import serve_command, sparing_setting
 from ray_smooth.report.finished import FinishedRun, History
 from ray_smooth.run.folders import ResultFolder
+from ray_smooth.run.job import Job
 from ray_smooth.run.ownership import is_ours
 from ray_smooth.scales.limits import TRUSTED_TOKENS
+from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.search.results import NONE
 from ray_smooth.stats.store import read_column, read_manifest
 from ray_smooth.utils.records import read_record, write_record
 from ray_smooth.utils.version import VERSION
 
-_STAGES = ("rotate", "calibrate", "search", "round", "convert", "evaluate", "serve")
+_STAGES = (
+    *("rotate", "calibrate", "search", "round", "target"),
+    *("convert", "evaluate", "sensitivity", "serve"),
+)
+_BLAMED = 5  # blocks, in the sensitivity's setting
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class Result:
 
 def conclude(run: FinishedRun, history: History) -> Result:
     """Write summary.json and the report, from what the output folder now holds."""
-    job, output, times = run.job, run.output, history.times
+    job, output, times, selection = run.job, run.output, history.times, run.target.selection
     ran = {name for name, entry in times.items() if not entry["reused"]}
     whole = [result for result in run.shards.saved if run.publication.is_whole(result)]
     logged = [*job.notes, *run.scales.notes]  # as they arose
@@ -72,7 +82,7 @@ def conclude(run: FinishedRun, history: History) -> Result:
             summary["experts"] = _coverage([tokens[name] for name in routed])
     if run.scales.is_saved():
         summary["sites"] = _sites(read_record(output.winners)["sites"], len(job.plan.skipped))
-    summary["schemes"] = _schemes(job.selection)
+    summary["schemes"] = _schemes(selection, job.shapes)
     if job.selection.rounded and run.levels.is_saved():
         paths["levels"] = output.levels.folder
     layers = {}
@@ -86,10 +96,18 @@ def conclude(run: FinishedRun, history: History) -> Result:
         if "whole_model" in record:
             summary["whole_model"] = record["whole_model"]
     if job.held_out and (figures := run.evaluation.record()):
-        origin = ("format_version", "inputs", "built_from", "log_probs")
+        origin = ("format_version", "inputs", "built_from", "log_probs", "sequences")
         summary["quality"] = {key: value for key, value in figures.items() if key not in origin}
+    if chosen := run.target.record():
+        summary["target"] = {key: chosen[key] for key in ("chosen_kl", "first_kl", "confirmed")}
+        summary["target"]["raised"] = len(chosen["raised"])
+    if run.sensitivity.is_wanted() and (blamed := run.sensitivity.record()):
+        summary["sensitivity"] = _sensitivity(job, blamed["blocks"])
     if output.quantized in whole:
-        summary["serving"] = serving(job.selection, job.layout.taps)
+        folder = output.quantized.folder
+        summary["size"] = _size(job, selection, folder)
+        summary["serving"] = serving(selection, job.layout.taps)
+        summary["serving"]["command"] = serve_command(job, selection, folder)
     if run.server.is_wanted() and (served := run.server.record()):
         summary["served"] = served["agreement"] | {"generations": served["generations"]}
     if job.settings.stage == "all" and run.scales.is_saved():
@@ -105,7 +123,7 @@ def conclude(run: FinishedRun, history: History) -> Result:
     output.write_plan(job.plan)
     write_record(output.summary, summary)
     lines = [*(("Note", note) for note in notes), *account(summary)]
-    text = "\n".join(f"{label + ':':<12}{line}" for label, line in lines)
+    text = "\n".join(f"{label + ':':<11} {line}" for label, line in lines)
     return Result(paths.get("model"), paths.get("quantized"), summary, text)
 
 
@@ -130,20 +148,44 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _schemes(selection: Selection) -> list[dict[str, Any]]:
-    """How many modules have each scheme and rounding."""
-    kinds = Counter(
-        (selection.schemes[p.module], selection.compensates(p)) for p in selection.projections
-    )
+def _schemes(selection: Selection, shapes: Shapes) -> list[dict[str, Any]]:
+    """How many modules have each scheme and rounding, and their share of the linear weights."""
+    kinds: dict[tuple[Scheme, bool], list[Projection]] = {}
+    for p in selection.projections:
+        kinds.setdefault((selection.schemes[p.module], selection.compensates(p)), []).append(p)
+    every = weight_count((*selection.projections, *selection.ignored), shapes)
     return [
         {
             "scheme": str(scheme),
             "types": list(dict.fromkeys(s.type for s in (scheme.weights, scheme.activations) if s)),
             "rounding": "gptq" if compensates else "nearest",
-            "modules": count,
+            "modules": len(own),
+            "share": weight_count(own, shapes) / every,
         }
-        for (scheme, compensates), count in kinds.items()
+        for (scheme, compensates), own in kinds.items()
     ]
+
+
+def _size(job: Job, selection: Selection, export: Path) -> dict[str, float]:
+    """Of the export's shards. The linear layers are those that a scheme could have quantized."""
+    size = sum((export / file).stat().st_size for file in job.weights.shards.files)
+    linear = (*selection.projections, *selection.ignored)
+    linear_bits = 8 * stored_bytes(selection, linear, job.shapes)
+    return {
+        "bytes": size,
+        "source_bytes": job.original.shards.stored_size(),
+        "bits_per_weight": 8 * size / sum(map(math.prod, job.shapes.values())),
+        "bits_per_linear_weight": linear_bits / weight_count(linear, job.shapes),
+    }
+
+
+def _sensitivity(job: Job, losses: Mapping[str, float]) -> dict[str, Any]:
+    """`losses` has each block's part of the KL divergence, the largest first."""
+    total = sum(losses.values())
+    shares = {block: loss / total if total > 0 else 0.0 for block, loss in losses.items()}
+    worst = list(losses)[: max(min(_BLAMED, len(losses) // 2), 1)]
+    setting = sparing_setting(job, worst)
+    return {"kl": total, "shares": shares, "worst": worst, "setting": setting}
 
 
 def _coverage(tokens: Sequence[int]) -> dict[str, int]:

@@ -102,9 +102,13 @@ class Job:
         eager = not fused or attention_kernel(self.config) == "eager"
         config = language_config(self.config)
         models = 2 if self.rotation and self.check_text else 1
-        return sizes.evaluator_memory(
+        memory = sizes.evaluator_memory(
             self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager, models
         )
+        if self.held_out and (self.settings.evaluate.sensitivity or self.texts.for_target):
+            longest = max(chunk.tokens for chunk in self.held_out.chunks)
+            return 2 * memory + sizes.attribution_memory(self.layout, config, longest)
+        return memory
 
     @property
     def depth(self) -> int:

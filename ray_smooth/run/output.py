@@ -44,7 +44,8 @@ class Output:
         self.candidates = root / CANDIDATES
         self.plan, self.evaluation = root / "plan.json", root / "evaluation.json"
         self.summary, self.report = root / "summary.json", root / "report.html"
-        self.served = root / "served.json"
+        self.served, self.target = root / "served.json", root / "target.json"
+        self.sensitivity = root / "sensitivity.json"
         self.downloads, self.uploads = root / ".downloads", root / ".uploads"
         self.architecture = root / "architecture.py"
         self._results = self.model, self.quantized, self.stats, self.levels, self.rotated

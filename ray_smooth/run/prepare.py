@@ -175,13 +175,12 @@ def _discovery_note(settings: Settings, config: Any) -> str:
 
 
 def _evaluates(settings: Settings, obstacle: str | None, notes: list[str]) -> bool:
-    options = settings.evaluate
     # No checkpoint is published before its limit is checked.
-    stages = ("plan", "all", "convert") if options.requirement else ("plan", "all")
-    if not options.samples or settings.stage not in stages:
+    stages = ("plan", "all", "convert") if settings.needs_evaluation else ("plan", "all")
+    if not settings.evaluate.samples or settings.stage not in stages:
         return False
-    if obstacle and options.requirement:
-        raise SmoothError(f"evaluate.{options.requirement} cannot be checked. {obstacle}")
+    if obstacle and settings.needs_evaluation:
+        raise SmoothError(f"{settings.needs_evaluation} cannot be checked. {obstacle}")
     if obstacle:
         notes.append(f"There will be no evaluation. {obstacle}")
     return not obstacle

@@ -148,6 +148,7 @@ class Quant(Preset):
     ignore: Names
     per_module: dict[str, PresetName | None] | None
     rounding: Literal["auto", "nearest", "gptq"]
+    target_kl: PositiveFloat | None
 
 
 class Search(Section):
@@ -176,19 +177,7 @@ class Evaluate(Section):
     max_kl: PositiveFloat | None
     require_gain: bool
     served: bool
-
-    @property
-    def requirement(self) -> str | None:
-        """The setting by which the evaluation can fail a job, if one is set."""
-        return next(
-            (key for key in ("max_kl", "require_gain", "served") if getattr(self, key)), None
-        )
-
-    @model_validator(mode="after")
-    def _has_text(self) -> Self:
-        if self.requirement and not self.samples:
-            raise ValueError(f"{self.requirement} needs an evaluation, so samples must be above 0")
-        return self
+    sensitivity: bool
 
 
 class Cluster(Section):
@@ -225,6 +214,14 @@ class Settings(Section):
     evaluate: Evaluate
     cluster: Cluster
 
+    @property
+    def needs_evaluation(self) -> str | None:
+        """A setting that cannot do without the evaluation, if one is set."""
+        keys = "max_kl", "require_gain", "served", "sensitivity"
+        values = {f"evaluate.{key}": getattr(self.evaluate, key) for key in keys}
+        values["quant.target_kl"] = self.quant.target_kl
+        return next((key for key, value in values.items() if value), None)
+
 
 def validate(tree: dict[str, Any]) -> Settings:
     """Settings from a complete tree of values, such as Hydra composes."""
@@ -238,6 +235,8 @@ def validate(tree: dict[str, Any]) -> Settings:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise explain(error, Settings) from None
+    if (key := settings.needs_evaluation) and not settings.evaluate.samples:
+        raise SmoothError(f"{key} needs an evaluation, so evaluate.samples must be above 0.")
     if settings.evaluate.served and not (settings.export or settings.self_test):
         raise SmoothError("evaluate.served=true serves the export, so it needs export=true.")
     if settings.upload_to and not is_url(settings.upload_to):

@@ -5,7 +5,8 @@ from ray_smooth.quality.whole_model import CheckResult
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.stages.convert import Convert
-from ray_smooth.stages.evaluate import Evaluate, evaluation_pool, whole_model_check
+from ray_smooth.stages.evaluate import Evaluate, whole_model_check
+from ray_smooth.stages.measuring import evaluation_pool
 from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks
 
 

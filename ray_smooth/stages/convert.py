@@ -33,7 +33,7 @@ from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
 from ray_smooth.search.results import load_folds
-from ray_smooth.stages.round import Round
+from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
 from ray_smooth.utils.files import Listing, list_files
 
@@ -53,8 +53,8 @@ class Gated:
 class Convert(Stage):
     name = "convert"
 
-    def __init__(self, job: Job, output: Output, levels: Round) -> None:
-        self._job, self._output, self._levels, self._scales = job, output, levels, levels.scales
+    def __init__(self, job: Job, output: Output, target: Target) -> None:
+        self._job, self._output, self.target, self._scales = job, output, target, target.scales
         self.gated: Gated | None = None
         self._copies = list_files(job.source.folder, job.source.other_files()[0])
         self.inspect()
@@ -63,7 +63,7 @@ class Convert(Stage):
         """All that a checkpoint depends on."""
         if result == self._output.model:
             return self._scales.smoothed_origin()
-        return self._levels.quantized_origin()
+        return self.target.quantized_origin()
 
     def inspect(self) -> None:
         """Look at the published checkpoints, anew."""
@@ -112,7 +112,7 @@ class Convert(Stage):
 
     def needs(self) -> list[Stage]:
         exports = self._output.quantized in self.missing()
-        return self._levels.for_quantizing() if exports else [self._scales]
+        return self.target.for_quantizing() if exports else [self._scales]
 
     def conflict(self, runs: bool) -> str | None:
         for result, saved in self.saved.items():
@@ -134,9 +134,10 @@ class Convert(Stage):
         export = None
         if output.quantized in shards:
             folds = load_folds(output.scales, job.sites)
-            ranges = static_ranges(job.selection, self._scales.stats.folder, folds)
-            levels = LevelReader.open(self._levels.folder) if self._levels.folder else None
-            export = Export(shards[output.quantized], job.selection, ranges, levels)
+            selection, folder = self.target.selection, self.target.levels_folder
+            ranges = static_ranges(selection, self._scales.stats.folder, folds)
+            levels = LevelReader.open(folder) if folder else None
+            export = Export(shards[output.quantized], selection, ranges, levels)
         model = shards.get(output.model)
         converter = Converter(job.weights, job.sites, output.scales, model, export)
         pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
@@ -158,7 +159,7 @@ class Convert(Stage):
         source = job.weights.shards
         changes = writer.SAME_TENSORS if job.weights.is_decoded else None
         if result == self._output.quantized:
-            quantized = QuantizedModel(job.weights, job.selection, Folds(), {})
+            quantized = QuantizedModel(job.weights, self.target.selection, Folds(), {})
             changes = writer.Changes(dropped=quantized, added=quantized.describe)
         if not journal.has("shards"):
             writer.create_shards(source, folder, changes)

@@ -54,7 +54,7 @@ class Publish(Stage):
         record = self._shards.origin(result).record() | {"layers": gated.errors}
         record["whole_model"] = asdict(self._check.result)
         if result == self._output.quantized:
-            record["modules"] = len(self._job.selection.projections)
+            record["modules"] = len(self._shards.target.selection.projections)
         record["files"] = gated.files[result]
         self._publish(result, gated.shards[result].folder, record, keeps_shards=False)
 
@@ -71,7 +71,7 @@ class Publish(Stage):
         job = self._job
         config = job.source.plain_config() if self._shards.renames(result) else None
         if config and result == self._output.quantized:
-            chosen = job.selection, job.layout, job.shapes
+            chosen = self._shards.target.selection, job.layout, job.shapes
             config["quantization_config"] = quantization_config(*chosen)
         saved = self._shards.saved[result]
         self.notes = [*self.notes, *saved.publish(job.source, staged, record, config, keeps_shards)]

@@ -8,13 +8,14 @@ from typing import Any
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.server import Served, Server
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.hardware import can_cut
+from ray_smooth.export.hardware import most_ranks
 from ray_smooth.quality.agreement import Agreement, compare
 from ray_smooth.quality.predictions import ORIGINAL, SMOOTHED
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.publish import Publish
+from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Stage, Task, Workers
 from ray_smooth.utils.records import Record, digest, read_record, saved_record, write_record
 
@@ -30,9 +31,9 @@ class Serve(Stage):
     name = "serve"
 
     def __init__(
-        self, job: Job, output: Output, evaluation: Evaluate, publication: Publish
+        self, job: Job, output: Output, target: Target, evaluation: Evaluate, publication: Publish
     ) -> None:
-        self._job, self._output = job, output
+        self._job, self._output, self._target = job, output, target
         self._evaluation, self._publication = evaluation, publication
 
     def record(self) -> Record | None:
@@ -106,9 +107,7 @@ class Serve(Stage):
             chunk_tokens=1,
             chunk_sequences=1,
         )
-        # An export's groups may not allow the original's tensor-parallel size.
-        sizes = range(original.ranks, 0, -1)
-        ranks = next(n for n in sizes if n == 1 or can_cut(job.selection, job.layout.taps, n))
+        ranks = most_ranks(self._target.selection, job.layout.taps, original.ranks)
         export = replace(original, model=self._output.quantized.folder, ranks=ranks)
         return {SMOOTHED: export, ORIGINAL: original}
 

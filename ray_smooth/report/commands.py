@@ -1,0 +1,32 @@
+"""Commands and settings for the user to paste into a shell."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from hydra.core.override_parser.types import escape_special_characters
+
+from ray_smooth.export.hardware import most_ranks
+from ray_smooth.export.selection import Selection
+from ray_smooth.modeling.tokenizer import uses_tekken
+from ray_smooth.run.job import Job
+
+
+def serve_command(job: Job, selection: Selection, export: Path) -> str:
+    words = ["vllm", "serve", str(export)]
+    ranks = most_ranks(selection, job.layout.taps, job.settings.engine.tensor_parallel_size)
+    if ranks > 1:
+        words += ["--tensor-parallel-size", str(ranks)]
+    if selection.caches:
+        words += ["--kv-cache-dtype", "fp8"]
+    if uses_tekken(job.source):
+        words += ["--tokenizer-mode", "mistral"]
+    if job.source.trusted:
+        words.append("--trust-remote-code")
+    return shlex.join(words)
+
+
+def sparing_setting(job: Job, blocks: Iterable[str]) -> str:
+    """The run's `quant.ignore`, with these blocks added."""
+    patterns = (*job.settings.quant.ignore, *blocks)
+    return shlex.quote(f"quant.ignore=[{','.join(map(escape_special_characters, patterns))}]")

@@ -1,0 +1,61 @@
+"""The summary's lines on the evaluation: how sure its figures are, and what they are owed to."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ray_smooth.quality.predictions import SMOOTHED
+
+_FORMATS = {"kl": ".3g", "perplexity": ".4g", "top1": ".1%"}
+_NAMES = {"kl": "KL divergence", "perplexity": "perplexity", "top1": "top-1 agreement"}
+
+
+def evidence(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if not (quality := summary.get("quality")):
+        return
+    if target := summary.get("target"):
+        yield "Target", _target(target, summary["settings"]["quant"]["target_kl"])
+    sure = "with 95% intervals" if "intervals" in quality else "from too little text for intervals"
+    yield "Figures", f"{_figures(quality)}, {sure}"
+    if assistant := quality.get("assistant"):
+        yield "Assistant", f"{_figures(assistant)}, on its {assistant['tokens']:,} tokens alone"
+    if overflow := quality.get("overflow"):
+        yield "Overflow", _overflow(overflow)
+    if blamed := summary.get("sensitivity"):
+        share = sum(blamed["shares"][block] for block in blamed["worst"])
+        text = f"{len(blamed['worst'])} of {len(blamed['shares']):,} blocks cause {share:.0%}"
+        yield "Blocks", f"{text} of the loss. To leave them unquantized, set {blamed['setting']}"
+
+
+def figure(figures: Mapping[str, Any], variant: str, name: str) -> tuple[str, str]:
+    """A figure as text, and its interval if it has one."""
+    spec, ends = _FORMATS[name], figures.get("intervals", {}).get(variant, {}).get(name, ())
+    return format(figures[variant][name], spec), " to ".join(format(end, spec) for end in ends)
+
+
+def _figures(figures: Mapping[str, Any]) -> str:
+    parts = []
+    for name, label in _NAMES.items():
+        value, interval = figure(figures, SMOOTHED, name)
+        parts.append(f"{label} {value} ({interval})" if interval else f"{label} {value}")
+    return ", ".join(parts)
+
+
+def _target(target: Mapping[str, Any], kl: float) -> str:
+    if not target["raised"]:
+        return f"{kl:g} holds with no module raised"
+    text = f"{kl:g} holds with more bits for {target['raised']:,} groups of modules"
+    if target["confirmed"]:
+        return f"{text}, on text that they were not chosen on"
+    return (
+        f"{text}. The first choice gave {target['first_kl']:.3g} on the held-out text, so that "
+        "text has had a part in the choice. More evaluate.samples would make it surer"
+    )
+
+
+def _overflow(overflow: Mapping[str, Any]) -> str:
+    if not overflow["share"]:
+        return "no held-out token exceeds a static range"
+    return (
+        f"{100 * overflow['share']:.2g}% of the held-out tokens exceed an input's static range, "
+        f"and {100 * overflow['worst_share']:.2g}% at the worst one, {overflow['worst_tap']}"
+    )

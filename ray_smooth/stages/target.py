@@ -1,0 +1,177 @@
+"""The target stage: gives the most harmful modules more bits, until `quant.target_kl` holds."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ray_smooth.corpus.chunks import Corpus
+from ray_smooth.errors import SmoothError
+from ray_smooth.export import raising
+from ray_smooth.export.raising import Raise
+from ray_smooth.export.selection import Selection
+from ray_smooth.quality.evaluator import Evaluator
+from ray_smooth.quality.predictions import ORIGINAL, SMOOTHED
+from ray_smooth.run.job import Job
+from ray_smooth.run.origin import Origin
+from ray_smooth.run.output import Output
+from ray_smooth.stages.measuring import evaluation_pool, unit_losses
+from ray_smooth.stages.round import Round
+from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks
+from ray_smooth.utils.records import Record, digest, saved_record, write_record
+
+log = logging.getLogger(__name__)
+
+_RECORD_KEYS = {"inputs": dict, "raised": dict, "confirmed": bool}
+_WIDEST_MARGIN = 1.15  # a few sequences give an interval too wide to aim by
+
+
+class Target(Stage):
+    """It also says how the final model is quantized, even where there is no target."""
+
+    name = "target"
+
+    def __init__(self, job: Job, output: Output, levels: Round) -> None:
+        self._job, self._output, self._levels = job, output, levels
+        self.scales, self.levels_folder = levels.scales, levels.folder
+        self._kl = job.settings.quant.target_kl
+
+    def record(self) -> Record | None:
+        """The saved choice, if it is this run's."""
+        record = saved_record(self._output.target, _RECORD_KEYS) if self.is_wanted() else None
+        is_ours = record and self._origin().is_that_of(record, self._job, self._output)
+        return record if is_ours else None
+
+    @property
+    def selection(self) -> Selection:
+        """Each module's scheme. With a target, it is final once this stage is saved."""
+        job, record = self._job, self.record()
+        if not record:
+            return job.selection
+        return raising.apply(job.selection, job.settings.quant, record["raised"])
+
+    def quantized_origin(self) -> Origin:
+        """All that the quantized smoothed model depends on."""
+        origin, record = self._origin(), self.record()
+        if not self.is_wanted():
+            return origin
+        return Origin(
+            origin.inputs, {**origin.built_from, "raised": record and digest(record["raised"])}
+        )
+
+    def for_quantizing(self) -> list[Stage]:
+        """The stages whose results the quantized smoothed model is made from."""
+        return [*self.needs(), *([self] if self.is_wanted() else [])]
+
+    def evaluator(self, text: Corpus) -> Evaluator:
+        job = self._job
+        return Evaluator(
+            source=job.weights,
+            layers=job.layout.layers,
+            base=job.base,
+            text=text,
+            selection=self.selection,
+            sites=job.sites,
+            scales=self._output.scales,
+            stats=self.scales.stats.folder,
+            levels=self.levels_folder,
+            unrotated=job.unrotated,
+        )
+
+    def _origin(self) -> Origin:
+        origin, texts = self._levels.quantized_origin(), self._job.texts
+        if not (texts.for_target and texts.held_out):
+            return origin
+        digests = [text.digest() for text in (*texts.for_target, texts.held_out)]
+        inputs = {"quant.target_kl": self._kl, "the target's text": digest(digests)}
+        return Origin({**origin.inputs, **inputs}, origin.built_from)
+
+    def is_wanted(self) -> bool:
+        return self._job.texts.for_target is not None
+
+    def is_goal(self) -> bool:
+        return self.is_wanted()
+
+    def is_saved(self) -> bool:
+        return self.record() is not None
+
+    def needs(self) -> list[Stage]:
+        return self._levels.for_quantizing()
+
+    def files(self) -> list[Path]:
+        return [self._output.target]
+
+    def run(self, workers: Workers) -> None:
+        """One text ranks the units, a second says how many to raise, and a third confirms that."""
+        job, target = self._job, self._kl
+        assert job.texts.for_target
+        assert job.held_out
+        assert target
+        ranking, sizing = map(self.evaluator, job.texts.for_target)
+        chosen_on = _Trials(workers, job, sizing, "to choose on")
+        confirmed_on = _Trials(workers, job, self.evaluator(job.held_out), "to confirm on")
+        raises: list[Raise] = []
+        if chosen_on.with_margin([]) > target or confirmed_on.kl([]) > target:
+            raises = self._in_order(workers, ranking)
+
+        counts = range(len(raises))
+        count = bisect_left(counts, True, key=lambda n: chosen_on.with_margin(raises[:n]) <= target)
+        first_kl = confirmed_on.kl(raises[:count])
+        if first_kl > target:
+            if (best := confirmed_on.kl(raises)) > target:
+                raise SmoothError(
+                    f"quant.target_kl={target:g} cannot be met. The best KL divergence is "
+                    f"{best:.3g}, with nearly every module unquantized. Set a target above that, "
+                    "and the same command goes on from the saved scales."
+                )
+            count = bisect_left(
+                counts, True, count + 1, key=lambda n: confirmed_on.kl(raises[:n]) <= target
+            )
+        found = {
+            "raised": raising.taken(raises[:count]),
+            "chosen_kl": chosen_on.kl(raises[:count]),
+            "first_kl": first_kl,
+            "confirmed": first_kl <= target,
+        }
+        write_record(self._output.target, self._origin().record() | found)
+
+    def _in_order(self, workers: Workers, evaluator: Evaluator) -> list[Raise]:
+        job, quant = self._job, self._job.settings.quant
+        losses = at_8 = unit_losses(workers, job, evaluator)
+        if narrow := raising.to_eight_bits(job.selection):
+            selection = raising.apply(job.selection, quant, narrow)
+            at_8 = unit_losses(workers, job, replace(evaluator, selection=selection))
+        return raising.in_order(job.selection, quant, job.shapes, losses, at_8)
+
+
+class _Trials:
+    """Evaluates the model on one text, after the first few of one list of raises."""
+
+    def __init__(self, workers: Workers, job: Job, evaluator: Evaluator, text: str) -> None:
+        self._workers, self._job, self._evaluator, self._text = workers, job, evaluator, text
+        self._original = self._run(Task(f"original {text}", evaluator.run, (ORIGINAL,))).states
+        self._figures: dict[int, Record] = {}
+
+    def kl(self, raises: Sequence[Raise]) -> float:
+        return self._tried(raises)[SMOOTHED]["kl"]
+
+    def with_margin(self, raises: Sequence[Raise]) -> float:
+        """The top of the KL divergence's interval, which other text is unlikely to exceed."""
+        top, intervals = _WIDEST_MARGIN * self.kl(raises), self._tried(raises).get("intervals")
+        return min(top, intervals[SMOOTHED]["kl"][1]) if intervals else top
+
+    def _tried(self, raises: Sequence[Raise]) -> Record:
+        job, count = self._job, len(raises)
+        if count not in self._figures:
+            selection = raising.apply(job.selection, job.settings.quant, raising.taken(raises))
+            score = replace(self._evaluator, selection=selection).score
+            task = Task(f"try {count} raises {self._text}", score, (self._original,))
+            self._figures[count] = self._run(task)
+            log.info("%d raises give %.4g on the text %s.", count, self.kl(raises), self._text)
+        return self._figures[count]
+
+    def _run(self, task: Task) -> Any:
+        pool = evaluation_pool(self._job)
+        return run_tasks(self._workers, [task], pool, label="target", unit="model")[task.name]
