@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -24,7 +25,6 @@ from ray_smooth.modeling.loading import quiet
 from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.quality.evaluator import Evaluator
 from ray_smooth.quality.intervals import half_width, positive_interval
-from ray_smooth.utils.patching import replaced
 
 CPU = torch.device("cpu")
 CALIBRATION = {"engine": "transformers", "data.samples": 16, "data.length": 512}
@@ -74,14 +74,14 @@ def sensitivity(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
 
     def divergence(first: int) -> float:
         """The layers before `first` are as they were, so their outputs are known."""
-        with replaced(model.model, "layers", layers[first:]):
+        with mock.patch.object(model.model, "layers", layers[first:]):
             logits = model(inputs_embeds=inputs[first], use_cache=False).logits
         return float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean())
 
     whole, gains, shares = divergence(0), {}, result.summary["sensitivity"]["shares"]
     for block in shares:
         *_, index, name = block.split(".")
-        with replaced(layers[int(index)], name, smoothed.get_submodule(block)):
+        with mock.patch.object(layers[int(index)], name, smoothed.get_submodule(block)):
             gains[block] = whole - divergence(int(index))
     ours, theirs = list(shares), sorted(gains, key=lambda block: -gains[block])
     print("| block | share | gain from leaving it out | its rank |\n| --- | --- | --- | --- |")

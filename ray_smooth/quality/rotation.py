@@ -67,7 +67,7 @@ def verify_ends(rotated: RotatedWeights, device: torch.device) -> dict[str, floa
             tensors = {name: rotated.apply(name, x, dtype) for name, x in tensors.items()}
         model = build_ends(config, tensors, dtype, head=True).to(device)
         x_TC = model.get_input_embeddings()(torch.arange(tokens, device=device))
-        norm = model.base_model.get_submodule(rotated.rotation.last_norm)
+        norm = model.get_decoder().get_submodule(rotated.rotation.last_norm)
         logits_TV = model.get_output_embeddings()(norm(x_TC))
         return {"embedding": x_TC if is_rotated else rotate(x_TC, rotated.seed), "head": logits_TV}
 
