@@ -1,15 +1,20 @@
 """The manual's commands, links and error messages."""
 
+import functools
 import json
 import re
 import shlex
 
 import pytest
+import yaml
 
 from ray_smooth.cli import main as cli
+from ray_smooth.settings.schema import Settings, compose
+from ray_smooth.settings.validation import keys_of
 from tests import command
 from tests.test_angelslim import their_stats
-from tests.test_corpus import SHAPES, lines
+from tests.test_corpus import lines
+from tests.test_unseen_text import words as words_of
 
 PAGES = [command.ROOT / "README.md", command.ROOT / "jobs/README.md"]
 PAGES += sorted((command.ROOT / "docs").glob("*.md"))
@@ -41,7 +46,8 @@ def test_each_command_has_valid_settings(words, main, monkeypatch):
 )
 def test_each_command_for_one_machine_runs(words, main, checkpoint, in_process, tmp_path):
     model = checkpoint(num_hidden_layers=21 if "per_module" in str(words) else 1)
-    (tmp_path / "chats.jsonl").write_text(lines(SHAPES["prompt"]))
+    chats = [{"prompt": words_of(3, n), "completion": words_of(3, -n)} for n in range(1, 160)]
+    (tmp_path / "chats.jsonl").write_text(lines(chats))
     if "smooth_" in str(words):
         stats = their_stats(model, tmp_path / "scratch")
         scales = {
@@ -75,3 +81,22 @@ def test_troubleshooting_quotes_messages_that_the_code_has():
     )
     assert len(quoted) > 10
     assert [message for message in quoted if message not in source] == []
+
+
+def test_the_settings_page_gives_each_keys_default():
+    tables = re.findall(
+        r"\| key \| default \|.*?\n\n|\| key \| default \|.*",
+        (command.ROOT / "docs/settings.md").read_text(),
+        re.S,
+    )
+    documented = {}
+    for row in re.findall(r"^\| (`.*?`) \| (`.*?`) \|", "".join(tables), re.M):
+        keys, values = (re.findall("`(.*?)`", cell) for cell in row)
+        documented |= zip(keys, map(yaml.safe_load, values), strict=True)
+    tree = compose({}).model_dump(mode="json") | {"smooth": {"file": None}}
+    assert documented == {
+        key: functools.reduce(dict.get, key.split("."), tree) for key in documented
+    }
+    keys = {key for key in keys_of(Settings) if not key.startswith("smooth")}
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    assert leaves - documented.keys() == {"engine.name", "search.mode"}  # their groups set these

@@ -19,7 +19,7 @@ _ITERATIONS = 24
 _P_ROWS = 6  # many maxima are averaged, and a soft one carries over to other text better
 _P_SINGLE = 16  # one maximum sets the step for everything
 _P_FLOAT = 4  # NVFP4 has finer levels for small values, so its largest one counts for less
-_HEADROOM = 1.5
+_HEADROOM, _OWN_SHARE = 2.0, 0.25  # of a static range, for a channel that calibration saw quiet
 _TINY = 1e-30
 
 
@@ -125,9 +125,10 @@ def _descend(terms: list[_Noise], scale: Tensor, problem: Problem) -> Tensor:
 def _activation_noise(problem: Problem, quantizer: Quantizer, columns_BC: Tensor) -> _Noise:
     numbers, rows = quantizer.numbers, problem.fit
     if quantizer.granularity == "tensor":
-        # Other text overflows the channels that happened to stay small, so leave them room.
+        # A channel that happened to stay small may spike on other text as far as any other does.
+        # So it gets room for 2 a^0.25 median(a)^0.75, where a is each channel's absmax.
         later_BC = floor(problem.later_absmax_BC, 0.1)
-        expected_BC = _HEADROOM * (later_BC * median(later_BC)).sqrt()
+        expected_BC = _HEADROOM * later_BC**_OWN_SHARE * median(later_BC) ** (1 - _OWN_SHARE)
         range_BRC = torch.maximum(problem.absmax_BC, expected_BC)[:, None]
         return _noise(
             range_BRC, rows.weights_BR.sum(1, keepdim=True), columns_BC, -1, None, numbers
