@@ -115,7 +115,11 @@ def test_overflows_are_counted_as_the_export_meets_them(checkpoint, tmp_path):
     for name in roundings:
         model.get_submodule(name).register_forward_pre_hook(lambda _, x, n=name: count(n, x[0]))
     model(held_out(stages.plan(checkpoint(), **settings)))
-    shares = {name: float(torch.cat(some).float().mean()) for name, some in beyond.items()}
+    shares = {
+        name: float(torch.cat(some).float().mean())
+        for name, some in beyond.items()
+        if not name.endswith(("k_proj", "v_proj", "up_proj"))
+    }
     found = result.summary["quality"]["overflow"]
     assert 0.01 < found["share"] == pytest.approx(np.mean(list(shares.values())), 0.05)
     assert found["worst_share"] == pytest.approx(max(shares.values()), 0.05)
@@ -136,13 +140,17 @@ def test_the_summary_gives_the_size_and_ends_with_the_serving_command(checkpoint
     assert command == ["vllm", "serve", str(result.quantized), "--kv-cache-dtype", "fp8"]
 
 
-@pytest.mark.parametrize("more", [[], ["rotate=true", "stage=search"]])
+@pytest.mark.parametrize(
+    "more", [["+experiment=mine", "-cd", "mine"], ["rotate=true", "stage=search"]]
+)
 def test_a_sweep_ends_with_a_command_that_exports_its_winner(
     more, main, checkpoint, in_process, tmp_path
 ):
     small = [f"{key}={value}" for key, value in (stages.SMALL | {"evaluate.samples": 2}).items()]
     common = [f"model={checkpoint()}", "output_dir=a b", "write_model=false", *small, *more]
-    last = main("-m", *common, "smooth.alpha=0.0,auto").splitlines()[-1]
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/mine.yaml").write_text("# @package _global_\nseed: 3\n")
+    last = main("-m", "smooth.alpha=0.0,auto", *common).splitlines()[-1]
     in_process.ran.clear()
 
     label, program, *arguments = shlex.split(last)
@@ -152,3 +160,9 @@ def test_a_sweep_ends_with_a_command_that_exports_its_winner(
     best = json.loads((tmp_path / "a b/sweep.json").read_text())["runs"][0]["folder"]
     assert shlex.split(served)[1:] == ["vllm", "serve", f"{tmp_path}/a b/{best}/quantized"]
     assert not [name for name in in_process.ran if name.startswith(("calibrate", "search"))]
+
+
+def test_an_encoder_decoder_gets_no_serving_command(checkpoint, tmp_path):
+    result = stages.run(checkpoint("mbart"), tmp_path, export=True)
+    assert result.quantized
+    assert "vllm serve" not in str(result)

@@ -37,10 +37,12 @@ def settings(request, tmp_path, monkeypatch):
 def test_the_same_command_finds_every_stage_done(settings, monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
     before = contents(Path("out"))
-    summary = api.run(compose(settings)).summary
+    result = api.run(compose(settings))
+    summary = result.summary
     rounded = ["round"] if Path("out/levels").exists() else []
     reused = [name for name, stage in summary["stages"].items() if stage["reused"]]
     assert reused == ["calibrate", "search", *rounded, "convert", "evaluate"]
+    assert "Delete evaluation.json to get intervals" in str(result)
     assert before.items() <= contents(Path("out")).items()
 
 

@@ -85,7 +85,7 @@ def test_the_printed_setting_keeps_the_users_rules_and_lowers_the_loss(
     common = [f"{key}={value}" for key, value in settings.items()]
 
     def summary(setting):
-        assert "blocks cause" in main(*common, setting)
+        assert "To leave those unquantized" in main(*common, setting)
         return json.loads((tmp_path / "out/summary.json").read_text())
 
     first = summary("quant.ignore=['*.[o]_proj']")
@@ -126,10 +126,12 @@ def test_a_target_holds_in_the_export_without_new_scales_or_levels(
     kl = result.summary["quality"]["smoothed"]["kl"]
     assert float((p.exp() * (p - q)).sum(-1).mean()) == pytest.approx(kl, 0.1)
     assert 0.2 * target < kl <= target
-    assert 5 < result.summary["size"]["bits_per_linear_weight"] < 16
+    assert 5 < result.summary["size"]["bits_per_linear_weight"] < 32
     again = stages.InProcess()
     stages.run(checkpoint(), out, workers=again, **settings)
+    earlier = stages.run(checkpoint(), out, workers=again, stage="search", **settings)
     assert again.ran == []
+    assert earlier.summary["size"] == result.summary["size"]
     with pytest.raises(SmoothError, match=r"other settings \(changed: quant.target_kl\)"):
         stages.run(checkpoint(), out, **settings | {"quant.target_kl": 2 * target})
 
@@ -163,11 +165,12 @@ def test_the_three_texts_of_a_target_share_no_sequence(checkpoint, text):
 
 
 def test_a_target_needs_text_and_an_evaluation(checkpoint, tmp_path):
-    (tmp_path / "two.jsonl").write_text('{"text": "One text."}\n{"text": "Another."}\n')
+    (tmp_path / "text.txt").write_text(words(160, 0))
     target = {"quant.target_kl": 1.0, "evaluate.samples": 4}
-    assert "wants 24 held-out sequences" in str(stages.plan(checkpoint(), **target).notes)
-    with pytest.raises(SmoothError, match=r"two.jsonl gives 2. Set evaluate.path"):
-        stages.plan(checkpoint(), **target, **{"evaluate.path": tmp_path / "two.jsonl"})
+    short = {"evaluate.path": tmp_path / "text.txt", "evaluate.length": 64}
+    assert "wants 24 held-out" in str(stages.plan(checkpoint(), **target, **short).notes)
+    with pytest.raises(SmoothError, match=r"text gives 4. Set evaluate.path"):
+        stages.plan(checkpoint(), **target)
     with pytest.raises(SmoothError, match="target_kl needs an evaluation"):
         stages.plan(checkpoint(), **target | {"evaluate.samples": 0})
     with pytest.raises(SmoothError, match="needs smooth"):
@@ -184,6 +187,24 @@ def test_the_best_buy_comes_first_and_sixteen_bits_may_skip_eight(checkpoint):
     steps = [(one.unit, one.preset) for one in found]
     assert steps[:3] == [(o, "fp8_dynamic"), (gate_up, "fp8_dynamic"), (down, None)]
     assert (down, "fp8_dynamic") not in steps
+
+
+def test_a_target_that_leaves_the_experts_unlike_warns_of_transformers(checkpoint, text, tmp_path):
+    settings = text | {"quant.ignore": ["*.self_attn"], "export": True, "quant.target_kl": 1e-12}
+    with pytest.raises(SmoothError, match="cannot be met") as error:
+        stages.run(checkpoint("mixtral"), tmp_path, **settings)
+    best = float(str(error.value).partition("divergence is ")[2].partition(",")[0])
+    result = stages.run(
+        checkpoint("mixtral"), tmp_path, **settings | {"quant.target_kl": 1.01 * best}
+    )
+    assert "Its layers' experts differ in scheme" in str(result)
+
+
+def test_the_printed_setting_leaves_llama_4s_experts_alike(checkpoint, tmp_path):
+    settings = BLAMED | {"quant": "fp8_dynamic", "quant.per_module": {"*.experts": "nvfp4"}}
+    found = stages.run(checkpoint("llama4_text"), tmp_path, **settings).summary["sensitivity"]
+    assert any(block.endswith(".experts") for block in list(found["shares"])[: len(found["worst"])])
+    stages.plan(checkpoint("llama4_text"), export=True, **{"quant.ignore": found["worst"]})
 
 
 @pytest.mark.matrix

@@ -1,5 +1,6 @@
 """Quotes paths and names on the command line, so that Hydra takes them as they were typed."""
 
+import argparse
 from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -24,6 +25,15 @@ def as_typed(arguments: Sequence[str]) -> list[str]:
             argument = f"{key}={','.join(quoted)}"
         found.append(argument)
     return found
+
+
+def config_flags(arguments: Sequence[str]) -> list[str]:
+    """Hydra's flags that say where the settings' files lie."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("path", "name", "dir"):
+        parser.add_argument(f"--config-{name}", f"-c{name[0]}", dest=name)
+    found = vars(parser.parse_known_args(arguments)[0])
+    return [f"--config-{name}={value}" for name, value in found.items() if value]
 
 
 def _is_kept(value: str, sweeps: bool) -> bool:

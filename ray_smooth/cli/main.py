@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ray_smooth import api
-from ray_smooth.cli.arguments import as_typed
+from ray_smooth.cli.arguments import as_typed, config_flags
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings import schema
 from ray_smooth.settings.validation import keys_of, unknown_key
@@ -50,7 +50,7 @@ def _run() -> None:
     if sweeps:
         from ray_smooth.cli.sweep import sweep
 
-        text, failures = sweep(points)
+        text, failures = sweep(points, config_flags(sys.argv[1:]))
         print(text, flush=True)
         if failures:
             raise SmoothError(

@@ -24,8 +24,11 @@ Point = tuple[Sequence[str], dict[str, Any]]  # a run's overrides, and its tree 
 _NAME_LENGTH = 80
 
 
-def sweep(points: Sequence[Point]) -> tuple[str, int]:
-    """Run each point, and return the table that ranks them and the number that failed."""
+def sweep(points: Sequence[Point], flags: Sequence[str] = ()) -> tuple[str, int]:
+    """Run each point, and return the table that ranks them and the number that failed.
+
+    `flags` are the command's own, which the command for its winner needs too.
+    """
     for _, tree in points:  # before any override is logged, or names a folder
         refuse_credentials(tree)
     roots = {tree["output_dir"] for _, tree in points}
@@ -50,7 +53,8 @@ def sweep(points: Sequence[Point]) -> tuple[str, int]:
                     places["upload_to"] = f"{str(tree['upload_to']).rstrip('/')}/{name}"
                 settings = schema.validate(tree | places)
                 summary = api.run(settings, shared).summary
-                runs.append(ranking.finished(name, own, summary, _exporting(overrides, places)))
+                command = _exporting([*flags, *overrides], places)
+                runs.append(ranking.finished(name, own, summary, command))
             except Exception as error:  # it must not take the other runs with it
                 known = isinstance(error, SmoothError)
                 log.error("Error: %s", error, exc_info=not known)

@@ -155,7 +155,7 @@ class Texts:
     def _split_for_target(self, examples: Sequence[Example], origin: str) -> None:
         found = f"quant.target_kl wants {self._samples} held-out sequences, and {origin} gives "
         found += f"{len(examples)}. Set evaluate.path to more text like your own."
-        if len(examples) < _TARGET_PARTS:
+        if len(examples) < _TARGET_PARTS * _TARGET_SAMPLES // 2:
             raise SmoothError(found)
         if len(examples) < self._samples:
             self._notes.append(found)

@@ -53,9 +53,13 @@ def in_order(
             left = max(losses_at_8[unit], 0)
             first = Raise(unit, EIGHT_BITS, (loss - left) / (size_8 - now))
             # Where 16 bits buy more for each byte than 8 do, the unit goes there at once.
-            if first.gain_per_byte >= loss / (size_16 - now) or loss <= 0 or _stays(own[0]):
+            if (
+                first.gain_per_byte >= loss / (size_16 - now)
+                or loss <= 0
+                or must_stay_quantized(own[0])
+            ):
                 steps, loss, now = [first], left, size_8
-        if not _stays(own[0]):
+        if not must_stay_quantized(own[0]):
             gain = loss / (size_16 - now)
             steps.append(Raise(unit, None, min([gain, *(one.gain_per_byte for one in steps)])))
         found += steps
@@ -68,7 +72,7 @@ def taken(raises: Iterable[Raise]) -> Raised:
     return {one.unit: one.preset for one in raises}
 
 
-def _stays(projection: Projection) -> bool:
-    """Whether a unit must stay quantized. vLLM loads Llama 4 only if all its experts are alike."""
+def must_stay_quantized(projection: Projection) -> bool:
+    """vLLM loads Llama 4 only if all its routed experts are quantized, or none."""
     experts = projection.layer.experts
     return bool(experts and experts.weighs_input and projection.expert is not None)

@@ -68,7 +68,13 @@ def loader_warnings(selection: Selection, config: Any) -> list[str]:
         warnings.append(
             "vLLM 0.32 runs experts in w4a8 only on Arm CPUs. For GPUs, add quant.experts=w4a16."
         )
-    if any(scheme.weights.type == "nvfp4" for scheme in routed):
+    unquantized = any(p.expert is not None for p in selection.ignored)
+    if len(routed) > 1 or (routed and unquantized):
+        warnings.append(
+            "Serve this export with vLLM. Its layers' experts differ in scheme, and transformers "
+            "5.19 loads them all in one way, or fills them with random values."
+        )
+    elif any(scheme.weights.type == "nvfp4" for scheme in routed):
         warnings.append(
             "Serve this export with vLLM. transformers 5.19 ignores the global scales of NVFP4 "
             "experts, and so computes with wrong weights."

@@ -103,6 +103,7 @@ def _intervals(sums: np.ndarray) -> dict[str, list[float]]:
     positions_S, predicted_S, kl_S, surprise_S, same_S = sums.T
     surprise, width = surprise_S.sum() / predicted_S.sum(), half_width(surprise_S, predicted_S)
     fewest, most = positive_interval(positions_S - same_S, positions_S)  # of the disagreements
+    most = most or 3 / positions_S.sum()  # the rule of three, for an event that was never seen
     return {
         "kl": positive_interval(kl_S, positions_S),
         "perplexity": [bounded_exp(max(surprise - width, 0)), bounded_exp(surprise + width)],

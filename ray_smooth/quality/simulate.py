@@ -21,6 +21,7 @@ class ActivationRounding:
     def __init__(self, selection: Selection, ranges: Mapping[str, float]) -> None:
         self._selection, self._ranges = selection, ranges
         self._overflows: dict[str, Tensor] = {}  # by static tap: its tokens, and those beyond it
+        self._first = {p.tap: p.module for p in reversed(selection.projections)}  # of its readers
         self._projections: dict[Layer, list[Projection]] = {}
         for projection in selection.projections:
             if selection.schemes[projection.module].activations:
@@ -72,7 +73,7 @@ class ActivationRounding:
     def _round_input(self, projection: Projection, x: Tensor) -> Tensor:
         quantizer = self._selection.schemes[projection.module].activations
         assert quantizer
-        if quantizer.granularity == "tensor":
+        if quantizer.granularity == "tensor" and projection.module == self._first[projection.tap]:
             self._count_overflow(projection.tap, x, quantizer)
         return self._round(projection.tap, x, quantizer)
 

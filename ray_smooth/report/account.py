@@ -52,8 +52,8 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Next", "run again without stage= to go on from here."))
     if "quality" in summary:
         lines.append(("Quality", verdict(summary)))
-    if "serving" in summary:
-        lines.append(("Serve", summary["serving"]["command"]))
+    if command := summary.get("serving", {}).get("command"):
+        lines.append(("Serve", command))
     return lines
 
 

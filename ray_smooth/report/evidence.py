@@ -13,8 +13,16 @@ def evidence(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if not (quality := summary.get("quality")):
         return
     if target := summary.get("target"):
-        yield "Target", _target(target, summary["settings"]["quant"]["target_kl"])
-    sure = "with 95% intervals" if "intervals" in quality else "from too little text for intervals"
+        yield (
+            "Target",
+            _target(target, summary["settings"]["quant"]["target_kl"], quality["sequences"]),
+        )
+    if "sequences" not in quality:
+        sure = "as an earlier release saved them. Delete evaluation.json to get intervals"
+    elif "intervals" in quality:
+        sure = f"with 95% intervals from {quality['sequences']:,} sequences"
+    else:
+        sure = "from too little text for intervals"
     yield "Figures", f"{_figures(quality)}, {sure}"
     if assistant := quality.get("assistant"):
         yield "Assistant", f"{_figures(assistant)}, on its {assistant['tokens']:,} tokens alone"
@@ -22,8 +30,12 @@ def evidence(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Overflow", _overflow(overflow)
     if blamed := summary.get("sensitivity"):
         share = sum(blamed["shares"][block] for block in blamed["worst"])
-        text = f"{len(blamed['worst'])} of {len(blamed['shares']):,} blocks cause {share:.0%}"
-        yield "Blocks", f"{text} of the loss. To leave them unquantized, set {blamed['setting']}"
+        worst = f"the worst {len(blamed['worst'])} of {len(blamed['shares']):,}"
+        setting = blamed["setting"] + (" overwrite=true" if "gate" in summary else "")
+        yield (
+            "Blocks",
+            f"{share:.0%} of the loss is from {worst}. To leave those unquantized, set {setting}",
+        )
 
 
 def figure(figures: Mapping[str, Any], variant: str, name: str) -> tuple[str, str]:
@@ -40,12 +52,12 @@ def _figures(figures: Mapping[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def _target(target: Mapping[str, Any], kl: float) -> str:
+def _target(target: Mapping[str, Any], kl: float, sequences: int) -> str:
     if not target["raised"]:
         return f"{kl:g} holds with no module raised"
-    text = f"{kl:g} holds with more bits for {target['raised']:,} groups of modules"
+    text = f"{kl:g} holds with more bits for {target['raised']:,} of the model's parts"
     if target["confirmed"]:
-        return f"{text}, on text that they were not chosen on"
+        return f"{text}, on {sequences:,} sequences that they were not chosen on"
     return (
         f"{text}. The first choice gave {target['first_kl']:.3g} on the held-out text, so that "
         "text has had a part in the choice. More evaluate.samples would make it surer"
@@ -56,6 +68,7 @@ def _overflow(overflow: Mapping[str, Any]) -> str:
     if not overflow["share"]:
         return "no held-out token exceeds a static range"
     return (
-        f"{100 * overflow['share']:.2g}% of the held-out tokens exceed an input's static range, "
-        f"and {100 * overflow['worst_share']:.2g}% at the worst one, {overflow['worst_tap']}"
+        f"{100 * overflow['share']:.2g}% of the held-out tokens exceed the static range at the "
+        f"average input, and {100 * overflow['worst_share']:.2g}% at the worst one, "
+        f"{overflow['worst_tap']}"
     )

@@ -10,9 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.export.hardware import serving
+from ray_smooth.export.raising import must_stay_quantized
 from ray_smooth.export.selection import Selection
+from ray_smooth.export.servable import loader_warnings
 from ray_smooth.export.size import stored_bytes, weight_count
 from ray_smooth.modeling.tokenizer import uses_tekken
+from ray_smooth.plan.configs import language_config
+from ray_smooth.plan.names import block_of
 from ray_smooth.plan.site import Projection
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.quality.gate import TOLERANCE
@@ -96,8 +100,10 @@ def conclude(run: FinishedRun, history: History) -> Result:
         if "whole_model" in record:
             summary["whole_model"] = record["whole_model"]
     if job.held_out and (figures := run.evaluation.record()):
-        origin = ("format_version", "inputs", "built_from", "log_probs", "sequences")
+        origin = ("format_version", "inputs", "built_from", "log_probs")
         summary["quality"] = {key: value for key, value in figures.items() if key not in origin}
+        if "sequences" in figures:
+            summary["quality"]["sequences"] = len(figures["sequences"])
     if chosen := run.target.record():
         summary["target"] = {key: chosen[key] for key in ("chosen_kl", "first_kl", "confirmed")}
         summary["target"]["raised"] = len(chosen["raised"])
@@ -107,7 +113,8 @@ def conclude(run: FinishedRun, history: History) -> Result:
         folder = output.quantized.folder
         summary["size"] = _size(job, selection, folder)
         summary["serving"] = serving(selection, job.layout.taps)
-        summary["serving"]["command"] = serve_command(job, selection, folder)
+        if not job.config.is_encoder_decoder:  # vLLM needs a plugin for those
+            summary["serving"]["command"] = serve_command(job, selection, folder)
     if run.server.is_wanted() and (served := run.server.record()):
         summary["served"] = served["agreement"] | {"generations": served["generations"]}
     if job.settings.stage == "all" and run.scales.is_saved():
@@ -130,6 +137,9 @@ def conclude(run: FinishedRun, history: History) -> Result:
 def _checkpoint_notes(run: FinishedRun, whole: Sequence[ResultFolder]) -> Iterator[str]:
     if whole and uses_tekken(run.job.source):
         yield "This model chats through tekken.json, so serve it with --tokenizer-mode mistral."
+    if run.output.quantized in whole:  # a target may have changed what the plan warned of
+        warnings = loader_warnings(run.target.selection, language_config(run.job.config))
+        yield from (warning for warning in warnings if warning not in run.job.notes)
     for result, saved in run.shards.saved.items():
         if result not in whole and result.folder.exists():
             yield f"{result.folder} is of earlier settings or files until a run replaces it."
@@ -170,7 +180,9 @@ def _size(job: Job, selection: Selection, export: Path) -> dict[str, float]:
     """Of the export's shards. The linear layers are those that a scheme could have quantized."""
     size = sum((export / file).stat().st_size for file in job.weights.shards.files)
     linear = (*selection.projections, *selection.ignored)
-    linear_bits = 8 * stored_bytes(selection, linear, job.shapes)
+    linear_bits = 8 * stored_bytes(
+        selection, linear, job.shapes, job.weights.dtypes[linear[0].tensor]
+    )
     return {
         "bytes": size,
         "source_bytes": job.original.shards.stored_size(),
@@ -183,7 +195,10 @@ def _sensitivity(job: Job, losses: Mapping[str, float]) -> dict[str, Any]:
     """`losses` has each block's part of the KL divergence, the largest first."""
     total = sum(losses.values())
     shares = {block: loss / total if total > 0 else 0.0 for block, loss in losses.items()}
-    worst = list(losses)[: max(min(_BLAMED, len(losses) // 2), 1)]
+    fixed = {block_of(p) for p in job.selection.projections if must_stay_quantized(p)}
+    worst = [block for block in losses if block not in fixed][
+        : max(min(_BLAMED, len(losses) // 2), 1)
+    ]
     setting = sparing_setting(job, worst)
     return {"kl": total, "shares": shares, "worst": worst, "setting": setting}
 

@@ -25,6 +25,7 @@ from ray_smooth.utils.records import Record, digest, saved_record, write_record
 log = logging.getLogger(__name__)
 
 _RECORD_KEYS = {"inputs": dict, "raised": dict, "confirmed": bool}
+_TEXT = "the target's held-out text"  # among the inputs
 _WIDEST_MARGIN = 1.15  # a few sequences give an interval too wide to aim by
 
 
@@ -40,7 +41,7 @@ class Target(Stage):
 
     def record(self) -> Record | None:
         """The saved choice, if it is this run's."""
-        record = saved_record(self._output.target, _RECORD_KEYS) if self.is_wanted() else None
+        record = saved_record(self._output.target, _RECORD_KEYS) if self._kl else None
         is_ours = record and self._origin().is_that_of(record, self._job, self._output)
         return record if is_ours else None
 
@@ -55,7 +56,7 @@ class Target(Stage):
     def quantized_origin(self) -> Origin:
         """All that the quantized smoothed model depends on."""
         origin, record = self._origin(), self.record()
-        if not self.is_wanted():
+        if not self._kl:
             return origin
         return Origin(
             origin.inputs, {**origin.built_from, "raised": record and digest(record["raised"])}
@@ -82,10 +83,14 @@ class Target(Stage):
 
     def _origin(self) -> Origin:
         origin, texts = self._levels.quantized_origin(), self._job.texts
-        if not (texts.for_target and texts.held_out):
+        if not self._kl:
             return origin
-        digests = [text.digest() for text in (*texts.for_target, texts.held_out)]
-        inputs = {"quant.target_kl": self._kl, "the target's text": digest(digests)}
+        if texts.for_target and texts.held_out:
+            text = digest([one.digest() for one in (*texts.for_target, texts.held_out)])
+        else:  # a run that ends at an earlier stage reads no such text, and so changes none
+            saved = saved_record(self._output.target, _RECORD_KEYS)
+            text = saved["inputs"].get(_TEXT) if saved else ""
+        inputs = {"quant.target_kl": self._kl, _TEXT: text}
         return Origin({**origin.inputs, **inputs}, origin.built_from)
 
     def is_wanted(self) -> bool:
