@@ -202,6 +202,7 @@ def test_a_target_that_leaves_the_experts_unlike_warns_of_transformers(checkpoin
 
 def test_the_printed_setting_leaves_llama_4s_experts_alike(checkpoint, tmp_path):
     settings = BLAMED | {"quant": "fp8_dynamic", "quant.per_module": {"*.experts": "nvfp4"}}
+    settings["quant.ignore"] = ["*.self_attn"]
     found = stages.run(checkpoint("llama4_text"), tmp_path, **settings).summary["sensitivity"]
     assert any(block.endswith(".experts") for block in list(found["shares"])[: len(found["worst"])])
     stages.plan(checkpoint("llama4_text"), export=True, **{"quant.ignore": found["worst"]})

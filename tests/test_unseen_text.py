@@ -1,5 +1,6 @@
 """Shared prefixes, what the plan says of the text, and the held-out text of statistics."""
 
+import itertools
 import json
 import random
 import shutil
@@ -209,3 +210,13 @@ def test_a_phrase_that_calibration_has_too_costs_no_held_out_window(own_path, tm
     other = {"evaluate.path": tmp_path / "b.txt"} if own_path else {}
     found = texts(tmp_path / "a.txt", 5, 512, settings={"evaluate.samples": 11, **other})
     assert (found.held_out.sequences, found.notes) == (11, [])
+
+
+def test_a_large_text_holds_out_more_windows_than_it_calibrates_on(reader, tmp_path):
+    (tmp_path / "a.txt").write_text(text := words(4000, 0))
+    settings = {"data.path": tmp_path / "a.txt", "data.samples": 3, "data.length": 64}
+    found = reader.texts(None, True, **settings, **{"evaluate.samples": 10})
+    windows = [*sequences(found.calibration), *sequences(found.held_out)]
+    starts = sorted(text.index(reader.tokenizer.decode(ids[1:])) for ids in windows)
+    assert len(starts) == 13
+    assert min(after - start for start, after in itertools.pairwise(starts)) >= 64

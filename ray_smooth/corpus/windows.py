@@ -40,7 +40,10 @@ def windows(
         )
         return first, second
     chosen = spread(total, count)
-    between = [chosen[index] + total // count // 2 for index in spread(count, spare)]
+    gap = total // count
+    each = min(-(-spare // count), gap // piece - 1)  # spare windows after each chosen one
+    starts_between = [start + gap * n // (each + 1) for start in chosen for n in range(1, each + 1)]
+    between = [starts_between[index] for index in spread(len(starts_between), spare)]
     found = {}
     for start, text in _pieces(paths, sorted(chosen + between), piece):
         space = re.search(r"\s", text[:64])  # begin at a word

@@ -28,7 +28,7 @@ def evidence(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Assistant", f"{_figures(assistant)}, on its {assistant['tokens']:,} tokens alone"
     if overflow := quality.get("overflow"):
         yield "Overflow", _overflow(overflow)
-    if blamed := summary.get("sensitivity"):
+    if (blamed := summary.get("sensitivity")) and blamed["worst"]:
         share = sum(blamed["shares"][block] for block in blamed["worst"])
         worst = f"the worst {len(blamed['worst'])} of {len(blamed['shares']):,}"
         setting = blamed["setting"] + (" overwrite=true" if "gate" in summary else "")
