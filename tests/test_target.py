@@ -200,12 +200,10 @@ def test_a_target_that_leaves_the_experts_unlike_warns_of_transformers(checkpoin
     assert "Its layers' experts differ in scheme" in str(result)
 
 
-def test_the_printed_setting_leaves_llama_4s_experts_alike(checkpoint, tmp_path):
-    settings = BLAMED | {"quant": "fp8_dynamic", "quant.per_module": {"*.experts": "nvfp4"}}
-    settings["quant.ignore"] = ["*.self_attn"]
+def test_the_printed_setting_never_names_llama_4s_experts(checkpoint, tmp_path):
+    settings = BLAMED | {"quant.ignore": ["*.self_attn", "*.shared_expert"]}
     found = stages.run(checkpoint("llama4_text"), tmp_path, **settings).summary["sensitivity"]
-    assert any(block.endswith(".experts") for block in list(found["shares"])[: len(found["worst"])])
-    stages.plan(checkpoint("llama4_text"), export=True, **{"quant.ignore": found["worst"]})
+    assert (len(found["shares"]), found["worst"]) == (2, [])
 
 
 @pytest.mark.matrix
