@@ -57,7 +57,7 @@ def test_a_task_that_kills_new_groups_too_is_given_up(monkeypatch):
 @pytest.mark.parametrize("texts", ["aa", "ab"])
 def test_a_sweep_warns_when_its_runs_were_scored_on_different_text(texts, tmp_path):
     runs = [
-        ranking.finished(str(n), [], {"quality": {"smoothed": {"kl": 1 + n}, "digest": text}})
+        ranking.finished(str(n), [], {"quality": {"smoothed": {"kl": 1 + n}, "digest": text}}, "")
         for n, text in enumerate(texts)
     ]
     assert ("different text" in ranking.save_page(tmp_path, runs)) == (texts == "ab")

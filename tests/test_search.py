@@ -185,6 +185,20 @@ def test_the_solver_beats_the_best_alpha_on_every_integer_scheme(scheme):
     assert errors["solve"] < errors["grid"] < 1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_static_range_leaves_quiet_channels_more_room_where_the_tails_are_heavy(seed):
+    light = make_case(seed)
+    top = light.x.abs().amax(0)
+    heavy = replace(light, x=top * (light.x / top) ** 3)  # each channel keeps its absmax
+
+    def used(case):
+        """The share of the range that the quietest quarter of the channels takes."""
+        scaled = top / scale_of(case, quant="int8_static")
+        return (scaled / scaled.max())[top.argsort()[: C // 4]].mean()
+
+    assert used(heavy) < used(light)
+
+
 @pytest.mark.parametrize("ema", [False, True])
 def test_a_fixed_alpha_is_the_formula_pooled_over_ties(ema):
     case = make_case(0, ties=Ties(2, 8))

@@ -319,9 +319,9 @@ def test_a_result_that_is_worse_fails_only_if_a_gain_is_required(checkpoint, tmp
         stages.run(source, tmp_path / "out", harmful, **judged, **{"evaluate.require_gain": True})
     assert nothing_loads(tmp_path / "out")
 
-    last = str(stages.run(source, tmp_path / "out", harmful, **judged)).splitlines()[-1]
-    assert "WORSE" in last
-    assert "evaluate.require_gain" in last
+    *_, quality, _serve = str(stages.run(source, tmp_path / "out", harmful, **judged)).splitlines()
+    assert "WORSE" in quality
+    assert "evaluate.require_gain" in quality
     required = judged | {"evaluate.require_gain": True, "quant": "int8_static"}
     assert stages.run(checkpoint(), tmp_path / "good", **required).model
 

@@ -200,7 +200,8 @@ class Texts:
         path, count = evaluate.path or str(SHIPPED_HELD_OUT), self._samples
         # It may be calibration's own file, so enough is drawn to pass over what that took.
         drawn, more = self._other_text(path, count, evaluate.length, spare=len(used))
-        examples = unseen(drawn + more, evaluate.length)[:count]
+        others = [one for one in more if not one.window]  # windows are drawn again below
+        examples = unseen(drawn + others, evaluate.length)[:count]
         if len(examples) < min(count, len(drawn)) and drawn[0].window:
             # Windows that are spread evenly all start where calibration's do. Look between them.
             finer = self._other_text(path, 2 * (len(used) + count) + 1, evaluate.length)[0]

@@ -19,7 +19,6 @@ _ITERATIONS = 24
 _P_ROWS = 6  # many maxima are averaged, and a soft one carries over to other text better
 _P_SINGLE = 16  # one maximum sets the step for everything
 _P_FLOAT = 4  # NVFP4 has finer levels for small values, so its largest one counts for less
-_HEADROOM, _OWN_SHARE = 2.0, 0.25  # of a static range, for a channel that calibration saw quiet
 _TINY = 1e-30
 
 
@@ -125,11 +124,7 @@ def _descend(terms: list[_Noise], scale: Tensor, problem: Problem) -> Tensor:
 def _activation_noise(problem: Problem, quantizer: Quantizer, columns_BC: Tensor) -> _Noise:
     numbers, rows = quantizer.numbers, problem.fit
     if quantizer.granularity == "tensor":
-        # A channel that happened to stay small may spike on other text as far as any other does.
-        # So it gets room for 2 a^0.25 median(a)^0.75, where a is each channel's absmax.
-        later_BC = floor(problem.later_absmax_BC, 0.1)
-        expected_BC = _HEADROOM * later_BC**_OWN_SHARE * median(later_BC) ** (1 - _OWN_SHARE)
-        range_BRC = torch.maximum(problem.absmax_BC, expected_BC)[:, None]
+        range_BRC = _expected_absmax(problem)[:, None]
         return _noise(
             range_BRC, rows.weights_BR.sum(1, keepdim=True), columns_BC, -1, None, numbers
         )
@@ -137,6 +132,21 @@ def _activation_noise(problem: Problem, quantizer: Quantizer, columns_BC: Tensor
         rows.values_BRC.abs(), rows.weights_BR, columns_BC, -1, quantizer.columns, numbers
     )
     return replace(noise, rare_BC=problem.spikes().square() / problem.tokens_B[:, None])
+
+
+def _expected_absmax(problem: Problem) -> Tensor:
+    """What each channel may reach on other text: its absmax a, or h a^k median(a)^(1 - k) if more.
+
+    The heavier the input's tails, the less a small absmax says. So (h, k) goes from (1.5, 0.5),
+    where the peaks are those of normal noise, to (2, 0.25), where they are twice as high.
+    """
+    later_BC = floor(problem.later_absmax_BC, 0.1)
+    peak_B1 = median(later_BC / floor(problem.mean_square_BC, 0.01).sqrt())
+    normal_peak_B1 = (2 * problem.tokens_B.clamp(min=2).log()).sqrt()[:, None]
+    heaviness_B1 = (peak_B1 / normal_peak_B1 - 1).clamp(0, 1)
+    headroom_B1, own_B1 = 1.5 + 0.5 * heaviness_B1, 0.5 - 0.25 * heaviness_B1
+    room_BC = headroom_B1 * later_BC**own_B1 * median(later_BC) ** (1 - own_B1)
+    return torch.maximum(problem.absmax_BC, room_BC)
 
 
 def _weight_noise(problem: Problem, scheme: Scheme, energy_BC: Tensor) -> _Noise:
