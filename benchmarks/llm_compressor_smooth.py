@@ -83,7 +83,7 @@ def four_bit_recipe(scheme: str, awq: bool) -> list[Modifier]:
 
 
 def recipe(run: Run) -> list[Modifier]:
-    """The run's modifiers: SmoothQuant, between rotation and GPTQ if the run names a scheme."""
+    """The run's modifiers: SmoothQuant, with GPTQ if it names a scheme, and rotation for int8."""
     if "alpha" not in run:
         return four_bit_recipe(run["scheme"], run.get("awq", False))
     mappings = WITH_DOWN if run["down"] else None
@@ -96,7 +96,10 @@ def recipe(run: Run) -> list[Modifier]:
     linears = preset_name_to_scheme(PRESETS[run["scheme"]], ["Linear"])
     if run["scheme"] == "int8_static":
         linears.input_activations = STATIC_INPUTS
-    return [rotation, smoothing, GPTQModifier(config_groups={"all": linears}, ignore=["lm_head"])]
+    rounding = GPTQModifier(config_groups={"all": linears}, ignore=["lm_head"])
+    if linears.weights.type == "float":  # rotation raises FP8's loss
+        return [smoothing, rounding]
+    return [rotation, smoothing, rounding]
 
 
 def main() -> None:

@@ -194,6 +194,16 @@ def test_the_evaluation_compares_with_the_original_and_the_export_keeps_its_head
     assert error.norm() < 0.05 * original_logits(source).norm()
 
 
+@pytest.mark.parametrize(
+    "scheme", ["int8_dynamic", "w4a16", "w4a8", "int8_static", "fp8_dynamic", "nvfp4"]
+)
+def test_a_scheme_that_loses_by_rotation_gets_a_note(scheme, checkpoint):
+    notes = stages.plan(checkpoint(), rotate=True, quant=scheme).notes
+    assert any("rotate=false" in note for note in notes) == (
+        scheme in ("int8_static", "fp8_dynamic", "nvfp4")
+    )
+
+
 def test_a_quantized_source_is_decoded_and_rotated(checkpoint, tmp_path):
     settings = {"export": True, "quant": "fp8_dynamic", "stage": "convert"}
     source = stages.run(checkpoint(), tmp_path / "first", **settings).quantized

@@ -1,6 +1,6 @@
 """Checks the settings against the model and the data, before anything slow starts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,10 @@ from ray_smooth.plan.families import find_architecture, is_built_in
 from ray_smooth.plan.layout import lay_out
 from ray_smooth.plan.policy import make_plan
 from ray_smooth.plan.ranks import check_ranks
-from ray_smooth.plan.rotation import plan_rotation
+from ray_smooth.plan.rotation import Rotation, plan_rotation
 from ray_smooth.run.imported import read_imported
 from ray_smooth.run.job import Job, publishes, with_rows
+from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.settings.schema import Settings
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -119,11 +120,8 @@ def prepare(
             "Only text calibrates this multimodal model, so its scales may not suit image tokens. "
             "The other towers are copied."
         )
-    if rotation and rotation.predicts:
-        notes.append(
-            "The multi-token-prediction layers are rotated too, which cannot be exact for them. "
-            "The model's own output stays the same, but fewer of their drafts may be accepted."
-        )
+    if rotation:
+        notes += _rotation_notes(rotation, selection.scheme)
     dtype: str = settings.engine.dtype
     if dtype == "auto":
         dtype = str(language.dtype or config.dtype or "float32").removeprefix("torch.")
@@ -172,6 +170,20 @@ def _discovery_note(settings: Settings, config: Any) -> str:
         f"No family describes {config.model_type!r}, so its folds were discovered. A run writes "
         f"them to {file}, which you can edit and name in smooth.architecture."
     )
+
+
+def _rotation_notes(rotation: Rotation, scheme: Scheme) -> Iterator[str]:
+    if rotation.predicts:
+        yield (
+            "The multi-token-prediction layers are rotated too, which cannot be exact for them. "
+            "The model's own output stays the same, but fewer of their drafts may be accepted."
+        )
+    if scheme.activations and (scheme.static or not scheme.activations.numbers.integer):
+        yield (
+            "In the benchmarks, rotation raises the loss where the activations are FP8, NVFP4 or "
+            "static, as they are here. This run's figures cannot show that, since its baseline is "
+            "rotated too. Compare with a run that has rotate=false."
+        )
 
 
 def _evaluates(settings: Settings, obstacle: str | None, notes: list[str]) -> bool:
