@@ -137,6 +137,7 @@ def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(
 def test_the_self_test_passes_and_leaves_nothing(ranks, tmp_path):
     mark, engine = uuid.uuid4().hex, "vllm" if ranks > 1 else "transformers"
     sized = [f"engine={engine}", f"engine.tensor_parallel_size={ranks}"]
+    sized.append("quant=fp8_dynamic")  # vLLM's int8 kernel is inexact on a CPU without VNNI
     done = command.succeed("self_test=true", f"output_dir={tmp_path}", *sized, MARK=mark)
     dense, mixture, verdict = done.stdout.splitlines()
     assert dense.startswith(f"dense: {engine} at tensor parallel {ranks} matches")
@@ -145,6 +146,18 @@ def test_the_self_test_passes_and_leaves_nothing(ranks, tmp_path):
     assert verdict == "The self-test passed."
     assert not list(tmp_path.iterdir())
     wait_until(lambda: not marked(mark), 30)
+
+
+@pytest.mark.matrix
+def test_the_self_test_fails_on_a_server_that_disagrees_and_names_no_removed_file(tmp_path):
+    strict = "from ray_smooth.quality import agreement; agreement._MARGIN = 0"
+    (tmp_path / "strict.py").write_text(f"{strict}; from ray_smooth.cli import main; main.main()")
+    program = [sys.executable, tmp_path / "strict.py"]
+    done = command.run("self_test=true", "engine=vllm", "quant=fp8_dynamic", command=program)
+    assert done.returncode == 1
+    error = done.stderr.rpartition("Error: ")[2]
+    assert error.startswith("The self-test failed. The server does not compute what was evaluated")
+    assert "served.json" not in error
 
 
 BROKEN_TAP = """

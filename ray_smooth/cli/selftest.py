@@ -23,6 +23,7 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import Settings, compose
+from ray_smooth.stages.serve import ServerDisagrees
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import Sampling
 from ray_smooth.stats.store import load_stats
@@ -145,6 +146,11 @@ def _serve(own: Settings, given: Settings, shared: pipeline.Shared) -> str:
         if given.export or given.evaluate.served:
             raise
         return f"Its export is NOT served here: {str(error).splitlines()[0]}"
+    except ServerDisagrees as error:  # its later lines name files that the self-test removes
+        raise SmoothError(
+            f"The self-test failed. {str(error).splitlines()[0]}\n"
+            "Suspect this vLLM's kernels for this quant scheme on this hardware."
+        ) from None
     return f"vLLM serves its export as evaluated, within {served['export_gap']:.1e}."
 
 

@@ -25,6 +25,10 @@ _GENERATIONS, _NEW_TOKENS, _SHOWN_TOKENS = 3, 32, 48
 _RECORD_KEYS = {"inputs": dict, "agreement": dict, "generations": list}
 
 
+class ServerDisagrees(SmoothError):
+    """vLLM does not compute what was evaluated. The message's first line says how."""
+
+
 class Serve(Stage):
     """It runs on the published export, which stays whatever the server makes of it."""
 
@@ -90,7 +94,7 @@ class Serve(Stage):
         record = self.record()
         assert record
         if failure := _agreement(record).failure():
-            raise SmoothError(
+            raise ServerDisagrees(
                 f"The server does not compute what was evaluated: in vLLM, {failure}.\n"
                 f"{self._output.quantized.folder} passed the gate and stays, so suspect this "
                 "vLLM's kernels on this hardware, or a later change to the files. "
