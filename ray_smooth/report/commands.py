@@ -1,15 +1,16 @@
 """Commands and settings for the user to paste into a shell."""
 
+import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
-
-from hydra.core.override_parser.types import escape_special_characters
 
 from ray_smooth.export.hardware import most_ranks
 from ray_smooth.export.selection import Selection
 from ray_smooth.modeling.tokenizer import uses_tekken
 from ray_smooth.run.job import Job
+
+_HYDRA_SYNTAX = re.compile(r"[\\()\[\]{}:=, \t]")  # in a value, each needs a backslash before it
 
 
 def serve_command(job: Job, selection: Selection, export: Path) -> str:
@@ -29,4 +30,5 @@ def serve_command(job: Job, selection: Selection, export: Path) -> str:
 def sparing_setting(job: Job, blocks: Iterable[str]) -> str:
     """The run's `quant.ignore`, with these blocks added."""
     patterns = (*job.settings.quant.ignore, *blocks)
-    return shlex.quote(f"quant.ignore=[{','.join(map(escape_special_characters, patterns))}]")
+    escaped = (_HYDRA_SYNTAX.sub(r"\\\g<0>", pattern) for pattern in patterns)
+    return shlex.quote(f"quant.ignore=[{','.join(escaped)}]")

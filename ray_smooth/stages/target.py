@@ -58,9 +58,8 @@ class Target(Stage):
         origin, record = self._origin(), self.record()
         if not self._kl:
             return origin
-        return Origin(
-            origin.inputs, {**origin.built_from, "raised": record and digest(record["raised"])}
-        )
+        raised = digest(record["raised"]) if record else None
+        return Origin(origin.inputs, {**origin.built_from, "raised": raised})
 
     def for_quantizing(self) -> list[Stage]:
         """The stages whose results the quantized smoothed model is made from."""
