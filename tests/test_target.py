@@ -28,12 +28,14 @@ EVERY = [n if n in QUICK else pytest.param(n, marks=pytest.mark.matrix) for n in
 
 @pytest.mark.parametrize("name", EVERY)
 def test_the_parts_add_up_to_the_divergence(name, checkpoint, tmp_path):
-    summary = stages.run(checkpoint(name), tmp_path, **BLAMED).summary
+    # In int8, the tiny Cohere loses no more than float32's own noise.
+    settings = BLAMED | {"evaluate.length": 256} | (FOUR_BITS if name == "cohere" else {})
+    summary = stages.run(checkpoint(name), tmp_path, **settings).summary
     found, kl = summary["sensitivity"], summary["quality"]["smoothed"]["kl"]
     assert sum(found["shares"].values()) == pytest.approx(1)
     assert 0 < found["kl"] < 1.3 * kl
     # A gradient does not see a token that tips to other experts.
-    assert "experts" in summary or found["kl"] > 0.8 * kl
+    assert any(block.endswith(".experts") for block in found["shares"]) or found["kl"] > 0.8 * kl
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)

@@ -66,8 +66,11 @@ def verify_ends(rotated: RotatedWeights, device: torch.device) -> dict[str, floa
         if is_rotated:
             tensors = {name: rotated.apply(name, x, dtype) for name, x in tensors.items()}
         model = build_ends(config, tensors, dtype, head=True).to(device)
-        x_TC = model.get_input_embeddings()(torch.arange(tokens, device=device))
-        norm = model.get_decoder().get_submodule(rotated.rotation.last_norm)
+        embedding = model.get_input_embeddings()
+        x_TC = embedding(torch.arange(tokens, device=device))
+        # Neither `base_model` nor `get_decoder()` finds this in Llama 4.
+        base = next(module for module in model.modules() if embedding in module.children())
+        norm = base.get_submodule(rotated.rotation.last_norm)
         logits_TV = model.get_output_embeddings()(norm(x_TC))
         return {"embedding": x_TC if is_rotated else rotate(x_TC, rotated.seed), "head": logits_TV}
 
