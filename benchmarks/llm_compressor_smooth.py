@@ -118,6 +118,8 @@ def main() -> None:
             recipe=recipe(run),
             num_calibration_samples=len(ids),
             max_seq_length=len(ids[0]),
+            # AWQ runs the experts 21 times, which takes four times as long with all the tokens.
+            moe_calibrate_all_experts=not run.get("awq"),
         )
         model.save_pretrained(run["folder"])
 

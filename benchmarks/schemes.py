@@ -35,7 +35,7 @@ def rival(
     request: Mapping[str, object], scheme: str, folder: Path, args: argparse.Namespace
 ) -> None:
     run = {"scheme": scheme, "folder": str(folder / "quantized"), "awq": args.rival_awq}
-    dtype = "auto"
+    dtype = "float32" if args.rival_awq else "auto"  # many CPUs are 7 times slower in bfloat16
     if scheme in RIVAL_ALPHAS:  # in float32, so that no step's result is rounded to bfloat16
         run, dtype = run | {"alpha": RIVAL_ALPHAS[scheme], "down": True}, "float32"
     folder.mkdir()
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--schemes", nargs="+", choices=options("quant"), default=DENSE)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    parser.add_argument("--rival-awq", action="store_true", help="for experts too; it takes hours")
+    parser.add_argument("--rival-awq", action="store_true", help="for experts too; it is slow")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
     args = parser.parse_args()
 
