@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from benchmarks.accuracy import calibration_windows, rival_python, run_rival
@@ -26,7 +27,7 @@ RIVAL_ALPHAS = {"int8_dynamic": 0.7, "int8_static": 0.9, "fp8_dynamic": 0.7, "fp
 def ours(settings: Mapping[str, object], scheme: str, folder: Path) -> None:
     chosen = {**settings, "output_dir": folder, "export": True, "write_model": False}
     chosen |= {"quant": scheme, "quant.rounding": "gptq", "evaluate.samples": 0}
-    chosen["quant.group_size"] = 128 if scheme == "fp8_block" else 64
+    chosen |= {"quant.group_size": 128 if scheme == "fp8_block" else 64, "overwrite": True}
     line = [sys.executable, "-m", "ray_smooth", *(f"{k}={v}" for k, v in chosen.items())]
     subprocess.run(line, check=True, stdout=sys.stderr)
 
@@ -38,7 +39,8 @@ def rival(
     dtype = "float32" if args.rival_awq else "auto"  # many CPUs are 7 times slower in bfloat16
     if scheme in RIVAL_ALPHAS:  # in float32, so that no step's result is rounded to bfloat16
         run, dtype = run | {"alpha": RIVAL_ALPHAS[scheme], "down": True}, "float32"
-    folder.mkdir()
+    shutil.rmtree(folder / "quantized", ignore_errors=True)
+    folder.mkdir(exist_ok=True)
     run_rival({**request, "dtype": dtype, "runs": [run]}, folder, args.rival_env)
 
 
@@ -49,6 +51,9 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--schemes", nargs="+", choices=options("quant"), default=DENSE)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument(
+        "--reuse", action="store_true", help="calibrate and rotate once; later times leave that out"
+    )
     parser.add_argument("--rival-awq", action="store_true", help="for experts too; it is slow")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
     args = parser.parse_args()
@@ -70,12 +75,13 @@ def main() -> None:
 
     print(f"| scheme | tool | {' | '.join(texts)} | seconds |\n{'| --- ' * (len(texts) + 3)}|")
     with tempfile.TemporaryDirectory() as scratch, quiet():
-        judge, folder = Judge(source.folder, ids_BT, texts), Path(scratch, "run")
-        for scheme in args.schemes:
-            for tool in args.tools:
-                seconds = timed(partial(makers[tool], scheme, folder))
-                cells = [f"{kl:.4f}" for kl in judge(folder / "quantized", static=False).values()]
-                print(f"| {scheme} | {tool} | {' | '.join(cells)} | {seconds:.0f} |", flush=True)
+        judge = Judge(source.folder, ids_BT, texts)
+        for scheme, tool in product(args.schemes, args.tools):
+            folder = Path(scratch, tool)
+            seconds = timed(partial(makers[tool], scheme, folder))
+            cells = [f"{kl:.4f}" for kl in judge(folder / "quantized", static=False).values()]
+            print(f"| {scheme} | {tool} | {' | '.join(cells)} | {seconds:.0f} |", flush=True)
+            if not args.reuse:
                 shutil.rmtree(folder)
 
 
