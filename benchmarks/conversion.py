@@ -19,7 +19,8 @@ from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.run.output import Output
-from ray_smooth.stages.convert import Converter, gate_shards, write_shards
+from ray_smooth.stages.convert import gate_shards, write_shards
+from ray_smooth.stages.converter import Converter
 from ray_smooth.stages.tasks import Pool
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}

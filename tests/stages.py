@@ -16,6 +16,7 @@ from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import compose
 from ray_smooth.stages import convert
 from ray_smooth.stages.calibrate import Calibrate
+from ray_smooth.stages.converter import Converter
 from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
@@ -128,7 +129,7 @@ def write(job, scales, folder, sites):
     """The shards alone, with these sites in place of the plan's. Returns their converter."""
     writer.create_shards(job.weights.shards, folder)
     target = replace(job.weights.shards, folder=folder)
-    converter = convert.Converter(job.weights, sites, save_scales(scales, folder.parent), target)
+    converter = Converter(job.weights, sites, save_scales(scales, folder.parent), target)
     convert.write_shards(InProcess(), converter, None, None)
     return converter
 
