@@ -35,17 +35,24 @@ def _nearest_int4(x: Tensor) -> Tensor:
 
 
 def _nearest_fp8(x: Tensor) -> Tensor:
-    return x.clamp_(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
+    """The same values as a cast to float8_e4m3fn and back, which takes a CPU far longer."""
+    return _nearest_float(x, largest=448, least_normal=2**-6, mantissa_bits=3)
 
 
 def _nearest_fp4(x: Tensor) -> Tensor:
-    """The levels are ±0, 0.5, 1, 1.5, 2, 3, 4 and 6, and a tie goes to every other one.
+    """The levels are ±0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
+    return _nearest_float(x, largest=6, least_normal=1, mantissa_bits=1)
+
+
+def _nearest_float(x: Tensor, largest: float, least_normal: float, mantissa_bits: int) -> Tensor:
+    """The nearest levels of a small float type. A tie goes to every other one, and -0 becomes 0.
 
     Adding a float32 whose last bit is worth the gap between levels rounds to that gap.
     """
-    values = x.float().clamp_(-6, 6)
-    power_of_two = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_(min=1)
-    shift = 1.5 * 2**22  # the gap is half of that power, and a float32 has 23 bits after the point
+    values = x.float().clamp_(-largest, largest)
+    power_of_two = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    power_of_two.clamp_(min=least_normal)
+    shift = 1.5 * 2 ** (23 - mantissa_bits)  # a float32 has 23 bits after the point
     return values.add_(power_of_two, alpha=shift).sub_(power_of_two, alpha=shift).to(x.dtype)
 
 
