@@ -30,6 +30,14 @@ def test_fp4_takes_the_nearest_level_and_ties_go_to_even_codes():
     assert ties.tolist() == [0, 1, 1, 2, 2, 4, 4]
 
 
+def test_fp8_takes_the_level_that_torchs_cast_does():
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).float()  # with all the ties
+    x = torch.cat([x, x.nextafter(2 * x), x.nextafter(0 * x)])
+    x = x[~x.isnan()]
+    expected = x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(Quantizer("fp8", "tensor").numbers.nearest(x.to(DEVICE)).cpu(), expected)
+
+
 @pytest.mark.parametrize(("quantizer", "preset"), [(INT4, "W4A16"), (NVFP4, "NVFP4")])
 def test_plain_steps_are_those_of_compressed_tensors(quantizer, preset):
     w = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
@@ -39,7 +47,7 @@ def test_plain_steps_are_those_of_compressed_tensors(quantizer, preset):
     torch.testing.assert_close(plain_steps(w, quantizer, None), expected / (scale or 1))
 
 
-def layer(seed, tokens=512, width=80):
+def layer(seed, tokens=512, width=176):
     """Weights, and correlated inputs whose channels differ a hundredfold in size."""
     torch.manual_seed(seed)
     mixing = torch.randn(12, width)

@@ -9,7 +9,9 @@ from torch import Tensor
 from ray_smooth.scales.problem import Rows
 from ray_smooth.scales.quantizers import Quantizer
 
-_BLOCK_COLUMNS = 32
+# A wide panel makes the product with all the other columns twice as fast on a CPU. Narrow blocks
+# within it keep each column's own product small.
+_PANEL_COLUMNS, _BLOCK_COLUMNS = 128, 32
 _LEAST_DAMPING, _DAMPING_BY_WIDTH = 0.4, 0.5
 _REFINEMENTS = 1
 
@@ -47,13 +49,13 @@ def compensate(
     error_BCO = torch.zeros_like(w_BCO)
     for number, matrix_BCC in enumerate([upper_BCC.mT, *[correlation_BCC] * _REFINEMENTS]):
         share_BCC = _shares(matrix_BCC, energy_BC)
-        for start in range(0, w_BCO.shape[1], _BLOCK_COLUMNS):
-            block, known = slice(start, start + _BLOCK_COLUMNS), slice(None if number else start)
-            error_BCO[:, block] += _round_block(
-                w_BCO[:, block].baddbmm(share_BCC[:, block, known], error_BCO[:, known]),
-                w_BCO[:, block] - error_BCO[:, block],
-                step_BGO[batch_B1, group_BC[:, block]],
-                share_BCC[:, block, block],
+        for start in range(0, w_BCO.shape[1], _PANEL_COLUMNS):
+            panel, known = slice(start, start + _PANEL_COLUMNS), slice(None if number else start)
+            error_BCO[:, panel] += _round_panel(
+                w_BCO[:, panel].baddbmm(share_BCC[:, panel, known], error_BCO[:, known]),
+                w_BCO[:, panel] - error_BCO[:, panel],
+                step_BGO[batch_B1, group_BC[:, panel]],
+                share_BCC[:, panel, panel],
                 quantizer,
             )
     rounded_BCO = torch.empty_like(w_BCO)
@@ -70,13 +72,28 @@ def _shares(matrix_BCC: Tensor, energy_BC: Tensor) -> Tensor:
     return share_BCC
 
 
-def _round_block(
+def _round_panel(
     target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, quantizer: Quantizer
 ) -> Tensor:
-    """Round a block's columns in turn. Returns how much each one's error grows."""
+    """Round a panel's blocks in turn. Returns how much each column's error grows."""
+    for start in range(0, target_BcO.shape[1], _BLOCK_COLUMNS):
+        block = slice(start, start + _BLOCK_COLUMNS)
+        _round_block(
+            target_BcO[:, block].baddbmm(share_Bcc[:, block, :start], now_BcO[:, :start]),
+            now_BcO[:, block],
+            step_BcO[:, block],
+            share_Bcc[:, block, block],
+            quantizer,
+        )
+    return now_BcO
+
+
+def _round_block(
+    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, quantizer: Quantizer
+) -> None:
+    """Round a block's columns in turn, and leave in `now_BcO` how much each one's error grows."""
     for j, (target_B1O, now_B1O, step_B1O) in enumerate(
         zip(*(x.split(1, 1) for x in (target_BcO, now_BcO, step_BcO)), strict=True)
     ):
         wanted_B1O = target_B1O.baddbmm(share_Bcc[:, j : j + 1, :j], now_BcO[:, :j])
         now_B1O.addcmul_(quantizer.numbers.nearest(wanted_B1O.div_(step_B1O)), step_B1O, value=-1)
-    return now_BcO
