@@ -2,6 +2,8 @@
 
 import json
 import re
+from dataclasses import replace
+from statistics import median_low
 
 import pytest
 import torch
@@ -10,7 +12,10 @@ from compressed_tensors.quantization import QuantizationConfig, preset_name_to_s
 from compressed_tensors.utils import match_name
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig
+from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.export.ranges import static_ranges
 from ray_smooth.settings.schema import options
+from ray_smooth.stats.store import read_manifest, save_stats
 from tests import stages, tiny
 from tests.test_checkpoints import edited, files
 from tests.test_evaluation import held_out
@@ -170,23 +175,47 @@ def test_static_scales_are_the_smoothed_models_ranges_and_shared_as_vllm_needs(
 
     moe = "block_sparse_moe"
     every = [f"{moe}.experts.{expert}.down_proj.input" for expert in range(6)]
+    for cached in "qkv":
+        top = stats[f"model.layers.1.self_attn.{cached}"].absmax.max()
+        assert found[f"self_attn.{cached}_scale"].item() == pytest.approx(top / 448, rel=1e-3)
     for scale, taps in {
-        "self_attn.q_scale": ["self_attn.q"],
-        "self_attn.k_scale": ["self_attn.k"],
-        "self_attn.v_scale": ["self_attn.v"],
         "self_attn.v_proj.input_scale": ["self_attn.q_proj.input"],
         "self_attn.o_proj.input_scale": ["self_attn.o_proj.input"],
         f"{moe}.experts.4.up_proj.input_scale": [f"{moe}.input"],
         f"{moe}.experts.4.down_proj.input_scale": every,
     }.items():
-        top = max(stats[f"model.layers.1.{tap}"].absmax.max() for tap in taps)
-        assert found[scale].item() == pytest.approx(top / 448, rel=1e-3), scale
+        seen = [stats[f"model.layers.1.{tap}"] for tap in taps]
+        top = max(one.absmax.max() for one in seen)
+        typical = median_low(median_low(one.later_mean_square**0.5) for one in seen)
+        expected = min(max(top, 2048 * typical), 32 * top)
+        assert found[scale].item() == pytest.approx(expected / 448, rel=1e-3), scale
     for fused in (
         [f"self_attn.{x}" for x in "qkv"],
         [f"{moe}.experts.2.{x}" for x in ("gate", "up")],
     ):
         assert len({found[f"{name}_proj.weight_scale"].item() for name in fused}) == 1
         assert max(found[f"{name}_proj.weight"].float().abs().max() for name in fused) == 448
+
+
+@pytest.mark.parametrize(("spike", "least", "most"), [(0, 32, 32), (200, 8, 12), (10**4, 1, 1)])
+def test_static_fp8_gets_the_headroom_that_costs_no_precision(
+    spike, least, most, checkpoint, tmp_path
+):
+    job, tap = stages.plan(checkpoint(), quant="fp8_static"), "model.layers.1.mlp.down_proj.input"
+    stats = dict(stages.calibrate(job, tmp_path))
+    x = torch.randn(4096, len(stats[tap].absmax), generator=torch.Generator().manual_seed(0))
+    absmax, squares = x.abs().amax(0).numpy(), x.square().mean(0).numpy()
+    absmax[0] += spike
+    stats[tap] = replace(stats[tap], absmax=absmax, later_mean_square=squares)
+    save_stats(tmp_path / "stats", stats, read_manifest(tmp_path / "stats"))
+
+    found = static_ranges(job.selection, tmp_path / "stats", Folds())[tap]
+
+    def noise(top):
+        return ((x * 448 / top).to(torch.float8_e4m3fn).float() * top / 448 - x).square().mean()
+
+    assert least <= found / float(absmax.max()) <= most
+    assert noise(found) < 1.03 * noise(float(absmax.max()))
 
 
 def test_routers_heads_and_layers_that_never_run_stay_unquantized(checkpoint, tmp_path):

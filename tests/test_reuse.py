@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load, save_file
 
 from ray_smooth import SmoothError, SmoothQuantConfig, load_stats
+from ray_smooth.export.selection import Selection
 from tests import stages, tiny
 from tests.command import contents
 from tests.test_checkpoints import edit_json, edited, truncate
@@ -162,6 +163,19 @@ def test_all_that_depends_on_edited_scales_is_redone(fresh):
     assert "has changed since the search" in result.summary["notes"][0]
     (OUT / "scales.safetensors").unlink()
     assert outcome(run(), OUT) == fresh
+
+
+def test_static_fp8_from_before_it_had_headroom_is_exported_and_evaluated_again(monkeypatch):
+    folder = Path("fp8")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Selection, "static_fp8_taps", [])
+        old = outcome(run(folder, quant="fp8_static"), folder)
+
+    result = run(folder, quant="fp8_static")
+
+    assert redone(result) == ["convert", "evaluate"]
+    assert outcome(result, folder) == outcome(run("new", quant="fp8_static"), Path("new")) != old
+    assert redone(run(folder, quant="fp8_static")) == []
 
 
 def test_an_export_that_a_run_does_not_ask_for_is_not_passed_off_as_current():

@@ -36,6 +36,16 @@ class Selection:
         return [*dict.fromkeys(inputs), *(tap.name for tap in self.caches)]
 
     @cached_property
+    def static_fp8_taps(self) -> list[str]:
+        """The inputs whose range serves static FP8 and no other type."""
+        types: dict[str, set[str]] = {}
+        for projection in self.projections:
+            scheme = self.schemes[projection.module]
+            if scheme.activations and scheme.needs_range:
+                types.setdefault(projection.tap, set()).add(scheme.activations.type)
+        return [tap for tap, own in types.items() if own == {"fp8"}]
+
+    @cached_property
     def exceptions(self) -> dict[str, str]:
         """The modules whose scheme is not the preset's, each with its own in words."""
         return {name: str(own) for name, own in self.schemes.items() if own != self.scheme}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,35 +9,13 @@ from torch import Tensor
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.checkpoint.writer import TensorSpec
-from ray_smooth.errors import SmoothError
 from ray_smooth.export.formats import ONE_SCALE, Rounded, StoredFormat, in_module
 from ray_smooth.export.levels import LevelReader, row_sums
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.scales.quantizers import KV_CACHE, step_for
-from ray_smooth.stats.store import read_column
 
 Lazy = Callable[[], Tensor]  # computes a tensor if it is needed
-
-
-def static_ranges(selection: Selection, stats: Path, folds: Folds) -> dict[str, float]:
-    """Each static tap's largest value after the folds. A layer's experts share the largest."""
-    if not selection.static_taps:
-        return {}
-    absmax = read_column(stats, "absmax")
-    ranges = {
-        tap: float(folds.shrink(tap, torch.from_numpy(absmax[tap])).max())
-        for tap in selection.static_taps
-    }
-    for taps in selection.shared_ranges:
-        ranges |= dict.fromkeys(taps, max(ranges[tap] for tap in taps))
-    if silent := [tap for tap, largest in ranges.items() if not largest > 0]:
-        raise SmoothError(
-            f"The activation {silent[0]} was zero for every calibration token, so it gives no "
-            "static scale. Calibrate on other text, name its module in quant.ignore, or choose a "
-            "dynamic scheme."
-        )
-    return ranges
 
 
 def own_rows(projection: Projection, tensor: Tensor) -> Tensor:

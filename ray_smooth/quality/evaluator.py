@@ -15,8 +15,9 @@ from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import INPUT_NAMES, Corpus
 from ray_smooth.export.levels import LevelReader
+from ray_smooth.export.ranges import static_ranges
 from ray_smooth.export.selection import Selection
-from ray_smooth.export.tensors import QuantizedModel, static_ranges
+from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.modeling.streamed import State, StreamedModel
 from ray_smooth.plan.site import Layer, Site
 from ray_smooth.quality.predictions import ORIGINAL, SMOOTHED, Comparison

@@ -9,6 +9,9 @@ from ray_smooth.run.output import Output
 from ray_smooth.stats.store import MANIFEST_KEYS
 from ray_smooth.utils.records import Record, saved_record
 
+FP8_RANGES = "FP8 ranges"
+_UNRECORDED = {FP8_RANGES: "without headroom"}  # what a record that lacks the key was built from
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -32,7 +35,7 @@ class Origin:
         return f"changed: {', '.join(changed)}" if changed else ""
 
     def is_that_of(self, saved: Record, job: Job, output: Output) -> bool:
-        theirs = saved.get("built_from", {})
+        theirs = _UNRECORDED | saved.get("built_from", {})
         stale = any(
             digest and theirs.get(name) not in (None, digest)
             for name, digest in self.built_from.items()

@@ -9,7 +9,8 @@ from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.errors import GateError
 from ray_smooth.export.levels import LevelReader
-from ray_smooth.export.tensors import QuantizedModel, static_ranges
+from ray_smooth.export.ranges import static_ranges
+from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.plan.configs import first_of_each_kind, language_config
 from ray_smooth.run.checkpoints import SavedCheckpoint

@@ -14,7 +14,7 @@ from ray_smooth.plan.site import Projection, Site, Tap
 from ray_smooth.rounding.batches import Batch, batches
 from ray_smooth.rounding.matrices import BatchRounder, Method
 from ray_smooth.run.job import Job
-from ray_smooth.run.origin import Origin
+from ray_smooth.run.origin import FP8_RANGES, Origin
 from ray_smooth.run.output import Output, refuse_foreign_folder
 from ray_smooth.search.activations import loudest_hidden
 from ray_smooth.search.results import load_folds
@@ -41,9 +41,12 @@ class Round(Stage):
     def quantized_origin(self) -> Origin:
         """All that the quantized smoothed model depends on."""
         origin = self._origin()
-        if not self.folder:
-            return origin
-        return Origin(origin.inputs, {**origin.built_from, "levels": self._saved_digest()})
+        built_from = dict(origin.built_from)
+        if self.folder:
+            built_from["levels"] = self._saved_digest()
+        if self._job.selection.static_fp8_taps:
+            built_from[FP8_RANGES] = "with headroom"
+        return Origin(origin.inputs, built_from)
 
     def for_quantizing(self) -> list[Stage]:
         """The stages whose results the quantized smoothed model is made from."""
