@@ -19,6 +19,7 @@ from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.run.output import Output
+from ray_smooth.search.results import SavedFolds
 from ray_smooth.stages.convert import gate_shards, write_shards
 from ray_smooth.stages.converter import Converter
 from ray_smooth.stages.tasks import Pool
@@ -70,7 +71,7 @@ def measure(workers: RayWorkers, root: Path, layers: int) -> None:
     for sites in (job.sites[:1], job.sites):
         copying, target = copy(), replace(shards, folder=output.model.folder)
         writer.create_shards(shards, target.folder)
-        converter = Converter(job.weights, sites, output.scales, target)
+        converter = Converter(job.weights, SavedFolds.open(output.scales, sites), target)
         convert = timed(partial(write_shards, workers, converter, pool, None))
         gate = timed(partial(gate_shards, workers, converter, pool))
         shutil.rmtree(target.folder)

@@ -25,6 +25,8 @@ from ray_smooth.modeling.loading import quiet
 from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.quality.evaluator import Evaluator
 from ray_smooth.quality.intervals import half_width, positive_interval
+from ray_smooth.quality.recipes import layer_recipes
+from ray_smooth.search.results import SavedFolds
 
 CPU = torch.device("cpu")
 CALIBRATION = {"engine": "transformers", "data.samples": 16, "data.length": 512}
@@ -109,16 +111,20 @@ def target(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
 
     budget = size(json.loads((args.folder / "target.json").read_text())["raised"])
     text = Corpus(make_chunks({"source": list(ids_BT.numpy())}), args.test.name)
-    files = (args.folder / name for name in ("scales.safetensors", "stats", "levels"))
-    model = job.weights, job.layout.layers, job.base
-    evaluator = Evaluator(*model, text, job.selection, job.sites, *files)
+    layers, folds = (
+        job.layout.layers,
+        SavedFolds.open(args.folder / "scales.safetensors", job.sites),
+    )
+    evaluator = Evaluator(job.layered, layers, job.base, text, recipes={})
     original = evaluator.run("original", CPU).states
     for seed in range(3):
         units, raised = list(job.selection.units), {}
         random.Random(seed).shuffle(units)
         while size(raised) < budget:
             raised[units.pop()] = raising.EIGHT_BITS
-        figures = replace(evaluator, selection=selection(raised)).score(original, CPU)
+        stats, levels = args.folder / "stats", args.folder / "levels"
+        recipes = layer_recipes(layers, selection(raised), folds, stats, levels)
+        figures = replace(evaluator, recipes=recipes).score(original, CPU)
         print(f"random choice {seed}: {figures['smoothed']['kl']:.4f}", flush=True)
 
 

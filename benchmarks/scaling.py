@@ -20,12 +20,12 @@ from ray_smooth.settings.schema import compose
 
 NARROW = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16, "head_dim": 16}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
-STAGES = ("calibrate", "search", "round", "convert")
+STAGES = ("calibrate", "search", "round", "evaluate", "convert")
 HOLDERS = {  # of memory, and their tasks
     "searcher": ("search", "survey"),
     "rounder": ("round",),
     "converter": ("convert", "gate", "verify"),
-    "checker": ("check",),
+    "evaluator": ("evaluate", "compare"),
     "collector": ("calibrate",),
 }
 CASES = {  # layers, experts, sequences of 256 tokens
@@ -62,10 +62,10 @@ def run_case(
     with quiet():
         torch.manual_seed(0)
         transformers.HYV3ForCausalLM(config).save_pretrained(root / "source")
-    ids = np.random.default_rng(0).integers(0, 512, (count, 256)).tolist()
+    ids = np.random.default_rng(0).integers(0, 512, (count + 1, 256)).tolist()
     (root / "ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ids))
     settings = {"model": root / "source", "output_dir": root / "out", "engine": "transformers"}
-    settings |= {"data.path": root / "ids.jsonl", "data.samples": count, "evaluate.samples": 0}
+    settings |= {"data.path": root / "ids.jsonl", "data.samples": count, "evaluate.samples": 1}
     settings |= {"quant": quant, "export": True}
     peak, results = Peak(), []
     shared.workers.release()
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
     parser.add_argument("--quant", default="nvfp4")
     args = parser.parse_args()
-    times = "calibrate | search | round | convert, gate and check | plan and report"
+    times = "calibrate | search | round | evaluate and check | convert and gate | plan and report"
     print(f"| case | sites | tokens | {times} | {' | '.join(HOLDERS)} | report |")
     with tempfile.TemporaryDirectory() as scratch, pipeline.sharing() as shared:
         for number, (name, case) in enumerate(CASES.items()):

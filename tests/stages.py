@@ -13,6 +13,7 @@ from ray_smooth.engines.rank import Rank
 from ray_smooth.pipeline import Shared
 from ray_smooth.run.output import Output
 from ray_smooth.run.prepare import prepare
+from ray_smooth.search.results import SavedFolds
 from ray_smooth.settings.schema import compose
 from ray_smooth.stages import convert
 from ray_smooth.stages.calibrate import Calibrate
@@ -129,7 +130,9 @@ def write(job, scales, folder, sites):
     """The shards alone, with these sites in place of the plan's. Returns their converter."""
     writer.create_shards(job.weights.shards, folder)
     target = replace(job.weights.shards, folder=folder)
-    converter = Converter(job.weights, sites, save_scales(scales, folder.parent), target)
+    converter = Converter(
+        job.weights, SavedFolds.open(save_scales(scales, folder.parent), sites), target
+    )
     convert.write_shards(InProcess(), converter, None, None)
     return converter
 

@@ -13,6 +13,7 @@ from ray_smooth import SmoothError, SmoothQuantConfig, load_stats
 from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import find_source
+from ray_smooth.search.saved import SavedStats
 from ray_smooth.stages.search import Searcher
 from tests import stages, test_corpus, tiny
 from tests.test_angelslim import their_stats
@@ -134,10 +135,10 @@ def stats(model, folder):
 def test_damaged_statistics(stats, folder, chance):
     job, path = stats
     taps, applied = {tap.name: tap for tap in job.plan.taps}, job.plan.applied[-2:]
-    stage = Searcher(job.weights, path, job.settings.search, job.site_schemes)
 
     def read():
         assert "Worst outliers" in str(load_stats(path))
+        stage = Searcher(job.weights, SavedStats.open(path), job.settings.search, job.site_schemes)
         stage.search(applied, taps, folder / "search", torch.device("cpu"))
 
     survives_damage(read, chance.choice(sorted(path.rglob("*.*"))), chance)

@@ -27,9 +27,7 @@ def held_out(job, stream="source"):
 @torch.no_grad()
 def test_the_streamed_original_has_the_whole_models_perplexity(name, checkpoint, tmp_path):
     job = stages.plan(checkpoint(name), **HELD_OUT)
-    stage = Evaluator(
-        job.weights, job.layout.layers, job.base, job.held_out, job.selection, (), None, None
-    )
+    stage = Evaluator(job.layered, job.layout.layers, job.base, job.held_out, recipes={})
     states = stage.run("original", DEVICE).states
     found = stage.compare(dict.fromkeys(VARIANTS, states), None, False, DEVICE)["original"]
 

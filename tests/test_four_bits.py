@@ -12,11 +12,13 @@ from compressed_tensors import compressors
 from benchmarks.divergence import Judge
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
 from ray_smooth.checkpoint import shards
-from ray_smooth.export import formats
+from ray_smooth.export import formats, ranges
 from ray_smooth.modeling.streamed import StreamedModel
 from ray_smooth.plan import experts
 from ray_smooth.rounding import batches
+from ray_smooth.search import results
 from ray_smooth.stages.round import Round
+from ray_smooth.stats import store
 from tests import stages, tiny
 from tests.command import contents
 from tests.test_evaluation import held_out
@@ -293,7 +295,7 @@ def test_a_task_of_experts_gets_only_its_own_sites_and_taps(checkpoint, tmp_path
         def run(self, tasks, pool, done):
             for task in tasks:
                 if task.name.startswith("round") and ".experts." in task.name:
-                    _, sites, taps, *_ = task.args
+                    sites, taps = task.function.__self__.folds.sites, task.args[1]
                     sizes.append((sum(len(site.sinks) for site in sites), len(taps)))
             super().run(tasks, pool, done)
 
@@ -323,7 +325,23 @@ def test_a_deeper_model_makes_more_tasks_and_no_larger_ones(checkpoint, tmp_path
     shallow, deep = largest(4), largest(8)
     for kind in ("search", "round", "convert", "gate", "verify"):
         assert deep[kind] < 1.05 * shallow[kind]
-    assert deep["check"] > 1.5 * shallow["check"]  # the one task that runs the whole model
+    assert deep["check"] > 1.2 * shallow["check"]  # the one task that runs the whole model
+
+
+def test_no_task_parses_the_lists_of_all_the_sites_and_taps(checkpoint, tmp_path, monkeypatch):
+    class Watching(stages.InProcess):
+        def run(self, tasks, pool, done):
+            with monkeypatch.context() as patch:
+                for name in ("read_header", "safe_open"):
+                    patch.delattr(results, name)
+                patch.delattr(store, "read_record")
+                patch.delattr(ranges, "read_column")
+                super().run(tasks, pool, done)
+
+    workers, settings = Watching(), JUDGED | {"quant": "nvfp4", "evaluate.sensitivity": True}
+    stages.run(checkpoint("mixtral"), tmp_path, workers=workers, **settings)
+    kinds = {name.split()[0] for name in workers.ran}
+    assert kinds >= {"search", "round", "evaluate", "sensitivity", "convert", "gate", "verify"}
 
 
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])

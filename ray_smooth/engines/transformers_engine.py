@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from ray_smooth.checkpoint.layered import LayeredWeights
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import INPUT_NAMES, Chunk, runs
@@ -72,7 +73,8 @@ class StreamingEngine:
     def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
         self.device, self._weights = device, weights
         dtype = getattr(torch, spec.dtype)
-        self._model = StreamedModel(weights, spec.layers, spec.base, dtype, device, head=False)
+        layered = LayeredWeights.of(weights, spec.layers)
+        self._model = StreamedModel(layered, spec.layers, spec.base, dtype, device, head=False)
         last = spec.layers.index(spec.taps[-1].layer)
         self._taps: dict[Layer, list[Tap]] = {layer: [] for layer in spec.layers[: last + 1]}
         for tap in spec.taps:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from ray_smooth.checkpoint.shards import Shards, read_header
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.formats import Stored
 from ray_smooth.utils.records import DATA_VERSION, atomic, read_record
@@ -54,23 +54,23 @@ class LevelReader:
     def read(self, module: str) -> tuple[dict[str, Tensor], Tensor]:
         """A module's tensors, and the `row_sums` of its values from before they were packed."""
         file, keys = self._opened(self.files[module])
-        stored = {key: file.get_tensor(f"{module}.{key}") for key in keys[module]}
+        stored = {key: file.read(f"{module}.{key}") for key in keys[module]}
         sums_O = stored.pop(SUMS)
         return stored, sums_O
 
     @cached_property
-    def _opened(self) -> Callable[[str], tuple[Any, dict[str, list[str]]]]:
+    def _opened(self) -> Callable[[str], tuple[Shards, dict[str, list[str]]]]:
         return lru_cache(_OPEN_FILES)(partial(_open, self.folder))
 
 
-def _open(folder: Path, name: str) -> tuple[Any, dict[str, list[str]]]:
+def _open(folder: Path, name: str) -> tuple[Shards, dict[str, list[str]]]:
     """A file and each module's keys in it. Its header may list thousands of tensors."""
     path, keys = folder / name, defaultdict(list)
     try:
-        file = safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise SmoothError(f"{path} is missing or damaged ({error}). Run again.") from None
-    for tensor in file.offset_keys():
+        file = Shards(folder, read_header(path))
+    except SmoothError:
+        raise SmoothError(f"{path} is missing or damaged. Run again.") from None
+    for tensor in file.entries:
         module, _, key = tensor.rpartition(".")
         keys[module].append(key)
     return file, keys

@@ -1,6 +1,6 @@
 """Chooses the modules to quantize, and how each is rounded."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -12,7 +12,7 @@ from ray_smooth.export.formats import StoredFormat, format_of
 from ray_smooth.export.schemes import module_schemes, scheme_of
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
-from ray_smooth.plan.site import Projection, Tap
+from ray_smooth.plan.site import Layer, Projection, Tap
 from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.settings.schema import Quant
 
@@ -103,12 +103,26 @@ class Selection:
         fused = dict.fromkeys(p.fused for name in tensors for p in self.by_tensor.get(name, ()))
         names = dict.fromkeys(name for first in fused for name in self.fused_tensors[first])
         projections = tuple(p for name in names for p in self.by_tensor[name])
+        caches = tuple(tap for tap in self.caches if tap.projected_by in tensors)
+        return self._part(projections, caches)
+
+    def by_layer(self, layers: Iterable[Layer]) -> dict[Layer, Self]:
+        """What it takes to quantize each layer."""
+        projections: dict[Layer, list[Projection]] = {layer: [] for layer in layers}
+        for projection in self.projections:
+            projections[projection.layer].append(projection)
+        return {
+            layer: self._part(tuple(own), tuple(tap for tap in self.caches if tap.layer == layer))
+            for layer, own in projections.items()
+        }
+
+    def _part(self, projections: tuple[Projection, ...], caches: tuple[Tap, ...]) -> Self:
         return replace(
             self,
             schemes={p.module: self.schemes[p.module] for p in projections},
             projections=projections,
             ignored=(),
-            caches=tuple(tap for tap in self.caches if tap.projected_by in tensors),
+            caches=caches,
             shared_ranges=(),
             kept=self.kept.intersection(p.module for p in projections),
         )

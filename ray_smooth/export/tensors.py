@@ -38,7 +38,7 @@ class QuantizedModel:
         ranges: Mapping[str, float],
         levels: LevelReader | None = None,
     ) -> None:
-        self._weights, self._selection = weights, selection
+        self._weights, self.selection = weights, selection
         self._folds, self.ranges = folds, ranges
         self._levels = levels
         self.projections, self._fused = selection.by_tensor, selection.fused_tensors
@@ -52,7 +52,7 @@ class QuantizedModel:
         return name in self.projections
 
     def format(self, projection: Projection) -> StoredFormat:
-        return self._selection.format(projection, self._weights.dtypes[projection.tensor])
+        return self.selection.format(projection, self._weights.dtypes[projection.tensor])
 
     def describe(self, name: str) -> dict[str, TensorSpec]:
         """The tensors that `cache_scales` and `encode` give for a tensor of the source."""
@@ -101,12 +101,12 @@ class QuantizedModel:
 
     def _ready(self, projection: Projection) -> tuple[dict[str, Tensor], Lazy] | None:
         """A module's tensors and `row_sums`, if the levels or the source hold them already."""
-        if projection.unit in self._selection.raised:  # what is stored is of its former scheme
+        if projection.unit in self.selection.raised:  # what is stored is of its former scheme
             return None
         if self._levels and projection.module in self._levels:
             stored, sums_O = self._levels.read(projection.module)
             return stored, lambda: sums_O
-        if projection.module not in self._selection.kept:
+        if projection.module not in self.selection.kept:
             return None
         form, own = self.format(projection), self._weights.read_stored(projection.tensor)
         specs = form.describe(*projection.shape(self._weights.shapes))
@@ -121,7 +121,7 @@ class QuantizedModel:
 
     def _shared_absmax(self, projection: Projection, folded: Tensor) -> Tensor | None:
         """The range that fused matrices share, if the scheme has one. vLLM keeps only one."""
-        if not self._selection.schemes[projection.module].weights.has_one_range:
+        if not self.selection.schemes[projection.module].weights.has_one_range:
             return None
         for name in self._fused[projection.fused]:
             if name not in self._absmax:

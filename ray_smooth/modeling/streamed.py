@@ -11,14 +11,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.checkpoint.layered import LayeredWeights
 from ray_smooth.modeling.expert_groups import LayerOnDisk, run_in_groups
 from ray_smooth.modeling.hooks import Modules, StopForward, usual_experts
 from ray_smooth.modeling.loading import load_config, quiet
 from ray_smooth.modeling.one_layer import build_ends, build_layer
 from ray_smooth.plan.configs import attention_kernel, language_config, one_layer
 from ray_smooth.plan.experts import expert_of, in_groups, is_held_whole, is_routing, renumbered
-from ray_smooth.plan.names import is_token_table, layer_of, stacks_of
+from ray_smooth.plan.names import is_token_table
 from ray_smooth.plan.site import Layer
 from ray_smooth.utils.patching import replaced
 
@@ -36,7 +36,7 @@ class StreamedModel:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: LayeredWeights,
         layers: Sequence[Layer],
         base: str,
         dtype: torch.dtype,
@@ -44,11 +44,9 @@ class StreamedModel:
         head: bool,
     ) -> None:
         self._order, self._base, self.dtype, self.device = layers, base, dtype, device
-        self._weights = weights
-        self._config, stacks = load_config(weights.folder, weights.trusted), stacks_of(layers)
-        ends = {name: weights.read(name) for name in weights.dtypes if not layer_of(name, stacks)}
-        self._tables = {layer_of(n, stacks): n for n in weights.shapes if is_token_table(n)}
-        self._ends = build_ends(self._config, ends, dtype, head)
+        self._weights, ends = weights.layers, weights.ends
+        self._config = load_config(ends.folder, ends.trusted)
+        self._ends = build_ends(self._config, {n: ends.read(n) for n in ends.dtypes}, dtype, head)
         self._build_shell()
 
     def twin(self) -> Self:
@@ -84,7 +82,7 @@ class StreamedModel:
 
     def read(self, layer: Layer) -> Mapping[str, Tensor]:
         """A layer's tensors, for `loaded`. Very many experts stay on the disk until they run."""
-        weights = self._weights
+        weights = self._weights[layer.name]
         routed = (
             name for name in weights.layer(layer.name) if expert_of(name, layer.experts) is not None
         )
@@ -105,14 +103,16 @@ class StreamedModel:
                 built = self._build(layer, {name: form(name, x) for name, x in tensors.items()})
                 _transplant(built, self.layers[layer], self.device)
                 del built, tensors
-            if layer.experts and (table := self._tables.get(layer.name)):
-                router = self.modules.get(layer, layer.experts.router)
-                setattr(
-                    router,
-                    table.rpartition(".")[2],
-                    self._weights.read_table(table).to(self.device),
-                )
+            if layer.experts:
+                self._load_token_table(layer, layer.experts.router)
             yield
+
+    def _load_token_table(self, layer: Layer, router: str) -> None:
+        """Some routers look each token's experts up in a table of whole numbers."""
+        weights = self._weights[layer.name]
+        for name in filter(is_token_table, weights.shapes):
+            table = weights.read_table(name).to(self.device)
+            setattr(self.modules.get(layer, router), name.rpartition(".")[2], table)
 
     def _loaded_in_groups(
         self, layer: Layer, tensors: LayerOnDisk, form: Form
@@ -120,9 +120,8 @@ class StreamedModel:
         experts, shell = layer.experts, self.layers[layer]
         assert experts
         shared = {name: form(name, x) for name, x in tensors.shared.items()}
-        groups = {
-            kept: names for names, kept in in_groups([*tensors], experts, self._weights.shapes)
-        }
+        stored = self._weights[layer.name].shapes
+        groups = {kept: names for names, kept in in_groups([*tensors], experts, stored)}
 
         def build(kept: range) -> nn.Module:
             own = {name: form(name, tensors[name]) for name in groups[kept] if name not in shared}

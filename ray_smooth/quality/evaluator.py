@@ -1,9 +1,8 @@
 """Runs the original and its quantized forms on text, in float32 and one layer at a time."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ray_smooth.checkpoint.fold import Folds
-from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.checkpoint.layered import LayeredWeights
 from ray_smooth.corpus.chunks import INPUT_NAMES, Corpus
-from ray_smooth.export.levels import LevelReader
-from ray_smooth.export.ranges import static_ranges
-from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.modeling.streamed import State, StreamedModel
-from ray_smooth.plan.site import Layer, Site
+from ray_smooth.plan.site import Layer
 from ray_smooth.quality.predictions import ORIGINAL, SMOOTHED, Comparison
-from ray_smooth.quality.simulate import ActivationRounding
+from ray_smooth.quality.recipes import LayerRecipe
+from ray_smooth.quality.simulate import Overflow, loaded_quantized
 from ray_smooth.quality.whole_model import CheckResult, WholeModelCheck
-from ray_smooth.search.results import load_folds
 
 
 @dataclass(frozen=True)
@@ -39,43 +34,35 @@ class Outputs:
 class Evaluator:
     """It works from the source, the scales and the levels, and needs no written checkpoint."""
 
-    source: Weights
+    source: LayeredWeights
     layers: Sequence[Layer]
     base: str
     text: Corpus
-    selection: Selection
-    sites: Sequence[Site]
-    scales: Path
-    stats: Path
-    levels: Path | None = None
+    recipes: Mapping[Layer, LayerRecipe]
     check: WholeModelCheck | None = None  # it goes through the layers with the smoothed variant
-    unrotated: Weights | None = None  # the original, if `source` is a rotation of it
+    unrotated: LayeredWeights | None = None  # the original, if `source` is a rotation of it
 
     @torch.no_grad()
     def run(self, variant: str, device: torch.device) -> Outputs:
-        quantized, exact = self.quantized(variant), variant == ORIGINAL
-        rounding = ActivationRounding(self.selection, quantized.ranges)
         model, batches = self.model(variant, device), self.batches(device)
         states: list[State] = [{} for _ in batches]
-        check = self.check if variant == SMOOTHED else None
-
-        def form(name: str, tensor: Tensor) -> Tensor:
-            return tensor if exact else quantized.served(name, tensor.to(device))
-
+        check, overflow = self.check if variant == SMOOTHED else None, Overflow()
         with check.passes(model) if check else nullcontext() as passes:
             for layer in self.layers:
                 tensors = model.read(layer)
                 if passes:
                     passes.run_layer(layer, tensors)
-                with (
-                    nullcontext() if exact else rounding.attach(model.modules.get, layer),
-                    model.loaded(layer, tensors, form),
-                ):
+                with ExitStack() as stack:
+                    if variant == ORIGINAL:
+                        stack.enter_context(model.loaded(layer, tensors))
+                    else:
+                        own = self.quantized(layer, variant)
+                        stack.enter_context(loaded_quantized(model, layer, tensors, own, overflow))
                     del tensors
                     for inputs, state in zip(batches, states, strict=True):
                         model.advance(layer, inputs, state)
             checked = passes.result() if passes else None
-        return Outputs(tree_map_only(Tensor, Tensor.cpu, states), checked, rounding.overflow())
+        return Outputs(tree_map_only(Tensor, Tensor.cpu, states), checked, overflow.shares())
 
     @torch.no_grad()
     def compare(
@@ -108,12 +95,12 @@ class Evaluator:
         states = {ORIGINAL: original, SMOOTHED: self.run(SMOOTHED, device).states}
         return self.compare(states, None, False, device)
 
-    def quantized(self, variant: str) -> QuantizedModel:
-        smoothed = variant == SMOOTHED
-        folds = load_folds(self.scales, self.sites) if smoothed else Folds()
-        ranges = static_ranges(self.selection, self.stats, folds)
-        levels = LevelReader.open(self.levels) if self.levels and smoothed else None
-        return QuantizedModel(self.source, self.selection, folds, ranges, levels)
+    def quantized(self, layer: Layer, variant: str, caches: bool = True) -> QuantizedModel:
+        """Without `caches`, the KV cache stays unquantized."""
+        recipe = self.recipes[layer]
+        if not caches:
+            recipe = replace(recipe, selection=replace(recipe.selection, caches=()))
+        return recipe.quantized(self.source.layers[layer.name], smoothed=variant == SMOOTHED)
 
     def model(self, variant: str, device: torch.device) -> StreamedModel:
         weights = self.unrotated if self.unrotated and variant == ORIGINAL else self.source

@@ -5,9 +5,7 @@ quadratic in the gains and is 0 where all are 0. So at a = 1 it equals `Σ a ∂
 theorem, and each term of that sum is one module's part.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,29 +13,26 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ray_smooth.export.selection import Selection
+from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.modeling.streamed import State
 from ray_smooth.plan.site import Layer
 from ray_smooth.quality.evaluator import Evaluator
 from ray_smooth.quality.predictions import ORIGINAL, SMOOTHED, blocks, predict, predicted_ids
-from ray_smooth.quality.simulate import ActivationRounding
+from ray_smooth.quality.simulate import Overflow, loaded_quantized
 
 Gradients = list[Tensor | None]  # for each floating-point tensor of a state
 
 
 def attribute(evaluator: Evaluator, device: torch.device) -> dict[str, float]:
     """Each `Projection.unit`'s part of the KL divergence, summed over the text's positions."""
-    # A quantized KV cache belongs to no module, and its rounding would stop the gradients.
-    evaluator = replace(evaluator, selection=replace(evaluator.selection, caches=()))
     original = evaluator.run(ORIGINAL, device).states
     passes = _Passes(evaluator, device)
     history = passes.forward()
     gradients = passes.through_head(original, history.pop())
     for layer in reversed(evaluator.layers):
         gradients = passes.through_layer(layer, history.pop(), gradients)
-    return {
-        unit: 0.0 if gain.grad is None else float(gain.grad) / 2
-        for unit, gain in passes.gains.items()
-    }
+    return passes.parts
 
 
 class _Passes:
@@ -45,28 +40,21 @@ class _Passes:
 
     def __init__(self, evaluator: Evaluator, device: torch.device) -> None:
         self._evaluator, self._device, self._batches = evaluator, device, evaluator.batches(device)
-        self._tensors = evaluator.quantized(SMOOTHED)
-        self._rounding = ActivationRounding(evaluator.selection, self._tensors.ranges)
         self._quantized = evaluator.model(SMOOTHED, device)
         self._exact = self._quantized.twin()
-        self._units: dict[Layer, dict[str, str]] = {}  # by each layer's quantized modules
-        for p in evaluator.selection.projections:
-            routed = p.layer.experts if p.expert is not None else None
-            self._units.setdefault(p.layer, {})[routed.module if routed else p.address] = p.unit
-        self.gains = {
-            unit: torch.ones((), device=device, requires_grad=True)
-            for unit in evaluator.selection.units
-        }
+        self.parts: dict[str, float] = {}  # by unit
 
     @torch.no_grad()
     def forward(self) -> list[list[State]]:
         """Each sequence's state before each layer, and after the last. They wait on the CPU."""
         states: list[State] = [{} for _ in self._batches]
-        history = [_copied(states, "cpu")]
+        model, history = self._quantized, [_copied(states, "cpu")]
         for layer in self._evaluator.layers:
-            with self._quantized_layer(layer, self._quantized.read(layer)):
+            with loaded_quantized(
+                model, layer, model.read(layer), self._rounded(layer), Overflow()
+            ):
                 for inputs, state in zip(self._batches, states, strict=True):
-                    self._quantized.advance(layer, inputs, state)
+                    model.advance(layer, inputs, state)
             history.append(_copied(states, "cpu"))
         return history
 
@@ -88,15 +76,22 @@ class _Passes:
     def through_layer(
         self, layer: Layer, before: list[State], gradients: list[Gradients]
     ) -> list[Gradients]:
-        """Take the gradients back through a layer, and add to those of its modules' gains."""
+        """Take the gradients back through a layer, and find its units' parts."""
+        model, rounded, device = self._quantized, self._rounded(layer), self._device
+        gains = {
+            unit: torch.ones((), device=device, requires_grad=True)
+            for unit in rounded.selection.units
+        }
+
+        def unrounded(name: str, tensor: Tensor) -> Tensor:
+            return rounded.unrounded(name, tensor.to(device))
+
         tensors, found = self._exact.read(layer), []
         with ExitStack() as stack:
-            stack.enter_context(self._quantized_layer(layer, tensors))
-            stack.enter_context(self._exact.loaded(layer, tensors, self._unrounded))
-            for address, unit in self._units.get(layer, {}).items():
-                blend = partial(
-                    _blend, self._quantized.modules.get(layer, address), self.gains[unit]
-                )
+            stack.enter_context(loaded_quantized(model, layer, tensors, rounded, Overflow()))
+            stack.enter_context(self._exact.loaded(layer, tensors, unrounded))
+            for address, unit in _units_by_module(rounded.selection).items():
+                blend = partial(_blend, model.modules.get(layer, address), gains[unit])
                 module = self._exact.modules.get(layer, address)
                 stack.enter_context(module.register_forward_hook(blend, with_kwargs=True))
             for inputs, saved, later in zip(self._batches, before, gradients, strict=True):
@@ -108,25 +103,27 @@ class _Passes:
                 if terms:
                     torch.stack(terms).sum().backward()
                 found.append([x.grad for x in leaves])
+        parts = {unit: 0.0 if a.grad is None else float(a.grad) / 2 for unit, a in gains.items()}
+        self.parts = parts | self.parts  # in the model's order
         return found
 
-    @contextmanager
-    def _quantized_layer(self, layer: Layer, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-        def served(name: str, tensor: Tensor) -> Tensor:
-            return self._tensors.served(name, tensor.to(self._device))
-
-        model = self._quantized
-        with self._rounding.attach(model.modules.get, layer), model.loaded(layer, tensors, served):
-            yield
-
-    def _unrounded(self, name: str, tensor: Tensor) -> Tensor:
-        return self._tensors.unrounded(name, tensor.to(self._device))
+    def _rounded(self, layer: Layer) -> QuantizedModel:
+        # A quantized KV cache belongs to no module, and its rounding would stop the gradients.
+        return self._evaluator.quantized(layer, SMOOTHED, caches=False)
 
     def _tracked(self, saved: State) -> State:
         state = _copied(saved, self._device)
         for x in _floats(state):
             x.requires_grad_()
         return state
+
+
+def _units_by_module(selection: Selection) -> dict[str, str]:
+    """The unit of each quantized module of a layer. Its routed experts are one module."""
+    return {
+        p.layer.experts.module if p.layer.experts and p.expert is not None else p.address: p.unit
+        for p in selection.projections
+    }
 
 
 def _blend(

@@ -1,7 +1,7 @@
-"""Rounds a layer's activations as a quantized server would."""
+"""Runs a layer as a quantized server would: with rounded weights and activations."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,26 +9,68 @@ import torch
 from torch import Tensor
 
 from ray_smooth.export.selection import Selection
+from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.modeling.experts import run_experts
 from ray_smooth.modeling.hooks import Find, at_logits
+from ray_smooth.modeling.streamed import StreamedModel
 from ray_smooth.plan.site import Layer, Projection, Span
 from ray_smooth.scales.channels import view_span
 from ray_smooth.scales.quantizers import KV_CACHE, Quantizer, fake_quantize
 from ray_smooth.utils.patching import replaced
 
 
-class ActivationRounding:
-    def __init__(self, selection: Selection, ranges: Mapping[str, float]) -> None:
-        self._selection, self._ranges = selection, ranges
-        self._overflows: dict[str, Tensor] = {}  # by static tap: its tokens, and those beyond it
+class Overflow:
+    """Counts the tokens that exceed a static range."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, Tensor] = {}  # by tap: its tokens, and those beyond its range
+
+    def count(self, tap: str, x: Tensor, top: float, quantizer: Quantizer) -> None:
+        """A value counts once it is half a step beyond the range, where clipping starts to cost."""
+        beyond = x.abs().amax(-1) > top * (1 + 0.5 / quantizer.numbers.largest)
+        counts = torch.stack([torch.ones_like(beyond).sum(), beyond.sum()])
+        self._counts[tap] = self._counts.get(tap, 0) + counts
+
+    def shares(self) -> dict[str, Any] | None:
+        """How often that has happened, over all taps and at the worst one."""
+        counts = {tap: own.tolist() for tap, own in self._counts.items()}
+        if not counts:
+            return None
+        tokens, beyond = map(sum, zip(*counts.values(), strict=True))
+        worst_share, worst = max((own[1] / max(own[0], 1), tap) for tap, own in counts.items())
+        return {"share": beyond / tokens, "worst_tap": worst, "worst_share": worst_share}
+
+
+@contextmanager
+def loaded_quantized(
+    model: StreamedModel,
+    layer: Layer,
+    tensors: Mapping[str, Tensor],
+    quantized: QuantizedModel,
+    overflow: Overflow,
+) -> Iterator[None]:
+    """Fill a layer's shell with its served weights, and round its activations."""
+    rounding = _ActivationRounding(quantized.selection, quantized.ranges, overflow)
+    with (
+        rounding.attach(model.modules.get, layer),
+        model.loaded(layer, tensors, lambda name, x: quantized.served(name, x.to(model.device))),
+    ):
+        del tensors
+        yield
+
+
+class _ActivationRounding:
+    """`selection` is that of one layer."""
+
+    def __init__(
+        self, selection: Selection, ranges: Mapping[str, float], overflow: Overflow
+    ) -> None:
+        self._selection, self._ranges, self._overflow = selection, ranges, overflow
         self._first = {p.tap: p.module for p in reversed(selection.projections)}  # of its readers
-        self._projections: dict[Layer, list[Projection]] = {}
-        for projection in selection.projections:
-            if selection.schemes[projection.module].activations:
-                self._projections.setdefault(projection.layer, []).append(projection)
 
     def attach(self, find: Find, layer: Layer) -> ExitStack:
-        projections = self._projections.get(layer, [])
+        schemes = self._selection.schemes
+        projections = [p for p in self._selection.projections if schemes[p.module].activations]
         with ExitStack() as hooks:
             for projection in projections:
                 if projection.expert is None:
@@ -39,7 +81,7 @@ class ActivationRounding:
                 module = find(layer, layer.experts.module)
                 forward = partial(self._run_experts, module, routed)
                 hooks.enter_context(replaced(module, "forward", forward))
-            for tap in (tap for tap in self._selection.caches if tap.layer == layer):
+            for tap in self._selection.caches:
                 if tap.role == "q":
                     continue  # only some of vLLM's attention back ends round it
                 module = find(layer, tap.address.module)
@@ -50,22 +92,6 @@ class ActivationRounding:
                     hooks.enter_context(at_logits(module, partial(self._on_keys, tap.name)))
             return hooks.pop_all()
 
-    def overflow(self) -> dict[str, Any] | None:
-        """How often a token has exceeded a static range, over all taps and at the worst one."""
-        counts = {tap: own.tolist() for tap, own in self._overflows.items()}
-        if not counts:
-            return None
-        tokens, beyond = map(sum, zip(*counts.values(), strict=True))
-        worst_share, worst = max((own[1] / max(own[0], 1), tap) for tap, own in counts.items())
-        return {"share": beyond / tokens, "worst_tap": worst, "worst_share": worst_share}
-
-    def _count_overflow(self, tap: str, x: Tensor, quantizer: Quantizer) -> None:
-        """A value counts once it is half a step beyond the range, where clipping starts to cost."""
-        limit = self._ranges[tap] * (1 + 0.5 / quantizer.numbers.largest)
-        beyond = x.abs().amax(-1) > limit
-        counts = torch.stack([torch.ones_like(beyond).sum(), beyond.sum()])
-        self._overflows[tap] = self._overflows.get(tap, 0) + counts
-
     def _round(self, tap: str, x: Tensor, quantizer: Quantizer) -> Tensor:
         absmax = x.new_tensor(self._ranges[tap]) if quantizer.has_one_range else None
         return fake_quantize(x.reshape(-1, x.shape[-1]), quantizer, absmax).reshape(x.shape)
@@ -74,7 +100,7 @@ class ActivationRounding:
         quantizer = self._selection.schemes[projection.module].activations
         assert quantizer
         if quantizer.granularity == "tensor" and projection.module == self._first[projection.tap]:
-            self._count_overflow(projection.tap, x, quantizer)
+            self._overflow.count(projection.tap, x, self._ranges[projection.tap], quantizer)
         return self._round(projection.tap, x, quantizer)
 
     def _on_input(

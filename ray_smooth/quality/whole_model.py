@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,8 @@ import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint.fold import Folds
-from ray_smooth.checkpoint.weights import Weights, all_finite, require_finite
+from ray_smooth.checkpoint.layered import LayeredWeights
+from ray_smooth.checkpoint.weights import all_finite, require_finite
 from ray_smooth.corpus.chunks import INPUT_NAMES, Corpus
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import keep_all_keys
@@ -28,8 +28,8 @@ from ray_smooth.modeling.paused import PausedPass
 from ray_smooth.modeling.streamed import Form, StreamedModel
 from ray_smooth.modeling.widening import WideProducts
 from ray_smooth.plan.names import may_be_infinite
-from ray_smooth.plan.site import Layer, Site
-from ray_smooth.search.results import load_folds
+from ray_smooth.plan.site import Layer
+from ray_smooth.search.results import SavedFolds
 
 NOISE_FACTOR = 3.0  # folded weights are rounded once more, which adds about as much noise again
 _LEAST_LIMIT = 1e-4
@@ -67,14 +67,13 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class WholeModelCheck:
-    source: Weights
+    source: LayeredWeights
     layers: Sequence[Layer]
     base: str
     head: bool  # whether the outputs are logits, or else the last hidden states
     text: Corpus
-    sites: Mapping[Layer, Sequence[Site]]
-    scales: Path
-    unrotated: Weights | None = None  # the original, if `source` is a rotation of it
+    folds: Mapping[Layer, SavedFolds]
+    unrotated: LayeredWeights | None = None  # the original, if `source` is a rotation of it
 
     def run(self, device: torch.device, dtype: torch.dtype | None = None) -> CheckResult:
         """Run the check by itself, in the stored dtype unless another is given."""
@@ -87,15 +86,15 @@ class WholeModelCheck:
     @contextmanager
     def passes(self, wide: StreamedModel, dtype: torch.dtype | None = None) -> Iterator["Passes"]:
         """Start the passes, for a caller that reads the layers anyway and has a float32 model."""
-        weights = self.source.layer(self.layers[0].name)
-        stored = self.source.dtypes[max(weights, key=lambda n: math.prod(self.source.shapes[n]))]
+        first = self.source.layers[self.layers[0].name]
+        stored = first.dtypes[max(first.dtypes, key=lambda name: math.prod(first.shapes[name]))]
         with ExitStack() as stack:
             yield Passes(
                 self, wide, dtype or (stored if stored.itemsize < 4 else wide.dtype), stack
             )
 
     def streamed(
-        self, dtype: torch.dtype, device: torch.device, weights: Weights | None = None
+        self, dtype: torch.dtype, device: torch.device, weights: LayeredWeights | None = None
     ) -> StreamedModel:
         return StreamedModel(
             weights or self.source, self.layers, self.base, dtype, device, self.head
@@ -132,7 +131,7 @@ class Passes:
             self._passes.append(stack.enter_context(closing(paused)))
 
     def run_layer(self, layer: Layer, tensors: Mapping[str, Tensor]) -> None:
-        folds = load_folds(self._check.scales, self._check.sites.get(layer, ()))
+        folds = self._check.folds[layer].load()
         forms: list[Form] = [self._as_reference, self._as_baseline, partial(_as_published, folds)]
         original = self._models[0].read(layer) if self._check.unrotated else tensors
         sides = zip(self._models, self._passes, (original, original, tensors), forms, strict=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ray_smooth.checkpoint.layered import LayeredWeights
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
@@ -59,6 +60,14 @@ class Job:
     def original(self) -> Weights:
         """The model that every result is compared with."""
         return self.unrotated or self.weights
+
+    @cached_property
+    def layered(self) -> LayeredWeights:
+        return LayeredWeights.of(self.weights, self.layout.layers)
+
+    @cached_property
+    def layered_unrotated(self) -> LayeredWeights | None:
+        return LayeredWeights.of(self.unrotated, self.layout.layers) if self.unrotated else None
 
     @property
     def corpus(self) -> Corpus | None:

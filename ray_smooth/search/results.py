@@ -1,11 +1,11 @@
 """The search's results, and their three files. See docs/formats.md."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.shards import Shards, read_header
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.site import Site
+from ray_smooth.plan.site import Layer, Site, sites_by_layer
 from ray_smooth.utils.files import changed_files, list_files
 from ray_smooth.utils.records import DATA_VERSION, atomic, check_version, read_record, write_record
 
@@ -134,6 +135,29 @@ def load_scales(path: Path, sites: Collection[str]) -> dict[str, torch.Tensor]:
 
 def load_folds(path: Path, sites: Sequence[Site]) -> Folds:
     return Folds(sites, load_scales(path, [site.name for site in sites]))
+
+
+@dataclass(frozen=True)
+class SavedFolds:
+    """Sites, and where their scales lie. A task need not read the header, which lists them all."""
+
+    sites: Sequence[Site]
+    scales: Shards
+
+    @classmethod
+    def open(cls, path: Path, sites: Sequence[Site]) -> Self:
+        load_scales(path, ())  # refuses a damaged or a newer file
+        return cls(sites, Shards(path.parent, read_header(path)))
+
+    def only(self, sites: Sequence[Site]) -> Self:
+        return replace(self, sites=sites, scales=self.scales.only(site.name for site in sites))
+
+    def by_layer(self, layers: Iterable[Layer]) -> dict[Layer, Self]:
+        sites = sites_by_layer(self.sites)
+        return {layer: self.only(sites.get(layer, ())) for layer in layers}
+
+    def load(self) -> Folds:
+        return Folds(self.sites, {site.name: self.scales.read(site.name) for site in self.sites})
 
 
 @contextmanager

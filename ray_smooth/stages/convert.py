@@ -19,7 +19,7 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
-from ray_smooth.search.results import load_folds
+from ray_smooth.search.results import SavedFolds
 from ray_smooth.stages.converter import Converter, Export
 from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
@@ -119,15 +119,14 @@ class Convert(Stage):
         journal = output.journal("convert", inputs, *names)
         shards = {result: self._empty_shards(result, journal) for result in missing}
         journal.mark("shards")
-        export = None
+        folds, export = SavedFolds.open(output.scales, job.sites), None
         if output.quantized in shards:
-            folds = load_folds(output.scales, job.sites)
             selection, folder = self.target.selection, self.target.levels_folder
-            ranges = static_ranges(selection, self._scales.stats.folder, folds)
+            ranges = static_ranges(selection, self._scales.stats.folder, folds.load())
             levels = LevelReader.open(folder) if folder else None
             export = Export(shards[output.quantized], selection, ranges, levels)
         model = shards.get(output.model)
-        converter = Converter(job.weights, job.sites, output.scales, model, export)
+        converter = Converter(job.weights, folds, model, export)
         pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
         try:
             write_shards(workers, converter, pool, journal)
@@ -172,7 +171,7 @@ def gate_shards(workers: Workers, converter: Converter, pool: Pool) -> GateError
     layers = converter.by_layer()
     config = load_config(converter.source.folder, converter.source.trusted)
     # Random scales test the site table, so one layer of each kind is enough.
-    stressed = first_of_each_kind(language_config(config), converter.sites)
+    stressed = first_of_each_kind(language_config(config), converter.saved.sites)
     tasks = [
         Task(f"gate {layer.name}", own.verify_layer, (layer, layer in stressed))
         for layer, own in layers.items()

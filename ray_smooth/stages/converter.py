@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -19,10 +18,10 @@ from ray_smooth.export.formats import in_module
 from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel
-from ray_smooth.plan.site import Layer, Site, sites_by_layer
+from ray_smooth.plan.site import Layer, sites_by_layer
 from ray_smooth.quality import verify
 from ray_smooth.quality.decoding import verify_quantized
-from ray_smooth.search.results import load_folds
+from ray_smooth.search.results import SavedFolds
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,7 @@ class Converter:
     """Writes and checks the shards. One read of a tensor feeds the model and the export."""
 
     source: Weights
-    sites: Sequence[Site]
-    scales: Path
+    saved: SavedFolds
     model: Shards | None
     export: Export | None = None
 
@@ -65,28 +63,30 @@ class Converter:
         # In another order, a tensor with two scales would differ in its last bits.
         sites.sort(key=lambda site: self._order[site.name])
         model = self.model.only(names) if self.model else None
-        return replace(self, source=self.source.only(read), sites=sites, model=model, export=export)
+        source, saved = self.source.only(read), self.saved.only(sites)
+        return replace(self, source=source, saved=saved, model=model, export=export)
 
     def by_layer(self) -> dict[Layer, Self]:
         """A converter for each changed layer, which can only gate that layer."""
         found = {}
-        for layer, sites in sites_by_layer(self.sites).items():
+        for layer, sites in sites_by_layer(self.saved.sites).items():
             names = self.source.layer(layer.name)
             source, model = self.source.only(names), self.model.only(names) if self.model else None
-            found[layer] = replace(self, source=source, sites=sites, model=model, export=None)
+            saved = self.saved.only(sites)
+            found[layer] = replace(self, source=source, saved=saved, model=model, export=None)
         return found
 
     @cached_property
     def _edits(self) -> dict[str, list[Edit]]:
-        return edits_by_tensor(self.sites)
+        return edits_by_tensor(self.saved.sites)
 
     @cached_property
     def _order(self) -> dict[str, int]:
-        return {site.name: place for place, site in enumerate(self.sites)}
+        return {site.name: place for place, site in enumerate(self.saved.sites)}
 
     @cached_property
     def _folds(self) -> Folds:
-        return load_folds(self.scales, self.sites)
+        return self.saved.load()
 
     @cached_property
     def _quantized(self) -> QuantizedModel:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.site import sites_by_layer
 from ray_smooth.quality.predictions import (
     ORIGINAL,
     QUANTIZED,
@@ -18,6 +17,7 @@ from ray_smooth.quality.whole_model import CheckResult, WholeModelCheck
 from ray_smooth.run.job import Job
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
+from ray_smooth.search.results import SavedFolds
 from ray_smooth.stages.measuring import evaluation_pool
 from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks
@@ -129,12 +129,11 @@ class Evaluate(Stage):
 def whole_model_check(job: Job, output: Output) -> WholeModelCheck:
     assert job.check_text
     return WholeModelCheck(
-        source=job.weights,
+        source=job.layered,
         layers=job.layout.layers,
         base=job.base,
         head=job.generates,
         text=job.check_text,
-        sites=Packed(sites_by_layer(job.sites)),
-        scales=output.scales,
-        unrotated=job.unrotated,
+        folds=Packed(SavedFolds.open(output.scales, job.sites).by_layer(job.layout.layers)),
+        unrotated=job.layered_unrotated,
     )

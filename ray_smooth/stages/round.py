@@ -1,6 +1,6 @@
 """The round stage: chooses the levels of 4-bit weights, and of any that take GPTQ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,15 +10,16 @@ import torch
 from ray_smooth.checkpoint.fold import Edit, edits_by_tensor, sites_of
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.export.levels import RECORD, RECORD_KEYS, SUMS, row_sums, save_levels
-from ray_smooth.plan.site import Projection, Site, Tap
+from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.rounding.batches import Batch, batches
 from ray_smooth.rounding.matrices import BatchRounder, Method
 from ray_smooth.run.job import Job
 from ray_smooth.run.origin import FP8_RANGES, Origin
 from ray_smooth.run.output import Output, refuse_foreign_folder
 from ray_smooth.search.activations import loudest_hidden
-from ray_smooth.search.results import load_folds
-from ray_smooth.stages.search import Search, saved_data
+from ray_smooth.search.results import SavedFolds
+from ray_smooth.search.saved import SavedStats
+from ray_smooth.stages.search import Search
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
 from ray_smooth.stats.store import read_column, read_manifest
 from ray_smooth.utils.files import changed_files
@@ -103,9 +104,12 @@ class Round(Stage):
         job, origin, stats = self._job, self._origin(), self.scales.stats
         journal = self._output.journal("round", origin.record(), "levels")
         staged, every = journal.folder / "levels", batches(job.selection.rounded, job.shapes)
+        saved = SavedStats(stats.folder)  # a run from scales alone has no statistics
         if self._taps:
             stats.require_rows()
-        tasks = [self._task(batch, staged / f"{batch.name}.safetensors") for batch in every]
+            saved = SavedStats.open(stats.folder)
+        whole = Rounder(job.weights, saved, SavedFolds.open(self._output.scales, job.sites))
+        tasks = [self._task(whole, b, staged / f"{b.name}.safetensors") for b in every]
         pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
         run_tasks(workers, tasks, pool, label="round", unit="modules", journal=journal)
 
@@ -117,7 +121,7 @@ class Round(Stage):
         self._inspect()
         journal.discard()
 
-    def _task(self, batch: Batch, path: Path) -> Task:
+    def _task(self, whole: "Rounder", batch: Batch, path: Path) -> Task:
         job, selection = self._job, self._job.selection
         methods = {
             p: Method(selection.format(p, job.weights.dtypes[p.tensor]), selection.compensates(p))
@@ -128,9 +132,9 @@ class Round(Stage):
         taps = {name: self._taps[name] for name in names}
         kinds = {name: self._kinds[name] for name in read & self._kinds.keys()}
         sites = sites_of([edit for p in methods for edit in self._edits.get(p.tensor, ())])
-        weights = job.weights.only(p.tensor for p in methods)
-        rounder = Rounder(weights, self.scales.stats.folder, self._output.scales)
-        arguments = methods, sites, taps, kinds, path
+        weights = whole.weights.only(p.tensor for p in methods)
+        rounder = Rounder(weights, whole.stats, whole.folds.only(sites))
+        arguments = methods, taps, kinds, path
         return Task(f"round {batch.name}", rounder.round, arguments, len(methods))
 
     @cached_property
@@ -169,21 +173,20 @@ class Rounder:
     """Rounds a batch from the weights, the statistics and the scales, reading only its own."""
 
     weights: Weights
-    stats: Path
-    scales: Path
+    stats: SavedStats
+    folds: SavedFolds
 
     @torch.no_grad()
     def round(
         self,
         methods: Mapping[Projection, Method],
-        sites: Sequence[Site],
         taps: Mapping[str, Tap],
         kinds: Mapping[str, str],
         path: Path,
         device: torch.device,
     ) -> None:
-        data = saved_data(self.weights, self.stats, taps, device)
-        rounder, modules = BatchRounder(data, load_folds(self.scales, sites), kinds), {}
+        data = self.stats.data(self.weights, taps, device)
+        rounder, modules = BatchRounder(data, self.folds.load(), kinds), {}
         for projection, rounded in rounder.round(methods):
             stored = methods[projection].format.encode(rounded) | {SUMS: row_sums(rounded.values())}
             modules[projection.module] = {key: x.cpu() for key, x in stored.items()}

@@ -19,7 +19,7 @@ from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
 from ray_smooth.scales.quantizers import Scheme
-from ray_smooth.search.activations import SearchData, taps_read
+from ray_smooth.search.activations import taps_read
 from ray_smooth.search.batches import shards
 from ray_smooth.search.choose import search_sites
 from ray_smooth.search.results import (
@@ -30,11 +30,11 @@ from ray_smooth.search.results import (
     load_scales,
     save_results,
 )
+from ray_smooth.search.saved import SavedStats
 from ray_smooth.settings import schema
 from ray_smooth.stages.calibrate import Calibrate, format_1_inputs
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
-from ray_smooth.stats.rows import RowReader, Sample
-from ray_smooth.stats.store import read_channels, read_column, read_manifest
+from ray_smooth.stats.store import read_column, read_manifest
 from ray_smooth.utils.files import changed_files
 from ray_smooth.utils.records import Record, digest, file_digest, saved_record
 
@@ -162,8 +162,8 @@ class Search(Stage):
     ) -> tuple[list[SiteResult], list[SiteResult]]:
         """Each site's result, and a grid of alphas on a few of the sites."""
         job, folder = self._job, self.stats.folder
-        manifest = read_manifest(folder)
-        if manifest["weights"] != job.weights.shards.sample_digest():
+        saved = SavedStats.open(folder)
+        if read_manifest(folder)["weights"] != job.weights.shards.sample_digest():
             self._note(f"{folder} was collected on other weights, so the scales may fit badly.")
         self.stats.require_rows()
         if not any(absmax.any() for absmax in read_column(folder, "absmax").values()):
@@ -176,7 +176,7 @@ class Search(Stage):
             sites = [planned.site for planned in some]
             weights = job.weights.only(part.tensor for site in sites for part in site.slices)
             schemes = {site.name: job.site_schemes[site.name] for site in sites}
-            searcher = Searcher(weights, folder, job.settings.search, schemes)
+            searcher = Searcher(weights, saved, job.settings.search, schemes)
             arguments = searcher, some, taps_read(sites, self._taps), journal.folder / name
             return Task(name, method, arguments, size)
 
@@ -184,7 +184,7 @@ class Search(Stage):
             task(_shard_name(shard), Searcher.search, shard, len(shard))
             for shard in shards(applied, job.weights.shapes)
         ]
-        sample = self._to_survey(applied) if manifest["row_chunks"] else []
+        sample = self._to_survey(applied) if saved.row_chunks else []
         surveys = [task("survey alphas", Searcher.survey, sample, 0)] if sample else []
         pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
         run_tasks(workers, searches + surveys, pool, label="search", unit="sites", journal=journal)
@@ -213,7 +213,7 @@ class Searcher:
     """Searches a shard from the weights and the saved statistics, reading only its own layers."""
 
     weights: Weights
-    stats: Path
+    stats: SavedStats
     options: schema.Search
     schemes: Mapping[str, Scheme]
 
@@ -224,9 +224,9 @@ class Searcher:
         folder: Path,
         device: torch.device,
     ) -> None:
-        data = saved_data(self.weights, self.stats, taps, device)
+        data = self.stats.data(self.weights, taps, device)
         results = search_sites(applied, data, self.weights.shapes, self.options, self.schemes)
-        if not read_manifest(self.stats)["row_chunks"]:
+        if not self.stats.row_chunks:
             results = [_unmeasured(result) for result in results]
         save_results(folder, results, {})
 
@@ -238,26 +238,12 @@ class Searcher:
         device: torch.device,
     ) -> None:
         """Try a grid of alphas on each site alone, for the report. Nothing of it is applied."""
-        full = saved_data(self.weights, self.stats, taps, device)
+        full = self.stats.data(self.weights, taps, device)
         options = self.options.model_copy(update=_SURVEY)
         data = replace(full, rows=lambda tap, _: full.rows(tap, _SURVEY_ROWS))
         shapes = self.weights.shapes
         results = [search_sites([one], data, shapes, options, self.schemes)[0] for one in applied]
         save_results(folder, results, {})
-
-
-def saved_data(
-    weights: Weights, folder: Path, taps: Mapping[str, Tap], device: torch.device
-) -> SearchData:
-    """The weights, and these taps of the statistics in `folder`."""
-    if not taps:  # a run from scales alone has no statistics
-        return SearchData({}, {}, lambda tap, _: Sample.empty(tap.width), weights.read, device)
-    manifest, stats = read_manifest(folder), read_channels(folder, taps)
-    for name, tap in taps.items():
-        if name not in stats or stats[name].absmax.shape != (tap.width,):
-            raise SmoothError(f"{folder} is damaged: it lacks {name}. Calibrate again.")
-    rows = RowReader(folder, manifest["row_chunks"], manifest["ranks"], manifest["expert_rows"])
-    return SearchData(taps, stats, rows.read, weights.read, device)
 
 
 def _shard_name(shard: Sequence[PlannedSite]) -> str:

@@ -44,9 +44,9 @@ class Sensitivity(Stage):
 
     def run(self, workers: Workers) -> None:
         assert self._job.held_out
-        evaluator = self._target.evaluator(self._job.held_out)
+        evaluator, units = self._target.evaluator(self._job.held_out), self._target.selection.units
         blocks: Counter[str] = Counter()
         for unit, loss in unit_losses(workers, self._job, evaluator).items():
-            blocks.update({block_of(evaluator.selection.units[unit][0]): loss})
+            blocks.update({block_of(units[unit][0]): loss})
         found = {"blocks": dict(blocks.most_common())}
         write_record(self._output.sensitivity, self._evaluation.origin.record() | found)

@@ -2,8 +2,8 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from ray_smooth.export.raising import Raise
 from ray_smooth.export.selection import Selection
 from ray_smooth.quality.evaluator import Evaluator
 from ray_smooth.quality.predictions import ORIGINAL, SMOOTHED
+from ray_smooth.quality.recipes import layer_recipes
 from ray_smooth.run.job import Job
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
+from ray_smooth.search.results import SavedFolds
 from ray_smooth.stages.measuring import evaluation_pool, unit_losses
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks
@@ -65,19 +67,15 @@ class Target(Stage):
         """The stages whose results the quantized smoothed model is made from."""
         return [*self.needs(), *([self] if self.is_wanted() else [])]
 
-    def evaluator(self, text: Corpus) -> Evaluator:
-        job = self._job
+    def evaluator(self, text: Corpus, selection: Selection | None = None) -> Evaluator:
+        """For the run's own selection, unless another is given."""
+        job, layers = self._job, self._job.layout.layers
+        folds, stats = SavedFolds.open(self._output.scales, job.sites), self.scales.stats.folder
+        recipes = layer_recipes(
+            layers, selection or self.selection, folds, stats, self.levels_folder
+        )
         return Evaluator(
-            source=job.weights,
-            layers=job.layout.layers,
-            base=job.base,
-            text=text,
-            selection=self.selection,
-            sites=job.sites,
-            scales=self._output.scales,
-            stats=self.scales.stats.folder,
-            levels=self.levels_folder,
-            unrotated=job.unrotated,
+            job.layered, layers, job.base, text, recipes, unrotated=job.layered_unrotated
         )
 
     def _origin(self) -> Origin:
@@ -113,9 +111,9 @@ class Target(Stage):
         assert job.texts.for_target
         assert job.held_out
         assert target
-        ranking, sizing = map(self.evaluator, job.texts.for_target)
-        chosen_on = _Trials(workers, job, sizing, "to choose on")
-        confirmed_on = _Trials(workers, job, self.evaluator(job.held_out), "to confirm on")
+        ranking, sizing = job.texts.for_target
+        chosen_on = _Trials(workers, job, partial(self.evaluator, sizing), "to choose on")
+        confirmed_on = _Trials(workers, job, partial(self.evaluator, job.held_out), "to confirm on")
         raises: list[Raise] = []
         if chosen_on.with_margin([]) > target or confirmed_on.kl([]) > target:
             raises = self._in_order(workers, ranking)
@@ -141,21 +139,24 @@ class Target(Stage):
         }
         write_record(self._output.target, self._origin().record() | found)
 
-    def _in_order(self, workers: Workers, evaluator: Evaluator) -> list[Raise]:
+    def _in_order(self, workers: Workers, text: Corpus) -> list[Raise]:
         job, quant = self._job, self._job.settings.quant
-        losses = at_8 = unit_losses(workers, job, evaluator)
+        losses = at_8 = unit_losses(workers, job, self.evaluator(text))
         if narrow := raising.to_eight_bits(job.selection):
             selection = raising.apply(job.selection, quant, narrow)
-            at_8 = unit_losses(workers, job, replace(evaluator, selection=selection))
+            at_8 = unit_losses(workers, job, self.evaluator(text, selection))
         return raising.in_order(job.selection, quant, job.shapes, losses, at_8)
 
 
 class _Trials:
     """Evaluates the model on one text, after the first few of one list of raises."""
 
-    def __init__(self, workers: Workers, job: Job, evaluator: Evaluator, text: str) -> None:
+    def __init__(
+        self, workers: Workers, job: Job, evaluator: Callable[[Selection], Evaluator], text: str
+    ) -> None:
         self._workers, self._job, self._evaluator, self._text = workers, job, evaluator, text
-        self._original = self._run(Task(f"original {text}", evaluator.run, (ORIGINAL,))).states
+        run = evaluator(job.selection).run
+        self._original = self._run(Task(f"original {text}", run, (ORIGINAL,))).states
         self._figures: dict[int, Record] = {}
 
     def kl(self, raises: Sequence[Raise]) -> float:
@@ -170,7 +171,7 @@ class _Trials:
         job, count = self._job, len(raises)
         if count not in self._figures:
             selection = raising.apply(job.selection, job.settings.quant, raising.taken(raises))
-            score = replace(self._evaluator, selection=selection).score
+            score = self._evaluator(selection).score
             task = Task(f"try {count} raises {self._text}", score, (self._original,))
             self._figures[count] = self._run(task)
             log.info("%d raises give %.4g on the text %s.", count, self.kl(raises), self._text)

@@ -81,6 +81,8 @@ class RowReader:
     ) -> None:
         self._folder, self._chunks, self._ranks, self._experts = folder, chunks, ranks, experts
         self._files: dict[Path, Any] = {}
+        # A layer's experts share their tensors, and safetensors 0.8 leaks a little at each fetch.
+        self._tensors: dict[tuple[int, int, str], Tensor] = {}
 
     def read(self, tap: Tap, limit: int) -> Sample:
         """Up to `limit` later rows, taken from the chunks in turn, and all the first rows."""
@@ -110,7 +112,11 @@ class RowReader:
         return Sample(torch.cat(first, -1), torch.cat(later, -1))
 
     def _tensor(self, chunk: int, rank: int, name: str) -> Tensor:
-        path = _path(self._folder, chunk, rank)
+        if (key := (chunk, rank, name)) not in self._tensors:
+            self._tensors[key] = self._fetch(_path(self._folder, chunk, rank), name)
+        return self._tensors[key]
+
+    def _fetch(self, path: Path, name: str) -> Tensor:
         try:
             if path not in self._files:
                 self._files[path] = safe_open(path, "pt")
