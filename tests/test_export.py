@@ -17,6 +17,7 @@ from ray_smooth.export.ranges import static_ranges
 from ray_smooth.settings.schema import options
 from ray_smooth.stats.store import read_manifest, save_stats
 from tests import stages, tiny
+from tests.marks import slow_matrix
 from tests.test_checkpoints import edited, files
 from tests.test_evaluation import held_out
 
@@ -58,19 +59,21 @@ def load_export(folder):
     ("name", "settings"),
     [
         *(("llama", {"quant": preset}) for preset in options("quant") if preset != "nvfp4_experts"),
-        ("llama", {"quant": "int8_static", "quant.rounding": "gptq"}),
         ("llama", {"quant": "fp8_static", "quant.rounding": "gptq"}),
-        ("llama", {"quant": "fp8_block", "quant.rounding": "gptq"}),
-        ("llama", {"quant": "w4a16", "quant.rounding": "nearest", "quant.group_size": 32}),
         ("llama", {"quant": "w4a16", "quant.per_module": MIXED}),
-        ("phi3", {"quant": "nvfp4"}),
-        ("llava", {"quant": "nvfp4a16", "quant.per_module": {"*.o_proj": "fp8_dynamic"}}),
         ("llama", {"quant": "fp8_static", "quant.kv_cache": "fp8"}),
         ("llama", {"quant.ignore": ["layers.0.mlp", "*.o_proj", "lm_head"]}),
-        ("llama-tied-biased", {}),
+        ("llava", {"quant": "nvfp4a16", "quant.per_module": {"*.o_proj": "fp8_dynamic"}}),
         ("phi3", {"quant": "fp8_static"}),
-        ("llava", {}),
         ("opt-post-norm", {"quant": "int8_static"}),
+        *slow_matrix(
+            ("llama", {"quant": "int8_static", "quant.rounding": "gptq"}),
+            ("llama", {"quant": "fp8_block", "quant.rounding": "gptq"}),
+            ("llama", {"quant": "w4a16", "quant.rounding": "nearest", "quant.group_size": 32}),
+            ("llama-tied-biased", {}),
+            ("phi3", {"quant": "nvfp4"}),
+            ("llava", {}),
+        ),
     ],
     ids=str,
 )

@@ -21,6 +21,7 @@ from ray_smooth.stages.round import Round
 from ray_smooth.stats import store
 from tests import stages, tiny
 from tests.command import contents
+from tests.marks import slow_matrix
 from tests.test_evaluation import held_out
 from tests.test_expert_forms import FORMS
 from tests.test_export import config_of, figures, load_export
@@ -375,7 +376,13 @@ def test_levels_that_could_not_be_exported_are_refused_before_calibration(checkp
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2_moe", "granitemoe", "mixtral", "glm4_moe", "hy_v3", *FORMS]
+    "name",
+    [
+        "granitemoe",
+        "hy_v3",
+        "gpt_oss",
+        *slow_matrix("qwen2_moe", "mixtral", "glm4_moe", *FORMS[1:]),
+    ],
 )
 def test_taking_a_few_experts_at_a_time_changes_no_figure(name, checkpoint, tmp_path, monkeypatch):
     settings = JUDGED | {"quant": "w4a8", "evaluate.samples": 1, "export": False}

@@ -92,6 +92,7 @@ def test_preflight_names_the_nodes_that_lack_the_model_or_the_output(nodes, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["shard"]
 
 
+@pytest.mark.matrix
 def test_a_node_lost_in_mid_run_changes_no_byte(nodes, checkpoint, tmp_path, monkeypatch):
     settings = stages.SMALL | {"data.samples": 28, "data.length": 512, "cluster.device": "cpu"}
     smooth(checkpoint(), tmp_path / "whole", settings=settings)

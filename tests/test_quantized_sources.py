@@ -16,6 +16,7 @@ from ray_smooth.checkpoint.source import find_source
 from ray_smooth.checkpoint.weights import Weights
 from tests import stages, tiny
 from tests.command import contents
+from tests.marks import slow_matrix
 from tests.test_checkpoints import edit_json, edited
 from tests.test_export import load_export
 from tests.test_reuse import redone
@@ -87,11 +88,13 @@ def assert_same_result(source, copy, tmp_path, **settings):
 @pytest.mark.parametrize(
     ("name", "block", "settings"),
     [
-        ("llama", (32, 32), {}),
         ("llama", (80, 48), {"engine.stream": True}),  # ragged at both edges
-        ("llama", None, {"quant": "int8_static"}),
-        ("qwen3_moe", (32, 32), {"quant": "nvfp4_experts"}),
         ("mistral4", (32, 32), {}),  # its experts are stacked, and so are their scales
+        *slow_matrix(
+            ("llama", (32, 32), {}),
+            ("llama", None, {"quant": "int8_static"}),
+            ("qwen3_moe", (32, 32), {"quant": "nvfp4_experts"}),
+        ),
     ],
     ids=str,
 )
@@ -135,9 +138,8 @@ def asymmetric(source, folder):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"quant": "w4a16"},
+        *slow_matrix({"quant": "w4a16"}, {"quant": "int8_static"}),
         {"quant": "nvfp4"},
-        {"quant": "int8_static"},
         {"quant": "fp8_static", "quant.kv_cache": "fp8"},
         {"quant": "fp8_dynamic", "quant.per_module": {"*.mlp": "w4a8"}},
         None,

@@ -18,6 +18,7 @@ from ray_smooth.run import prepare
 from ray_smooth.scales.rotation import rotate
 from ray_smooth.stages.rotate import Rotator
 from tests import command, stages, tiny
+from tests.marks import in_ci
 from tests.test_checkpoints import edited
 
 CENTRED = ("cohere", "opt", "gpt2", "gpt_neox", "bloom", "falcon", "m2m_100", "mbart", "bart")
@@ -52,9 +53,7 @@ def test_the_matrix_of_any_size_is_orthogonal_and_spreads_every_channel(size, se
     assert matrix.abs().max() <= (2 / size) ** 0.5 + 1e-12
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.matrix) for n in ROTATED]
-)
+@pytest.mark.parametrize("name", in_ci(IN_CI, ROTATED))
 def test_a_rotated_and_smoothed_checkpoint_keeps_its_logits(name, checkpoint, tmp_path):
     result = rotated(checkpoint(name), tmp_path)
 

@@ -15,6 +15,7 @@ from ray_smooth.plan import experts
 from ray_smooth.plan.names import block_of
 from ray_smooth.plan.patterns import Patterns
 from tests import stages, tiny
+from tests.marks import in_ci
 from tests.test_evaluation import held_out
 from tests.test_four_bits import assert_vllm_takes
 from tests.test_unseen_text import words
@@ -23,7 +24,7 @@ FOUR_BITS = {"quant": "w4a16", "quant.group_size": 32, "data.samples": 6}
 JUDGED = {"evaluate.samples": 4, "evaluate.length": 64, "write_model": False}
 BLAMED = JUDGED | {"evaluate.sensitivity": True}
 QUICK = ["llama", "gpt2", "mbart", "hy_v3"]
-EVERY = [n if n in QUICK else pytest.param(n, marks=pytest.mark.matrix) for n in tiny.FAMILIES]
+EVERY = in_ci(QUICK, tiny.FAMILIES)
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -164,6 +164,7 @@ def test_vllm_reads_no_stray_weights(calibrated, checkpoint, tmp_path):
     assert_same_statistics(load_stats(found), load_stats(calibrated("transformers")))
 
 
+@pytest.mark.matrix
 def test_a_rank_killed_in_mid_run_changes_no_byte(calibrated, checkpoint, tmp_path, monkeypatch):
     expected = calibrated("vllm", 2)
     taken = sabotage(monkeypatch, {"calibrate chunk 2": kill("Collector")})

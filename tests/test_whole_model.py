@@ -10,6 +10,7 @@ import transformers
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
 from ray_smooth.plan.site import APPLIERS
 from tests import stages, tiny
+from tests.marks import in_ci
 from tests.test_checkpoints import edit_json, edited
 
 EVERYTHING = SmoothQuantConfig(only_appliers=APPLIERS)
@@ -219,7 +220,13 @@ def test_a_fold_that_breaks_another_layer_fails_the_check(dtype, samples, with_o
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.matrix)])
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "name",
+    in_ci(
+        ["llama", "gpt2", "mbart", "gemma2", "hy_v3", "gpt_oss", "deepseek_v32", "qwen3_next"],
+        tiny.FAMILIES,
+    ),
+)
 def test_every_family_passes_in_16_bits(name, dtype, checkpoint, tmp_path):
     small = {"data.samples": 2, "engine.dtype": "float32", "search.steps": 3, "stage": "convert"}
     check = stages.run(checkpoint(name, dtype), tmp_path, EVERYTHING, **small).summary[
