@@ -1,4 +1,4 @@
-"""Runs whole jobs on narrow HY3 models, with ten times the tokens, the layers or the experts."""
+"""Runs whole jobs on random HY3 models, with ten times the tokens, the layers or the experts."""
 
 import argparse
 import json
@@ -19,6 +19,7 @@ from ray_smooth.modeling.loading import quiet
 from ray_smooth.settings.schema import compose
 
 NARROW = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16, "head_dim": 16}
+WIDE = {"hidden_size": 1024, "intermediate_size": 512, "moe_intermediate_size": 512, "head_dim": 64}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
 STAGES = ("calibrate", "search", "round", "evaluate", "convert")
 HOLDERS = {  # of memory, and their tasks
@@ -34,6 +35,13 @@ CASES = {  # layers, experts, sequences of 256 tokens
     "10x the tokens": (8, 19, 640),
     "10x the experts": (8, 192, 64),
     "10x the experts and the layers": (80, 192, 64),
+}
+WIDE_CASES = {  # 176 experts fill a rounder's batch
+    "warm-up": (2, 8, 4),
+    "2 layers, 16 experts": (2, 16, 16),
+    "10x the layers": (20, 16, 16),
+    "176 experts": (1, 176, 16),
+    "10x the experts": (1, 1760, 16),
 }
 
 
@@ -52,21 +60,31 @@ class Peak(threading.Thread):
                     self.bytes |= {task[1]: process.info["memory_info"].rss}
 
 
-def run_case(
-    root: Path, shared: pipeline.Shared, quant: str, layers: int, experts: int, count: int
-) -> str:
-    config = transformers.HYV3Config(
-        **NARROW, **HEADS, num_hidden_layers=layers, num_experts=experts
-    )
-    config.initializer_range = 0.1
+def save_model(folder: Path, wide: bool, layers: int, experts: int) -> None:
+    sizes = {"num_hidden_layers": layers, "num_experts": experts, **HEADS}
+    if wide:
+        config = transformers.HYV3Config(**WIDE, **sizes, mlp_layer_types=["sparse"] * layers)
+    else:
+        config = transformers.HYV3Config(**NARROW, **sizes, initializer_range=0.1)
     with quiet():
         torch.manual_seed(0)
-        transformers.HYV3ForCausalLM(config).save_pretrained(root / "source")
+        dtype = torch.bfloat16 if wide else torch.float32
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model.save_pretrained(folder, max_shard_size="1GB")
+
+
+def run_case(
+    root: Path, shared: pipeline.Shared, args: argparse.Namespace, case: tuple[int, int, int]
+) -> str:
+    layers, experts, count = case
+    save_model(root / "source", args.wide, layers, experts)
     ids = np.random.default_rng(0).integers(0, 512, (count + 1, 256)).tolist()
     (root / "ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ids))
     settings = {"model": root / "source", "output_dir": root / "out", "engine": "transformers"}
     settings |= {"data.path": root / "ids.jsonl", "data.samples": count, "evaluate.samples": 1}
-    settings |= {"quant": quant, "export": True}
+    settings |= {"quant": args.quant, "export": True}
+    if args.wide:  # so that it fits in 16 GB
+        settings |= {"engine.dtype": "bfloat16", "cluster.searchers": 1, "cluster.converters": 1}
     peak, results = Peak(), []
     shared.workers.release()
     peak.start()
@@ -91,12 +109,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
     parser.add_argument("--quant", default="nvfp4")
+    parser.add_argument("--wide", action="store_true", help="with experts of a real model's size")
     args = parser.parse_args()
     times = "calibrate | search | round | evaluate and check | convert and gate | plan and report"
     print(f"| case | sites | tokens | {times} | {' | '.join(HOLDERS)} | report |")
     with tempfile.TemporaryDirectory() as scratch, pipeline.sharing() as shared:
-        for number, (name, case) in enumerate(CASES.items()):
-            row = run_case((args.keep or Path(scratch)) / str(number), shared, args.quant, *case)
+        for number, (name, case) in enumerate((WIDE_CASES if args.wide else CASES).items()):
+            row = run_case((args.keep or Path(scratch)) / str(number), shared, args, case)
             if number:
                 print(f"| {name} | {row} |", flush=True)
 

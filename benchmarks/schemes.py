@@ -40,7 +40,7 @@ def rival(
     if scheme in RIVAL_ALPHAS:  # in float32, so that no step's result is rounded to bfloat16
         run, dtype = run | {"alpha": RIVAL_ALPHAS[scheme], "down": True}, "float32"
     shutil.rmtree(folder / "quantized", ignore_errors=True)
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     run_rival({**request, "dtype": dtype, "runs": [run]}, folder, args.rival_env)
 
 
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--schemes", nargs="+", choices=options("quant"), default=DENSE)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument(
-        "--reuse", action="store_true", help="calibrate and rotate once; later times leave that out"
+        "--keep", type=Path, help="a folder for the runs, which then calibrate and rotate only once"
     )
     parser.add_argument("--rival-awq", action="store_true", help="for experts too; it is slow")
     parser.add_argument("--rival-env", type=Path, default=Path(".venv-llm-compressor"))
@@ -77,11 +77,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, quiet():
         judge = Judge(source.folder, ids_BT, texts)
         for scheme, tool in product(args.schemes, args.tools):
-            folder = Path(scratch, tool)
+            folder = Path(args.keep or scratch, tool).absolute()
             seconds = timed(partial(makers[tool], scheme, folder))
             cells = [f"{kl:.4f}" for kl in judge(folder / "quantized", static=False).values()]
             print(f"| {scheme} | {tool} | {' | '.join(cells)} | {seconds:.0f} |", flush=True)
-            if not args.reuse:
+            if not args.keep:
                 shutil.rmtree(folder)
 
 
