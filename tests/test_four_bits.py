@@ -326,7 +326,7 @@ def test_a_deeper_model_makes_more_tasks_and_no_larger_ones(checkpoint, tmp_path
     shallow, deep = largest(4), largest(8)
     for kind in ("search", "round", "convert", "gate", "verify"):
         assert deep[kind] < 1.05 * shallow[kind]
-    assert deep["check"] > 1.2 * shallow["check"]  # the one task that runs the whole model
+    assert deep["check"] > 1.5 * shallow["check"]  # the one task that runs the whole model
 
 
 def test_no_task_parses_the_lists_of_all_the_sites_and_taps(checkpoint, tmp_path, monkeypatch):
