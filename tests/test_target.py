@@ -81,6 +81,18 @@ def test_rotation_and_taking_a_few_experts_at_a_time_keep_the_parts(
     assert all(whole["shares"].values())
 
 
+def test_a_job_that_fails_its_limit_still_names_the_worst_blocks(checkpoint, tmp_path):
+    settings = BLAMED | {"evaluate.samples": 1, "export": True}
+    with pytest.raises(SmoothError, match=r"above evaluate\.max_kl.*sensitivity\.json lists"):
+        stages.run(checkpoint(), tmp_path, **settings, **{"evaluate.max_kl": 1e-12})
+    assert len(json.loads((tmp_path / "sensitivity.json").read_text())["blocks"]) == 4
+    assert not (tmp_path / "quantized").exists()
+
+    result = stages.run(checkpoint(), tmp_path, **settings, **{"evaluate.max_kl": 1})
+    assert result.quantized
+    assert result.summary["stages"]["sensitivity"]["reused"]
+
+
 def test_the_printed_setting_keeps_the_users_rules_and_lowers_the_loss(
     main, checkpoint, in_process, tmp_path
 ):

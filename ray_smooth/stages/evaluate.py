@@ -100,6 +100,11 @@ class Evaluate(Stage):
         write_record(self._output.evaluation, record | {"digest": text.digest()})
 
     def enforce(self) -> None:
+        if not self._job.settings.evaluate.sensitivity:  # which a failed job needs most
+            self.require_limits()
+
+    def require_limits(self, advice: str = "") -> None:
+        """Raise if the figures break `evaluate.max_kl` or `evaluate.require_gain`."""
         options, record = self._job.settings.evaluate, self.record()
         assert record
         kl, unsmoothed = record[SMOOTHED]["kl"], record[QUANTIZED]["kl"]
@@ -111,7 +116,7 @@ class Evaluate(Stage):
             return
         raise SmoothError(
             f"The quantized smoothed model's KL divergence is {kl:.4g}, {cause}, so this run "
-            f"published no checkpoint. {self._output.evaluation} has the figures."
+            f"published no checkpoint. {self._output.evaluation} has the figures.{advice}"
         )
 
     def _key(self, variant: str) -> str:

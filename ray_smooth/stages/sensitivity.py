@@ -50,3 +50,7 @@ class Sensitivity(Stage):
             blocks.update({block_of(units[unit][0]): loss})
         found = {"blocks": dict(blocks.most_common())}
         write_record(self._output.sensitivity, self._evaluation.origin.record() | found)
+
+    def enforce(self) -> None:
+        advice = f" {self._output.sensitivity} lists the blocks, with the worst first."
+        self._evaluation.require_limits(advice)
