@@ -14,7 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
 from ray_smooth.modeling.experts import given_routing
+from ray_smooth.plan import sizes
 from ray_smooth.plan.site import Address, Experts, Layer, Tap
+from ray_smooth.rounding import matrices
+from ray_smooth.settings.schema import options
 from ray_smooth.stats import experts
 from ray_smooth.stats.experts import RoutedRows
 from ray_smooth.stats.merge import Totals
@@ -23,6 +26,7 @@ from ray_smooth.stats.rows import RowReader
 from ray_smooth.stats.store import read_manifest, save_stats
 from tests import stages, tiny
 from tests.device import DEVICE
+from tests.marks import in_ci
 from tests.test_checkpoints import edit_json, edited
 from tests.test_gate import convert, random_scale
 
@@ -200,6 +204,25 @@ def test_an_expert_that_no_token_reached_is_left_as_it_is(alpha, quant, checkpoi
     assert all(scale.isfinite().all() for scale in scales.values())
     changed = tiny.changed(tiny.tensors(source), tiny.tensors(tmp_path / "model"))
     assert {n.split(".")[5] for n in changed if ".1.mlp.experts" in n} == set("01235")
+
+
+@pytest.mark.parametrize(
+    "quant",
+    in_ci(["int8_dynamic", "nvfp4"], [q for q in options("quant") if q != "int8_static"]),
+)
+def test_experts_too_large_to_share_a_batch_may_have_one_token_or_none(
+    quant, checkpoint, tmp_path, monkeypatch
+):
+    settings = {"quant": quant, "quant.group_size": 32, "quant.rounding": "gptq", "export": True}
+    settings |= {"data.samples": 1, "data.length": 3, "evaluate.samples": 0}
+    _, stats, together = stages.smooth(checkpoint("qwen3_moe"), tmp_path / "together", **settings)
+    assert {0, 1} <= {tap.tokens for tap in stats.values()}
+
+    monkeypatch.setitem(sizes.SEARCHED_ELEMENTS, DEVICE.type, 1)
+    monkeypatch.setitem(matrices._STACKED_VALUES, DEVICE.type, 1)
+    _, _, alone = stages.smooth(checkpoint("qwen3_moe"), tmp_path / "alone", **settings)
+
+    torch.testing.assert_close(alone, together, rtol=1e-4, atol=0)
 
 
 def test_an_expert_with_few_tokens_takes_only_part_of_its_scales(checkpoint, tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ray_smooth.checkpoint.fold import Folds
@@ -17,6 +18,8 @@ from ray_smooth.stats.table import TapStats
 # The weight of all first tokens, if all later ones count 1. Every later token attends to the first.
 _ATTENDED, _ROUTED, _SPIKING = 0.25, 0.5, 4.0
 _SPIKE = 4.0  # times the later tokens' largest value
+# An expert may have no rows, and the solver takes a single one for a whole tensor's range.
+_LEAST_ROWS = 2
 _HIDDEN = ("down", "experts")
 
 
@@ -42,10 +45,11 @@ class Activations:
     def rows(self, chosen: slice) -> Rows:
         """The first tokens, and these of the later ones."""
         later = _averaged([later_RC[chosen] for later_RC in self.later])
-        return Rows(
-            torch.cat([self.first.values_BRC, later.values_BRC], 1),
-            torch.cat([self.first.weights_BR, later.weights_BR], 1),
-        )
+        values_BRC = torch.cat([self.first.values_BRC, later.values_BRC], 1)
+        weights_BR = torch.cat([self.first.weights_BR, later.weights_BR], 1)
+        if (missing := _LEAST_ROWS - weights_BR.shape[1]) > 0:
+            return Rows(pad(values_BRC, (0, 0, 0, missing)), pad(weights_BR, (0, missing)))
+        return Rows(values_BRC, weights_BR)
 
 
 class TapReader:
