@@ -23,14 +23,10 @@ class Worker:
 
         torch.set_num_threads(threads)
         self._label, self._device = label, torch.device(device)
-        self._stage = 0
 
     def __repr__(self) -> str:
         return self._label
 
-    def call(self, stage: int, function: Callable[..., Any], *args: Any) -> Any:
-        """Run one task. Freed memory is kept within a stage, whose tasks need the same again."""
-        if self._stage != stage:
-            self._stage = stage
-            return_freed_memory()
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return_freed_memory()
         return function(*args, self._device)

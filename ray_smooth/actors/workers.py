@@ -26,7 +26,7 @@ class RayWorkers:
         self._stack, self._connected = ExitStack(), False
         self._groups: list[ActorGroup] = []
         self._each: placement.Resources | None = None
-        self._runs = self.retries = 0
+        self.retries = 0
 
     def __enter__(self) -> Self:
         return self
@@ -80,10 +80,9 @@ class RayWorkers:
             self._groups = [
                 ActorGroup(Worker, f"worker {n}", 1, each, self._cluster) for n in range(count)
             ]
-        number = self._runs = self._runs + 1
 
         def submit(actor: Any, task: Task) -> Any:
-            return actor.call.options(name=task.name).remote(number, task.function, *task.args)
+            return actor.call.options(name=task.name).remote(task.function, *task.args)
 
         try:
             dispatch(self._groups, tasks, submit, done, self._retried)

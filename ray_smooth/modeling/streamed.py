@@ -21,6 +21,7 @@ from ray_smooth.plan.experts import expert_of, in_groups, is_held_whole, is_rout
 from ray_smooth.plan.names import is_token_table
 from ray_smooth.plan.site import Layer
 from ray_smooth.utils.patching import replaced
+from ray_smooth.utils.process import return_freed_memory
 
 State = dict[str, Any]  # the latest output of each stack, for one batch
 Form = Callable[[str, Tensor], Tensor]  # from a tensor's name and values to those that are run
@@ -82,6 +83,7 @@ class StreamedModel:
 
     def read(self, layer: Layer) -> Mapping[str, Tensor]:
         """A layer's tensors, for `loaded`. Very many experts stay on the disk until they run."""
+        return_freed_memory()
         weights = self._weights[layer.name]
         routed = (
             name for name in weights.layer(layer.name) if expert_of(name, layer.experts) is not None

@@ -1,6 +1,6 @@
 """Tunes Python's garbage collector and the C allocator, whose defaults suit small programs.
 
-Only our own processes call this: the command and the actors. A program that imports ray-smooth
+Only our own processes are tuned: the command and the actors. A program that imports ray-smooth
 keeps its own settings.
 """
 
@@ -39,6 +39,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
+    """Give back the holes in the heap, which would otherwise add up from layer to layer."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
