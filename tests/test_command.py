@@ -102,7 +102,7 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
 
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert process.returncode == 130
+    assert process.returncode == 130, rest
     assert "Traceback" not in rest
     assert "(raylet)" not in capfd.readouterr().out  # Ray reports there on a node that died
     wait_until(lambda: not marked(mark), 30)

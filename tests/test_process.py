@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -26,6 +27,17 @@ def test_the_slowest_imports_wait_until_a_model_needs_them():
     loaded = set(command.succeed("-c", code, command=[sys.executable]).stdout.split())
     assert "transformers" in loaded
     assert not loaded & {"torch._dynamo", "transformers.modeling_utils", "matplotlib", "vllm"}
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_only_a_process_that_keeps_freed_memory_returns_it(tuned, monkeypatch):
+    libc = Mock()
+    monkeypatch.setattr(process.ctypes, "CDLL", lambda _: libc)
+    monkeypatch.setattr(process, "_keeps_freed_memory", False)
+    if tuned:
+        process.keep_freed_memory()
+    process.return_freed_memory()
+    assert libc.malloc_trim.called == tuned
 
 
 def test_a_users_program_keeps_its_own_settings(checkpoint, tmp_path, monkeypatch):

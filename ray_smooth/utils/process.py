@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BYTES, _ALL_KEPT_BYTES = 1 << 25, 1 << 30
+_keeps_freed_memory = False
 
 
 @contextmanager
@@ -33,14 +34,16 @@ def collect_garbage_rarely() -> None:
 
 def keep_freed_memory() -> None:
     """Make glibc keep freed tensors' pages, which the next ones would have to fault in again."""
+    global _keeps_freed_memory
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
         mallopt(_M_TRIM_THRESHOLD, _ALL_KEPT_BYTES)
+        _keeps_freed_memory = True
 
 
 def return_freed_memory() -> None:
-    """Give back the holes in the heap, which would otherwise add up from layer to layer."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    """Give back what `keep_freed_memory` kept, which would otherwise add up from layer to layer."""
+    if _keeps_freed_memory and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
