@@ -24,6 +24,7 @@ from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.stats.rows import RowReader
 from ray_smooth.stats.store import read_manifest, save_stats
+from ray_smooth.utils.records import read_record
 from tests import stages, tiny
 from tests.device import DEVICE
 from tests.marks import in_ci
@@ -264,6 +265,19 @@ def test_a_static_scheme_brings_a_layers_experts_to_one_range(quant, checkpoint,
         for tap, top in zip(taps, new, strict=True)
         if before[tap].tokens >= 256
     )
+
+
+@pytest.mark.parametrize("pin", [{}, {"smooth.alpha": 1.0}, {"search": "fixed"}])
+def test_a_site_that_loses_is_blamed_on_a_fixed_alpha_only_if_it_has_one(pin, checkpoint, tmp_path):
+    result = stages.run(
+        checkpoint("qwen3_moe"), tmp_path, quant="fp8_static", stage="search", **pin
+    )
+    winners = read_record(tmp_path / "search.json")["sites"].values()
+    # Without a pin, these are experts that pay for sharing a range.
+    losing = [w for w in winners if w["candidate"] == "alpha" and w["loss"] > w["unsmoothed_loss"]]
+    assert losing
+    assert result.summary["sites"]["worse"] == len(losing) * bool(pin)
+    assert ("the fixed alpha makes" in str(result)) == bool(pin)
 
 
 @pytest.fixture(scope="module")

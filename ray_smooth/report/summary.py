@@ -85,7 +85,7 @@ def conclude(run: FinishedRun, history: History) -> Result:
             tokens = read_column(run.stats.folder, "tokens")
             summary["experts"] = _coverage([tokens[name] for name in routed])
     if run.scales.is_saved():
-        summary["sites"] = _sites(read_record(output.winners)["sites"], len(job.plan.skipped))
+        summary["sites"] = _sites(read_record(output.winners)["sites"], job)
     summary["schemes"] = _schemes(selection, job.shapes)
     if job.selection.rounded and run.levels.is_saved():
         paths["levels"] = output.levels.folder
@@ -212,14 +212,15 @@ def _coverage(tokens: Sequence[int]) -> dict[str, int]:
     }
 
 
-def _sites(winners: Mapping[str, Mapping[str, Any]], skipped: int) -> dict[str, Any]:
+def _sites(winners: Mapping[str, Mapping[str, Any]], job: Job) -> dict[str, Any]:
     unchanged = sum(site["candidate"] == NONE for site in winners.values())
-    pinned = [site for site in winners.values() if site["parameter"] is not None]
+    fixed = job.settings.search.mode == "fixed"
+    pinned = [winners[one.site.name] for one in job.plan.applied if fixed or one.alpha is not None]
     losses = [site["loss"] for site in winners.values() if site["loss"]]
     return {
         "smoothed": len(winners) - unchanged,
         "unchanged": unchanged,
         "worse": sum((site["loss"] or 0) > (site["unsmoothed_loss"] or 0) for site in pinned),
-        "skipped": skipped,
+        "skipped": len(job.plan.skipped),
         "mean_loss": statistics.fmean(losses) if losses else None,
     }
