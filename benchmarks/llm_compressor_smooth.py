@@ -11,6 +11,7 @@ from typing import NotRequired, TypedDict
 
 import torch
 from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
+from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers import Modifier
@@ -65,6 +66,22 @@ class Run(TypedDict):
     awq: NotRequired[bool]  # run AWQ before GPTQ for experts too
 
 
+def round_to_fp4(values: torch.Tensor) -> torch.Tensor:
+    """The nearest FP4 values. Their spacing is 0.5 below 2, then 1 below 4, then 2."""
+    power = (values.float().view(torch.int32) & 0x7F800000).view(torch.float32)  # exponent only
+    spacing = power.clamp_(1, 4).mul_(0.5)
+    return (values / spacing).round_().mul_(spacing).clamp_(-6, 6).to(values.dtype)
+
+
+def speed_up_fp4() -> None:
+    """Replaces its rounding to FP4, which takes ten times as long on a CPU for the same values."""
+    grid = torch.arange(-64, 65) / 8  # every level, and every tie between two
+    values = torch.cat([grid, grid.nextafter(grid + 1), grid.nextafter(grid - 1)])
+    if not torch.equal(round_to_fp4(values), FP4_E2M1_DATA.cast_to_fp4(values)):
+        sys.exit("compressed-tensors rounds to FP4 differently from round_to_fp4.")
+    FP4_E2M1_DATA.cast_to_fp4 = staticmethod(round_to_fp4)
+
+
 def four_bit_recipe(scheme: str, awq: bool) -> list[Modifier]:
     """AWQ and GPTQ, with searched steps. A mixture of experts gets AWQ only with `awq`."""
     IntermediatesCache.pin_memory = lambda *_, **__: None  # it needs a GPU
@@ -109,6 +126,11 @@ def main() -> None:
         {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
     )
     for run in request["runs"]:
+        # AWQ runs the experts 21 times, so they get only their own tokens, in one batch.
+        options = {}
+        if run.get("awq"):
+            options = {"moe_calibrate_all_experts": False, "batch_size": len(ids)}
+            speed_up_fp4()
         torch.manual_seed(0)  # for the rotation's signs
         model = AutoModelForCausalLM.from_pretrained(request["model"], dtype=dtype)
         oneshot(
@@ -118,8 +140,7 @@ def main() -> None:
             recipe=recipe(run),
             num_calibration_samples=len(ids),
             max_seq_length=len(ids[0]),
-            # AWQ runs the experts 21 times, which takes four times as long with all the tokens.
-            moe_calibrate_all_experts=not run.get("awq"),
+            **options,
         )
         model.save_pretrained(run["folder"])
 
