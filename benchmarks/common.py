@@ -41,8 +41,12 @@ def side_by_side(works: Mapping[str, Callable[[], object]], rounds: int) -> list
     return medians
 
 
+def peak_memory(pid: int) -> int:
+    """The most bytes that a process has held, by the kernel's own count."""
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+
+
 def peak_actor_memory() -> int:
     """The most bytes that any living actor on this machine has held."""
     actors = ray._private.state.actors(actor_state_name="ALIVE").values()
-    texts = (Path(f"/proc/{actor['Pid']}/status").read_text() for actor in actors)
-    return 1024 * max(int(re.findall(r"VmHWM:\s+(\d+)", text)[0]) for text in texts)
+    return max(peak_memory(actor["Pid"]) for actor in actors)

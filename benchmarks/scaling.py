@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import psutil
 import torch
 import transformers
 
-from benchmarks.common import timed
+from benchmarks.common import peak_memory, timed
 from ray_smooth import api, pipeline
 from ray_smooth.modeling.loading import quiet
 from ray_smooth.settings.schema import compose
@@ -54,10 +55,16 @@ class Peak(threading.Thread):
         self.over = threading.Event()
 
     def run(self) -> None:
+        last: dict[int, str] = {}
         while not self.over.wait(0.2):
-            for process in psutil.process_iter(["cmdline", "memory_info"]):
+            for process in psutil.process_iter(["cmdline"]):
                 if task := re.match(r"ray::(\w+)", "".join(process.info["cmdline"] or ())):
-                    self.bytes |= {task[1]: process.info["memory_info"].rss}
+                    with suppress(OSError, IndexError):  # it has ended
+                        held = peak_memory(process.pid)
+                        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+                        if last.get(process.pid) == task[1]:  # or the peak may be another task's
+                            self.bytes |= {task[1]: held}
+                    last[process.pid] = task[1]
 
 
 def save_model(folder: Path, wide: bool, layers: int, experts: int) -> None:
