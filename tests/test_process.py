@@ -1,12 +1,15 @@
 """What a process imports, and that only our own tune the garbage collector and the allocator."""
 
+import ctypes
 import gc
 import sys
 from unittest.mock import Mock
 
 import pytest
+import ray
 
 from ray_smooth import smooth_module
+from ray_smooth.actors.worker import Worker
 from ray_smooth.utils import process
 from tests import command, stages, tiny
 
@@ -38,6 +41,21 @@ def test_only_a_process_that_keeps_freed_memory_returns_it(tuned, monkeypatch):
         process.keep_freed_memory()
     process.return_freed_memory()
     assert libc.malloc_trim.called == tuned
+
+
+@pytest.mark.slow
+def test_the_threads_of_a_worker_share_one_heap(cluster, tmp_path):
+    def describe_heaps(path, device):
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        file = ctypes.c_void_p(libc.fopen(bytes(path), b"w"))
+        libc.malloc_info(0, file)
+        libc.fclose(file)
+        return path.read_text()
+
+    worker = Worker.options(num_cpus=1).remote("worker", 1, "cpu")
+    heaps = ray.get(worker.call.remote(describe_heaps, tmp_path / "heaps.xml"))
+    assert heaps.count("<heap nr=") == 1
 
 
 def test_a_users_program_keeps_its_own_settings(checkpoint, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from typing import Any
 import ray
 
 from ray_smooth.utils.process import (
+    ONE_HEAP,
     gc_paused,
     keep_freed_memory,
     return_freed_memory,
@@ -13,7 +14,7 @@ from ray_smooth.utils.process import (
 )
 
 
-@ray.remote
+@ray.remote(runtime_env={"env_vars": ONE_HEAP})
 class Worker:
     def __init__(self, label: str, threads: int, device: str) -> None:
         use_huge_pages()

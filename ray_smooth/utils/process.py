@@ -10,6 +10,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# glibc gives each thread a heap of its own, which `return_freed_memory` cannot empty. It settles
+# their number early, so this must be in the environment when the process starts.
+ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BYTES, _ALL_KEPT_BYTES = 1 << 25, 1 << 30
 _keeps_freed_memory = False
