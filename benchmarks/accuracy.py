@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.common import SMOOTHING_ALONE
 from benchmarks.divergence import Judge, windows
 from ray_smooth import smooth
 from ray_smooth.actors.cluster import connect
@@ -45,7 +46,8 @@ def ours(
     with connect(compose({}).cluster):
         for label, mode in modes.items():
             for scheme in args.schemes:
-                chosen = settings | mode | {"quant": scheme, "overwrite": True, "stage": "convert"}
+                chosen = settings | SMOOTHING_ALONE | {"evaluate.samples": 0} | mode
+                chosen |= {"quant": scheme, "overwrite": True, "stage": "convert"}
                 result = smooth(model, scratch / "ours", settings=chosen)
                 folder = result.quantized if "export" in mode else result.model
                 yield f"ray-smooth, {label}", scheme, folder

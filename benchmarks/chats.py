@@ -82,6 +82,7 @@ def main() -> None:
             for scheme in args.schemes:
                 settings = {"engine": "transformers", "data.length": length, "quant": scheme}
                 settings |= {"stage": "convert", "export": True, "write_model": False}
+                settings |= {"quant.rounding": "nearest", "evaluate.samples": 0}
                 result = smooth(
                     source.folder, scratch, data=data, settings=settings | {"overwrite": True}
                 )

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import SMOL, peak_actor_memory, planned, timed
+from benchmarks.common import SMOL, SMOOTHING_ALONE, peak_actor_memory, planned, timed
 from ray_smooth import pipeline, smooth
 from ray_smooth.plan.sizes import LIBRARIES
 
@@ -25,6 +25,7 @@ def job_times(folder: Path, *settings: str) -> tuple[float, float]:
 def check_cost(model: Path, scratch: Path, rounds: int) -> None:
     """The check runs within the evaluation, and only in a job that writes a checkpoint."""
     settings, times = [f"model={model}", "engine=transformers"], []
+    settings += ["export=false", "quant.rounding=nearest", "evaluate.samples=4"]
     for number in range(rounds):
         whole, checked = job_times(scratch / f"checked-{number}", *settings)
         _, bare = job_times(scratch / f"bare-{number}", *settings, "write_model=false")
@@ -35,8 +36,12 @@ def check_cost(model: Path, scratch: Path, rounds: int) -> None:
 
 def evaluator_peak(model: Path, scratch: Path, text: Path, length: int) -> None:
     folder = scratch / "long"
-    smooth(model, folder, settings={"engine": "transformers", "stage": "search"})
-    long = {"evaluate.path": text, "evaluate.samples": 2, "evaluate.length": length}
+    smooth(model, folder, settings={"engine": "transformers", "stage": "search"} | SMOOTHING_ALONE)
+    long = {
+        "evaluate.path": text,
+        "evaluate.samples": 2,
+        "evaluate.length": length,
+    } | SMOOTHING_ALONE
     job = planned(model, output_dir=folder, **long)
     with pipeline.sharing() as shared:  # new workers, which are still there to be weighed
         pipeline.run(job.settings, job.source, shared)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.common import SMOL, planned
+from benchmarks.common import SMOL, SMOOTHING_ALONE, planned
 from benchmarks.divergence import Judge, windows
 from benchmarks.exports import load_export
 from ray_smooth import smooth
@@ -36,7 +36,7 @@ DRAWS = 10_000
 
 def intervals(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
     """How often the interval of a few sequences covers the figure of all 64."""
-    own = {"quant": args.scheme, "quant.group_size": 64, "write_model": False}
+    own = {"quant": args.scheme, "quant.group_size": 64, "write_model": False} | SMOOTHING_ALONE
     smooth(SMOL, args.folder, settings={**settings, **own, "evaluate.samples": 64})
     record = json.loads((args.folder / "evaluation.json").read_text())
     rows, chance = record["sequences"], np.random.default_rng(0)

@@ -26,7 +26,7 @@ RIVAL_ALPHAS = {"int8_dynamic": 0.7, "int8_static": 0.9, "fp8_dynamic": 0.7, "fp
 
 def ours(settings: Mapping[str, object], scheme: str, folder: Path) -> None:
     chosen = {**settings, "output_dir": folder, "export": True, "write_model": False}
-    chosen |= {"quant": scheme, "quant.rounding": "gptq", "evaluate.samples": 0}
+    chosen |= {"quant": scheme, "evaluate.samples": 0}
     chosen |= {"quant.group_size": 128 if scheme == "fp8_block" else 64, "overwrite": True}
     line = [sys.executable, "-m", "ray_smooth", *(f"{k}={v}" for k, v in chosen.items())]
     subprocess.run(line, check=True, stdout=sys.stderr)

@@ -49,7 +49,7 @@ def main() -> None:
     job = planned(SMOL, **{"data.path": args.text})
     assert job.corpus
     ours = [f"model={job.source.folder}", f"data.path={args.text}", "engine=transformers"]
-    ours.append("evaluate.samples=0")
+    ours += ["evaluate.samples=0", "export=false", "quant.rounding=nearest"]
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
 

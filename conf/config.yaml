@@ -13,9 +13,10 @@ output_dir: null
 upload_to: null
 stage: all
 stats: null
+stats_from_other_weights: false
 scales: null
 rotate: false
-export: false
+export: auto
 write_model: true
 self_test: false
 trust_remote_code: false
@@ -30,6 +31,7 @@ data:
   samples: 128
   length: 512
   on_error: stop
+  quotes: auto
 
 engine:
   tensor_parallel_size: 1
@@ -82,11 +84,12 @@ smooth:
   architecture: null
 
 evaluate:
-  samples: 4
+  samples: 16
   length: 512
   path: null
-  max_kl: null
-  require_gain: false
+  max_kl: 1.0
+  require_gain: auto
+  quote: false
   served: false
   sensitivity: false
 

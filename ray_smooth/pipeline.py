@@ -13,11 +13,13 @@ from ray_smooth.actors.survey import find_gpus
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.source import Source
+from ray_smooth.remote.destination import Destination
 from ray_smooth.remote.download import RemoteModel, download_data
 from ray_smooth.remote.upload import Upload
 from ray_smooth.report.finished import FinishedRun, History
 from ray_smooth.report.needs import check_disk, disk, needs
 from ray_smooth.report.plan import data_lines, plan_table
+from ray_smooth.report.public import public_pages
 from ray_smooth.report.summary import Result, conclude
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
@@ -30,7 +32,7 @@ from ray_smooth.stages import rotate
 from ray_smooth.stages.calibrate import Calibrate, sweep_folder, with_saved_rows
 from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert
-from ray_smooth.stages.evaluate import Evaluate
+from ray_smooth.stages.evaluate import Evaluate, Rival
 from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
@@ -38,6 +40,7 @@ from ray_smooth.stages.sensitivity import Sensitivity
 from ray_smooth.stages.serve import Serve
 from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Stage, Workers
+from ray_smooth.utils.records import Record
 from ray_smooth.utils.scratch import scratch
 
 log = logging.getLogger(__name__)
@@ -65,11 +68,14 @@ def run(
     records: Sequence[Any] | None = None,
 ) -> Result:
     """Check the job, lock its folders and run its stages. A model at a URL has no `source` yet."""
+    destination = Destination(settings) if settings.upload_to else None
     with ExitStack() as stack:
         downloads = _downloads(settings, shared, stack)
         copies = {url: download_data(url, downloads) for url in _text_urls(settings)}
-        plan = partial(prepare, settings, records=records, copies=copies)
-        source = source or _remote_source(settings, downloads, plan, stack)
+        root = shared.calibration.parent if shared and shared.calibration else settings.output_dir
+        clock = Output(root).clock() if root else None
+        plan = partial(prepare, records=records, copies=copies, clock=clock)
+        source = source or _remote_source(settings, downloads, partial(plan, settings), stack)
         output = Output(settings.output_dir, source.folder) if settings.output_dir else None
         if source.legacy_shards():
             stack.enter_context(output.locked() if output else nullcontext())
@@ -77,33 +83,63 @@ def run(
                 output.converted if output else stack.enter_context(scratch("bin")) / "model"
             )
             source = stack.enter_context(as_safetensors(source, converted))
-        job = plan(source)
+        job = plan(settings, source)
         for note in job.notes:
             log.warning(note)
-        if output is None or settings.stage == "plan":
+        if not root or output is None or settings.stage == "plan":
             return _dry_run(job, output)
         if job.corpus and not source.has_weights():
             job.engine()  # refuse a bad choice before the download
         stack.enter_context(output.locked())
         output.refuse_foreign_folders()
-        upload = (
-            Upload(settings.upload_to, output, settings.overwrite) if settings.upload_to else None
-        )
-        shared, store = shared or stack.enter_context(sharing()), output
-        history = History()
-        if job.rotation:
-            job = _rotated(job, output, shared, history, stack)
-        if shared.calibration and job.corpus:
-            store = Output(sweep_folder(job, shared.calibration), source.folder)
-            stack.enter_context(store.locked())
-        if settings.calibrate.rows is None:
-            job = with_saved_rows(job, store)
-        result = _flow(job, output, store, shared, history)
+        Output(root).keep_clock(job.texts.clock)
+        upload = Upload(destination, output, job) if destination else None
+        shared, history = shared or stack.enter_context(sharing()), History(output.root.name)
+        unrotated = None
+        if rotate.needs_twin(job):
+            output.claim_unrotated()
+            twin = partial(plan, rotate.twin_settings(settings, output), source)
+            unrotated = partial(_unrotated, twin, shared, history)
+        finished = _run_job(job, output, shared, history, stack, unrotated)
+        result = conclude(finished, history)
         if upload:
-            checkpoints = [folder for folder in (result.model, result.quantized) if folder]
-            pages = [output.report] if "report" in result.summary["paths"] else []
-            upload.send(checkpoints, [*pages, output.summary])
+            upload.send(finished.published(), public_pages(finished, result.summary))
         return result
+
+
+def _run_job(
+    job: Job,
+    output: Output,
+    shared: Shared,
+    history: History,
+    stack: ExitStack,
+    unrotated: Rival | None = None,
+) -> FinishedRun:
+    store = output
+    if job.rotation:
+        job = _rotated(job, output, shared, history, stack)
+    if job.picks_rows:
+        job = with_saved_rows(job, output)
+    if shared.calibration and job.corpus:
+        store = Output(sweep_folder(job, shared.calibration), job.source.folder)
+        stack.enter_context(store.locked())
+    return _flow(job, output, store, shared, history, unrotated)
+
+
+def _unrotated(plan: Callable[[], Job], shared: Shared, history: History) -> Record | None:
+    """Run the job that a rotated one must not lose to, and return its figures."""
+    log.info("Comparing with the same job without its rotation.")
+    job, own = plan(), History(history.run)
+    output = Output(str(job.settings.output_dir))
+    with ExitStack() as stack:
+        stack.enter_context(output.locked())
+        output.refuse_foreign_folders()
+        figures = _run_job(job, output, shared, own, stack).evaluation.record()
+    history.times["unrotated"] = {
+        "seconds": round(sum(stage["seconds"] for stage in own.times.values()), 2),
+        "reused": all(stage["reused"] for stage in own.times.values()),
+    }
+    return figures
 
 
 def _text_urls(settings: Settings) -> list[str]:
@@ -151,21 +187,29 @@ def _rotated(job: Job, output: Output, shared: Shared, history: History, stack: 
             refuse_conflicts([stage], [stage])
         if not stage.has_shards:
             check_disk(store.root, job.size - store.staged_size())
-        _begin(shared.workers, job, output, output.stats.folder)
+        _begin(shared.workers, history.run, job, output, output.stats.folder)
     _run_stages([stage], shared.workers, history)
+    store.discard_journals([stage.name])
     history.notes += stage.notes
     return stage.rotated_job()
 
 
-def _flow(job: Job, output: Output, store: Output, shared: Shared, history: History) -> Result:
+def _flow(
+    job: Job,
+    output: Output,
+    store: Output,
+    shared: Shared,
+    history: History,
+    unrotated: Rival | None,
+) -> FinishedRun:
     """The stages in their order. `store` holds the statistics, and differs only in a sweep."""
     stats = Calibrate(job, store)  # weights + text -> stats/
     scales = Search(job, output, stats)  # stats -> scales.safetensors
     levels = Round(job, output, scales)  # stats + scales -> levels/, for 4 bits or GPTQ
     target = Target(job, output, levels)  # levels + text -> the modules that get more bits
-    evaluation = Evaluate(job, output, target, shared.baselines)  # scales, levels + text -> figures
-    blame = Sensitivity(job, output, target, evaluation)  # the same -> each block's part of them
     shards = Convert(job, output, target)  # weights + scales + levels -> gated shards
+    evaluation = Evaluate(job, output, shards, shared.baselines, unrotated)  # + text -> figures
+    blame = Sensitivity(job, output, target, evaluation)  # the same -> each block's part of them
     check = Check(job, output, evaluation, shards)  # scales + text -> the same model, or an error
     publication = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
     server = Serve(job, output, target, evaluation, publication)  # quantized/ -> vLLM's figures
@@ -184,19 +228,21 @@ def _flow(job: Job, output: Output, store: Output, shared: Shared, history: Hist
         staged = sum(place.staged_size() for place in {output, store})
         check_disk(output.root, sum(disk(job, folders).values()) - staged)
         output.write_architecture(job.discovered)
-        _begin(shared.workers, job, output, stats.folder)
+        _begin(shared.workers, history.run, job, output, stats.folder)
     _run_stages(stages, shared.workers, history)
     if store is not output:
         output.link_stats(stats.folder)
-    finished = FinishedRun(
+    for place in {output, store}:
+        done = [stage.name for stage in stages if stage.is_wanted() and stage.is_saved()]
+        place.discard_journals([*done, "publish"])
+    return FinishedRun(
         job, output, stats, scales, levels, target, evaluation, blame, shards, publication, server
     )
-    return conclude(finished, history)
 
 
-def _begin(workers: Workers, job: Job, output: Output, stats: Path) -> None:
+def _begin(workers: Workers, run: str, job: Job, output: Output, stats: Path) -> None:
     """Start the workers, and check that every node sees what they will read and write."""
-    workers.begin(output.root.name, job.settings.cluster)
+    workers.begin(run, job.settings.cluster)
     files = [job.source.folder / name for name in ("config.json", *job.weights.shards.files)]
     files += [path for path in stats.glob("*.*") if path.is_file()]
     workers.check_storage({path: path.stat().st_size for path in files}, output.root)

@@ -28,6 +28,8 @@ from tests.device import DEVICE
 
 SMALL = {"engine": "transformers", "data.samples": 12, "data.length": 128, "calibrate.rows": 256}
 SMALL["evaluate.samples"] = 0
+# Most tests need neither an export nor GPTQ for 8 bits, which would double their time.
+QUICK = {"export": False, "quant.rounding": "gptq_4bit"}
 
 
 def sent(value):
@@ -80,12 +82,17 @@ class InProcess:
 
 
 def plan(model, config=None, **settings):
-    options = compose({"model": model, **SMALL, **settings}, config)
+    options = compose({"model": model, **SMALL, **QUICK, **settings}, config)
     return prepare(options, find_source(str(model), options.trust_remote_code))
 
 
 def run(model, folder, config=None, workers=None, **settings):
-    """The whole job, as `ray_smooth.smooth` runs it."""
+    """The whole job, with an export and GPTQ only where the settings ask for them."""
+    return by_default(model, folder, config, workers, **QUICK | settings)
+
+
+def by_default(model, folder, config=None, workers=None, **settings):
+    """The whole job on a little text, as `ray_smooth.smooth` runs it."""
     options = compose({"model": model, "output_dir": folder, **SMALL, **settings}, config)
     return api.run(options, Shared(workers or InProcess()))
 
@@ -101,7 +108,7 @@ def _stages(job, folder):
     output = Output(folder, job.source.folder)
     scales = Search(job, output, Calibrate(job, output))
     target = Target(job, output, Round(job, output, scales))
-    return scales.stats, scales, Evaluate(job, output, target, {})
+    return scales.stats, scales, Evaluate(job, output, convert.Convert(job, output, target), {})
 
 
 def calibrate(job, folder):

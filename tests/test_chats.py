@@ -22,6 +22,7 @@ from tests.chats import (
     QUESTION,
     RESULT,
     SAYS,
+    SCHEMA,
     TEMPLATES,
     THOUGHT,
     TOOLS,
@@ -96,6 +97,16 @@ SPELLINGS_OF_A_CALL = {
         ),
         "tools": json.dumps([FUNCTION]),
     },
+    "Anthropic's API": with_turns(
+        turn(
+            "assistant",
+            [{"type": "tool_use", "id": "call00001", "name": "ferry_times", "input": ARGUMENTS}],
+        ),
+        turn("user", [{"type": "tool_result", "tool_use_id": "call00001", "content": RESULT}]),
+        tools=[
+            {"name": "ferry_times", "description": "When ferries leave", "input_schema": SCHEMA}
+        ],
+    ),
     "AngelSlim": with_turns(CALLS, GETS, apply_chat_template_kwargs={"tools": TOOLS}),
 }
 
@@ -105,6 +116,23 @@ SPELLINGS_OF_A_CALL = {
 def test_each_spelling_of_a_tool_call_gives_the_same_tokens(template, name, reader):
     read, record = reader(template), SPELLINGS_OF_A_CALL[name]
     assert (read.text(record), read.notes(record)) == (read.text(WITH_CALL), "")
+
+
+def test_text_beside_a_tool_result_follows_it_as_the_users_turn(reader):
+    result = {"type": "tool_result", "tool_use_id": "call00001", "content": text(RESULT)}
+    theirs = [ASKS, CALLS, turn("user", [result, *text("And back?")])]
+    ours = [ASKS, CALLS, GETS, turn("user", "And back?")]
+    assert reader().text({"messages": theirs}) == reader().text({"messages": ours})
+
+
+@pytest.mark.parametrize("asks", ["question", "prompt", "input", "instruction"])
+@pytest.mark.parametrize(
+    ("answer", "said"), [("At noon", "At noon"), (42, "42"), (0, "0"), (0.5, "0.5")]
+)
+def test_an_answer_beside_any_prompt_is_the_assistants_turn(asks, answer, said, reader):
+    record, expected = {asks: QUESTION, "answer": answer}, [ASKS, turn("assistant", said)]
+    assert reader().text(record) == reader().text({"messages": expected})
+    assert reader().notes(record) == ""
 
 
 def test_a_tool_call_is_written_out_whole(reader):
@@ -261,7 +289,7 @@ def test_a_template_that_loops_over_parts_gets_the_text(reader):
             {"input": [ASKS, {"type": "web_search_call"}]} | {"model": "m"},
             "'web_search_call'",
         ),
-        ("glm", {"messages": [ASKS, turn("assistant", [{"type": "tool_use"}])]}, "'tool_use'"),
+        ("glm", {"messages": [ASKS, turn("assistant", [{"type": "citation"}])]}, "'citation'"),
         ("tekken", {**PLAIN, "enable_thinking": True}, "does not read 'enable_thinking'"),
     ],
 )

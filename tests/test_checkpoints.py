@@ -46,28 +46,6 @@ def test_shards_give_the_same_tensors_as_one_file_and_keep_their_names(
     tiny.assert_same_logits(tiny.load(tmp_path / "many/model"), tiny.logits(tiny.load(sharded)))
 
 
-def test_other_files_are_copied_byte_for_byte_and_other_weights_are_left_out(checkpoint, tmp_path):
-    source = shutil.copytree(checkpoint(), tmp_path / "source")
-    others = [
-        "consolidated.safetensors",
-        "onnx/model.onnx",
-        "original/consolidated.00.pth",
-        "original/params.json",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-    ]
-    for name in [*others, "LICENSE", "docs/card.md", "2_Dense/model.safetensors"]:
-        (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text(name)
-
-    job, _, _ = stages.smooth(source, tmp_path)
-
-    assert job.source.other_files()[1] == others
-    assert files(tmp_path / "model") == files(source) - set(others)
-    for name in files(tmp_path / "model") - {"model.safetensors"}:
-        assert (tmp_path / "model" / name).read_bytes() == (source / name).read_bytes()
-
-
 def test_a_tied_head_stays_absent_and_extra_layers_are_copied(checkpoint, tmp_path):
     tied = checkpoint("llama-tied-biased", "bfloat16")
     source = edited(tied, tmp_path / "source", tiny.add_prediction_layer)

@@ -57,7 +57,10 @@ def test_bad_settings_get_one_message_before_ray_starts(arguments, message, main
     ("changes", "message"),
     [
         ({"model_type": "novel"}, "Unknown architecture 'novel'"),
-        ({"quantization_config": {"bits": 4}}, "already quantized"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "transform_config": 1}},
+            "already quantized",
+        ),
     ],
 )
 def test_a_model_that_cannot_be_smoothed_is_refused(changes, message, main, checkpoint, tmp_path):

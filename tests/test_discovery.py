@@ -202,7 +202,7 @@ def test_a_models_own_code_is_discovered_when_it_is_trusted(novel, tmp_path):
 
 def test_a_model_without_an_exact_fold_is_rounded_and_exported(novel, tmp_path):
     source = novel("Olmo", clip_qkv=8.0)  # its norms have no weights
-    with pytest.raises(SmoothError, match=r"no exact fold.*export=true"):
+    with pytest.raises(SmoothError, match=r"no exact fold.*makes no export"):
         stages.plan(source, trust_remote_code=True)
 
     settings = {"export": True, "quant.rounding": "gptq", "evaluate.samples": 1}

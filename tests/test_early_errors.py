@@ -53,7 +53,7 @@ def adapter_only(folder):
             "other shapes than its config",
         ),
         (other_weights, "sets transformers_weights='tuned.safetensors'"),
-        (lambda f: (f / "notes.txt").symlink_to("gone"), "notes.txt is a link to nothing"),
+        (lambda f: (f / "vocab.json").symlink_to("gone"), "vocab.json is a link to nothing"),
         (adapter_only, "has an adapter"),
     ],
     ids=["head", "norm", "vocabulary", "mlp", "transformers_weights", "link", "adapter"],

@@ -9,7 +9,7 @@ from ray_smooth import SmoothError
 from ray_smooth.engines.transformers_engine import start
 from ray_smooth.modeling.streamed import StreamedModel
 from ray_smooth.quality.evaluator import Evaluator
-from ray_smooth.quality.predictions import VARIANTS
+from ray_smooth.quality.predictions import VARIANTS, is_worse
 from ray_smooth.report.account import verdict
 from ray_smooth.stats.rows import RowReader
 from tests import stages, tiny
@@ -133,15 +133,15 @@ def test_calibration_stops_after_the_last_observed_layer(checkpoint, tmp_path, m
     ("before", "after", "preset", "words"),
     [
         (0.02, 0.005, "int8_dynamic", "cut the KL divergence of int8 from 0.02 to 0.005 (4.0x"),
-        (0.02, 0.019, "fp8_dynamic", "gained nothing, as is usual for dynamic FP8"),
-        (0.02, 0.021, "int8_static", "gained nothing: "),
+        (0.02, 0.019, "fp8_dynamic", "gained nothing that this text can show"),
+        (0.02, 0.021, "int8_static", "gained nothing"),
         (0.02, 0.03, "fp8_static", "WORSE"),
     ],
 )
 def test_the_last_line_says_what_smoothing_gained(before, after, preset, words):
     quality = {"quantized": {"kl": before}, "smoothed": {"kl": after}, "tokens": 9}
-    summary = {"quality": quality, "settings": stages.compose({"quant": preset}).model_dump()}
-    summary |= {"schemes": [{"types": [preset.partition("_")[0]]}], "paths": {}}
+    summary = {"quality": quality | {"worse": is_worse(quality)}}
+    summary |= {"schemes": [{"types": [preset.partition("_")[0]]}], "paths": {"scales": ""}}
     assert words in verdict(summary)
 
 
@@ -151,4 +151,4 @@ def test_what_cannot_be_evaluated_is_said_or_with_a_limit_refused(checkpoint):
     assert job.held_out is None
     assert "no evaluation" in job.notes[0]
     with pytest.raises(SmoothError, match="max_kl cannot be checked"):
-        stages.plan(checkpoint(), **blind, **{"evaluate.max_kl": 1})
+        stages.plan(checkpoint(), **blind, **{"evaluate.max_kl": 0.5})

@@ -103,6 +103,7 @@ def test_each_figure_lies_in_its_interval_and_one_sequence_gives_none(checkpoint
 def test_overflows_are_counted_as_the_export_meets_them(checkpoint, tmp_path):
     (tmp_path / "narrow.txt").write_text("ab" * 2000)
     settings = JUDGED | {"quant": "int8_static", "data.path": tmp_path / "narrow.txt"}
+    settings["evaluate.require_gain"] = False
     result = stages.run(checkpoint(), tmp_path / "out", **settings)
 
     model, roundings = exports.load_export(result.quantized)
@@ -147,7 +148,14 @@ def test_a_sweep_ends_with_a_command_that_exports_its_winner(
     more, main, checkpoint, in_process, tmp_path
 ):
     small = [f"{key}={value}" for key, value in (stages.SMALL | {"evaluate.samples": 2}).items()]
-    common = [f"model={checkpoint()}", "output_dir=a b", "write_model=false", *small, *more]
+    common = [
+        f"model={checkpoint()}",
+        "output_dir=a b",
+        "write_model=false",
+        "export=false",
+        *small,
+        *more,
+    ]
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/mine.yaml").write_text("# @package _global_\nseed: 3\n")
     last = main("-m", "smooth.alpha=0.0,auto", *common).splitlines()[-1]

@@ -16,7 +16,7 @@ from tests.test_angelslim import their_stats
 from tests.test_corpus import lines
 from tests.test_unseen_text import words as words_of
 
-PAGES = [command.ROOT / "README.md", command.ROOT / "jobs/README.md"]
+PAGES = [command.ROOT / "README.md", command.ROOT / "CHANGELOG.md", command.ROOT / "jobs/README.md"]
 PAGES += sorted((command.ROOT / "docs").glob("*.md"))
 LAUNCHERS = r"(?:\S*ray-smooth|python -m ray_smooth|jobs/(submit|hy3)\w*\.sh) (.*)"
 

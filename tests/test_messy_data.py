@@ -2,9 +2,11 @@
 
 import datetime
 import json
+import re
 import tracemalloc
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,8 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_smooth import SmoothError
-from ray_smooth.corpus import json_values
-from tests.test_corpus import chat, decoded, lines, load, texts
+from ray_smooth.corpus import json_values, windows
+from tests.chats import sequences
+from tests.test_corpus import chat, decoded, lines, load, table, texts
 
 SKIP = {"data.on_error": "skip"}
 GOOD = [{"text": f"{number} récits"} for number in range(200)]
@@ -143,17 +146,84 @@ def test_cells_that_pandas_wrote_as_python_lists_are_chats(tmp_path):
         load(tmp_path / "a.csv")
 
 
-@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ",")])
-def test_a_quote_that_may_swallow_rows_gets_a_note(name, separator, tmp_path):
-    path = tmp_path / name
-    path.write_text('n|text\n1|"Well\n2|so so\n3|a 7"\n4|end\n'.replace("|", separator))
-    found = texts(path)
-    assert decoded(found.calibration)[0] == "<s>Well\n2|so so\n3|a 7".replace("|", separator)
-    assert ["line 2 runs over 3 lines that could be rows" in n for n in found.notes] == [True]
-    path.write_text('n|text\n1|"def f():\n|return 1"\n'.replace("|", separator))
-    found = texts(path)
-    assert decoded(found.calibration) == [f"<s>def f():\n{separator}return 1"]
-    assert not found.notes
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize("odd", [{}, {40: " indented"}, {40: 'an empty "" pair'}, {2: '"a ""b"""'}])
+def test_two_stray_quotes_never_join_rows_in_silence(name, columns, odd, tmp_path):
+    cells = [odd.get(number, f"row {number}") for number in range(1, 101)]
+    cells[9], cells[89] = '"Well then', 'a screen of 27"'
+    separator, path = "," if name == "a.csv" else "\t", tmp_path / name
+    rows = [separator.join(["kind", cell][-columns:]) for cell in ("text", *cells)]
+    path.write_text("\n".join(rows))
+
+    with pytest.raises(SmoothError, match=r"The quote at .*line 11 runs over 81 lines"):
+        load(path)
+    assert decoded(load(path, settings={"data.quotes": "text"})) == [f"<s>{c}" for c in cells]
+    assert load(path, settings={"data.quotes": "csv"}).sequences == 20
+
+
+@pytest.mark.parametrize("header", ["text", "n\ttext"])
+def test_a_tsv_without_quoting_is_read_as_typed(header, tmp_path):
+    cells = ['"Hello" she said', '"All of it."', 'a 7" nail', "plain"]
+    rows = [header.replace("n", "1").replace("text", cell) for cell in cells]
+    (tmp_path / "a.tsv").write_text("\n".join([header, *rows]))
+    assert decoded(load(tmp_path / "a.tsv")) == [f"<s>{cell}" for cell in cells]
+
+
+@given(
+    cells=st.lists(st.text('ab ,\t"\n', max_size=8).map("x{}x".format), min_size=1, max_size=12),
+    separator=st.sampled_from(",\t"),
+    more=st.sampled_from([{}, {"n": "1"}]),
+)
+def test_a_table_from_a_csv_writer_is_never_misread(cells, separator, more, tmp_path_factory):
+    path = tmp_path_factory.mktemp("table") / "a.csv"
+    path.write_text(table([more | {"text": cell} for cell in cells], separator))
+    try:
+        found = load(path)
+    except SmoothError as error:
+        found = load(path, settings={"data.quotes": "csv"} if "The quote at" in str(error) else {})
+    assert decoded(found) == [f"<s>{cell}" for cell in cells]
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
+@pytest.mark.parametrize("index", [[0, 1], [70, 3]])
+def test_each_layout_of_pandas_json_is_read(orient, index, tmp_path):
+    frame = pd.DataFrame({"text": ["one two", "three four"], "n": [1, 2]}, index)
+    frame.to_json(tmp_path / "a.json", orient=orient)
+    assert decoded(load(tmp_path / "a.json")) == TWO
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "end"),
+    [
+        ([], [256] * 95, []),
+        ([256] * 95, [], []),
+        ([256], [256] * 2, []),
+        ([], [258] * 95, [258]),  # the end token pads too, and the first one is real
+        ([], [0] * 95, [0]),  # nothing declares this one
+    ],
+)
+def test_padding_without_a_mask_is_not_calibrated(before, after, end, tmp_path):
+    ids, path = [257, 7, 7, 256, 9], tmp_path / "a.jsonl"
+    path.write_text(lines([{"input_ids": [*before, *ids, *after]}]))
+    assert sequences(load(path)) == [ids + end]
+    padded = [*before, *ids, *after]
+    path.write_text(lines([{"input_ids": padded, "attention_mask": [1] * len(padded)}]))
+    assert sequences(load(path)) == [padded]
+
+
+@pytest.mark.parametrize("samples", [3, 400])
+def test_each_window_of_plain_text_is_named_by_its_file_and_line(samples, tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "_BLOCK", 700)
+    for name in "ab":
+        rows = (f"{name}{line:04}.{name}{line:04}" * (line % 7 > 1) for line in range(1, 900))
+        (tmp_path / f"{name}.txt").write_text("\n".join(rows))
+    corpus = load(tmp_path, samples, length=40)
+    for text, place in zip(decoded(corpus), corpus.places, strict=True):
+        if (whole := re.search(r"([ab])(\d{4})", text)) and not place.endswith("a.txt, line 899"):
+            name, line = re.fullmatch(r".*/([ab])\.txt, line (\d+)", place).groups()
+            assert (name, int(line)) == (whole[1], pytest.approx(int(whole[2]), abs=3))
+    assert len(set(corpus.places)) == samples
 
 
 def test_unused_columns_of_parquet_are_named_and_never_decoded(tmp_path):

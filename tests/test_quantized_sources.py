@@ -74,6 +74,7 @@ def read_config(folder):
 
 
 def assert_same_result(source, copy, tmp_path, **settings):
+    settings["evaluate.require_gain"] = False  # some of these sources are smoothed already
     found, expected = (
         stages.run(model, tmp_path / name, export=True, **SMALL | settings)
         for model, name in ((source, "found"), (copy, "expected"))
@@ -200,8 +201,35 @@ def test_a_module_in_its_target_format_that_no_fold_touches_keeps_its_bytes(
     changed = tiny.changed(before, tiny.tensors(result.quantized))
     assert [name for name in changed if "self_attn" in name]
     assert not [name for name in changed if ".mlp." in name and ".input_" not in name]
-    warning = "8 modules, such as model.layers.0.self_attn.q_proj, are rounded again"
-    assert any(warning in note for note in result.summary["notes"])
+
+    by_default = stages.run(source, tmp_path / "default", **settings)
+    changed = tiny.changed(before, tiny.tensors(by_default.quantized))
+    assert not [name for name in changed if ".input_" not in name]
+    assert stages.run(source, tmp_path / "plain", **settings | {"export": False}).model
+
+
+def test_experts_whose_gate_and_up_have_a_global_scale_each_get_one(checkpoint, tmp_path):
+    settings = SMALL | {"quant": "nvfp4_experts", "export": True}
+    first = stages.run(
+        checkpoint("qwen3_moe", "bfloat16"), tmp_path / "first", **settings
+    ).quantized
+    gate, up = (f"model.layers.0.mlp.experts.1.{name}_proj.weight" for name in ("gate", "up"))
+
+    def halve(tensors):  # the same values
+        tensors[f"{up}_global_scale"] /= 2
+        tensors[f"{up}_scale"] = (tensors[f"{up}_scale"].float() / 2).to(torch.float8_e4m3fn)
+
+    source = edited(first, tmp_path / "source", halve)
+    rules = SmoothQuantConfig(exclude=["*.experts"])
+    exported = stages.run(source, tmp_path / "out", rules, **settings).quantized
+
+    found = tiny.tensors(exported)
+    assert found[f"{gate}_global_scale"] == found[f"{up}_global_scale"]
+    before, after = (read_all(folder)[up].float() for folder in (source, exported))
+    assert (after - before).norm() < 0.15 * before.norm()
+    assert not [
+        n for n in tiny.changed(tiny.tensors(source), found) if "experts.2." in n and ".weight" in n
+    ]
 
 
 def setting(**changes):

@@ -17,13 +17,14 @@ from moto.server import ThreadedMotoServer
 
 from ray_smooth import SmoothError
 from ray_smooth.remote import download, store
+from ray_smooth.remote.destination import LEDGER
 from ray_smooth.remote.store import Store
 from tests import command, stages, tiny
 from tests.test_corpus import lines
 
 KEY, SECRET = "made-up-key", "made-up-secret"
 RECORDS = [{"text": f"{number} " * 40} for number in range(20)]
-PAGES = {"report.html", "summary.json"}  # they tell how long each stage took
+PAGES = {"report.html", "summary.json", LEDGER}  # they tell how long each stage took, and when
 
 
 @pytest.fixture(scope="module")
@@ -190,18 +191,23 @@ def test_a_new_result_replaces_the_old_one_and_nothing_of_others(
 ):
     settings = {"upload_to": f"{bucket.url}/run", "stage": "convert"}
     stages.run(checkpoint(), tmp_path / "a", **settings)
-    bucket.put("run/model/notes.txt", b"mine")
+    theirs = {"model/notes.txt": b"mine", "model/colleague/model.safetensors": b"weights"}
+    for name, data in theirs.items():
+        bucket.put(f"run/{name}", data)
     with pytest.raises(SmoothError, match=r"already holds model/.*overwrite=true"):
         stages.run(sharded, tmp_path / "b", workers=(idle := stages.InProcess()), **settings)
     assert not idle.ran
 
     calls.clear()
     stages.run(sharded, tmp_path / "b", overwrite=True, **settings)
-    assert calls[0] == ("delete", "model/config.json")
-    expected = published(tmp_path / "b") | {"model/notes.txt": b"mine"}
+    assert next(call for call in calls if call[1] != LEDGER) == ("delete", "model/config.json")
+    expected = published(tmp_path / "b") | theirs
     assert checkpoints(bucket.objects("run")) == expected
 
-    bucket.put("run/model/tokenizer.json", b"damaged")
+    bucket.put("run/model/tokenizer.json", b"edited")
+    with pytest.raises(SmoothError, match=r"tokenizer\.json, and ray-smooth has no record"):
+        stages.run(sharded, tmp_path / "b", overwrite=True, **settings)
+    bucket.client.delete_object(Bucket=bucket.name, Key="run/model/tokenizer.json")
     stages.run(sharded, tmp_path / "b", **settings)
     assert checkpoints(bucket.objects("run")) == expected
 

@@ -23,7 +23,7 @@ SETTINGS = {
     "data.length": 48,
     "calibrate.rows": 32,
     "evaluate.samples": 1,
-    "evaluate.max_kl": 1.0,
+    "evaluate.max_kl": 0.9,
     "quant": "int8_static",
     "export": True,
     "stage": "convert",
@@ -54,7 +54,7 @@ def finished(tmp_path_factory):
     model = tiny.build("llama", hidden_size=32, intermediate_size=48).bfloat16()
     tiny.save(model, root / SOURCE, max_shard_size="40KB")
     (root / SOURCE / "chat_template.jinja").write_text("{{ messages }}")
-    (root / SOURCE / "README.md").write_text("The original's card")
+    (root / SOURCE / "NOTICE.md").write_text("The original's notice")
     records = ({"text": f"Line {number} of the text, " * 3} for number in range(6))
     (root / "text.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     (root / "rules.yaml").write_text("alpha: {down: 0.7}\nexclude: [layers.0.self_attn.o_proj]\n")
@@ -118,10 +118,10 @@ def test_a_large_shard_is_read_again_only_if_its_time_has_changed(fresh, monkeyp
         lambda: edit_json(SOURCE / "tokenizer_config.json", padding_side="left"),
         lambda: (SOURCE / "chat_template.jinja").write_text("{{ tools }}"),
         lambda: (SOURCE / "chat_template.jinja").unlink(),
-        lambda: (SOURCE / "README.md").write_text("A new card"),
+        lambda: (SOURCE / "NOTICE.md").write_text("A new notice"),
         lambda: (SOURCE / "LICENSE").write_text("A new file"),
     ],
-    ids=["generation", "tokenizer", "template", "removed", "card", "added"],
+    ids=["generation", "tokenizer", "template", "removed", "notice", "added"],
 )
 def test_changed_small_files_are_copied_again_and_nothing_is_computed(change):
     change()
@@ -235,7 +235,7 @@ def test_a_users_own_report_outlasts_a_run_that_writes_none():
 
 def add_own_files():
     (OUT / "model/.git/refs/tags").mkdir(parents=True)
-    own = {".git/HEAD": "ref: main", "README.md": "My card", "evals/mmlu.json": "[0.5]"}
+    own = {".git/HEAD": "ref: main", "NOTICE.md": "My notice", "evals/mmlu.json": "[0.5]"}
     for name, text in own.items():
         (OUT / "model" / name).parent.mkdir(exist_ok=True)
         (OUT / "model" / name).write_text(text)
@@ -272,7 +272,7 @@ def test_a_kill_during_a_replacement_loses_none_of_the_users_files(fresh, monkey
     (OUT / "model/tokenizer.json").unlink()
 
     def killed(path, target):
-        if path.name == "README.md":
+        if path.name == "NOTICE.md":
             raise KeyboardInterrupt
         return replace(path, target)
 
@@ -380,7 +380,7 @@ def test_after_any_one_change_a_run_gives_the_fresh_result_or_our_error(seed, fr
         print(target, disturb(target, chance), settings)
     else:
         settings[target] = OTHER_SETTINGS[target]
-    mine = {path: path.read_bytes() for path in OUT.glob("*/README.md") if path == target}
+    mine = {path: path.read_bytes() for path in OUT.glob("*/NOTICE.md") if path == target}
 
     try:
         result = run(**settings)
@@ -397,7 +397,7 @@ def test_after_any_one_change_a_run_gives_the_fresh_result_or_our_error(seed, fr
         fresh = outcome(run("again"), Path("again"))
     elif not str(target).startswith("out/"):
         fresh = outcome(run("again", **settings), Path("again"))
-    for path, text in mine.items():  # an edited model card stays
+    for path, text in mine.items():  # an edited notice stays
         assert path.read_bytes() == text
         shutil.copy(SOURCE / path.name, path)
     if str(target).startswith("evaluate."):  # the checkpoint stands, with the check that it passed

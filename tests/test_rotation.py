@@ -16,7 +16,7 @@ from ray_smooth.checkpoint.rotated import RotatedWeights
 from ray_smooth.plan import experts
 from ray_smooth.run import prepare
 from ray_smooth.scales.rotation import rotate
-from ray_smooth.stages.rotate import Rotator
+from ray_smooth.stages.rotate import Rotator, needs_twin
 from tests import command, stages, tiny
 from tests.marks import in_ci
 from tests.test_checkpoints import edited
@@ -188,7 +188,7 @@ def test_the_evaluation_compares_with_the_original_and_the_export_keeps_its_head
     result = rotated(source, tmp_path / "out", **settings)
 
     assert result.summary["quality"]["original"] == plain["original"]
-    assert result.summary["quality"]["quantized"]["kl"] < plain["quantized"]["kl"]
+    assert result.summary["quality"]["quantized"] == plain["quantized"]
     error = tiny.logits(tiny.load(result.quantized)) - original_logits(source)
     assert error.norm() < 0.05 * original_logits(source).norm()
 
@@ -196,11 +196,9 @@ def test_the_evaluation_compares_with_the_original_and_the_export_keeps_its_head
 @pytest.mark.parametrize(
     "scheme", ["int8_dynamic", "w4a16", "w4a8", "int8_static", "fp8_dynamic", "nvfp4"]
 )
-def test_a_scheme_that_loses_by_rotation_gets_a_note(scheme, checkpoint):
-    notes = stages.plan(checkpoint(), rotate=True, quant=scheme).notes
-    assert any("rotate=false" in note for note in notes) == (
-        scheme in ("int8_static", "fp8_dynamic", "nvfp4")
-    )
+def test_only_a_scheme_that_may_lose_by_rotation_gets_an_unrotated_twin(scheme, checkpoint):
+    job = stages.plan(checkpoint(), rotate=True, quant=scheme, **{"evaluate.samples": 1})
+    assert needs_twin(job) == (scheme in ("int8_static", "fp8_dynamic", "nvfp4"))
 
 
 def test_a_quantized_source_is_decoded_and_rotated(checkpoint, tmp_path):
@@ -225,9 +223,9 @@ def test_running_again_redoes_only_what_is_missing(checkpoint, tmp_path):
     shutil.rmtree(out / "rotated")
     assert again() == {"rotate", "gate", "verify", "digest"}
     assert command.results(out) == expected
-    (source / "README.md").write_text("A model.")
+    (source / "LICENSE").write_text("A model.")
     assert again() == set()
-    assert (out / "model/README.md").read_text() == "A model."
+    assert (out / "model/LICENSE").read_text() == "A model."
     with pytest.raises(SmoothError, match=r"rotated with other settings \(changed: seed\)"):
         again(seed=1)
     with pytest.raises(SmoothError, match="holds a finished model of other settings"):

@@ -78,6 +78,8 @@ def test_a_mismatch_is_the_servers_and_is_tried_again_and_a_match_is_saved(check
     assert "Served:     vLLM agrees with the evaluation on 508 tokens" in str(result)
     assert result.summary["served"]["original_gap"] < 1e-5
     assert "log_probs" not in result.summary["quality"]
+    assert "generations" not in (tmp_path / "report.html").read_text() + str(result.summary)
+    stages.run(checkpoint(), tmp_path, workers=workers, **SERVED, **{"evaluate.quote": True})
     page = (tmp_path / "report.html").read_text()
     assert (page.count("<td>&lt;script&gt;</td>"), "<script>" in page) == (6, False)
 
@@ -85,7 +87,7 @@ def test_a_mismatch_is_the_servers_and_is_tried_again_and_a_match_is_saved(check
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("llama", {"export": False}, "needs export=true"),
+        ("llama", {"export": False}, "cannot go with export=false"),
         ("llama", {"evaluate.samples": 0}, "served needs an evaluation"),
         ("bart", {}, "encoder-decoder"),
     ],

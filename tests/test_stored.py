@@ -10,7 +10,7 @@ import ray
 import torch
 from safetensors.torch import load_file
 
-from ray_smooth import api, load_stats, smooth
+from ray_smooth import SmoothError, api, load_stats, smooth
 from ray_smooth.settings.schema import compose
 from ray_smooth.utils.records import FORMAT_VERSION
 from tests import command, stages
@@ -31,7 +31,8 @@ def settings(request, tmp_path, monkeypatch):
     shutil.copytree(command.ROOT / f"tests/stored/{request.param}", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     os.utime("source/model.safetensors", (0, 0))  # its time is part of the fingerprint
-    return dict(dotted(json.loads(Path("settings.json").read_text())))
+    stored = dict(dotted(json.loads(Path("settings.json").read_text())))
+    return {"quant.rounding": "nearest"} | stored  # as the changelog says for format 1
 
 
 def test_the_same_command_finds_every_stage_done(settings, monkeypatch):
@@ -42,7 +43,16 @@ def test_the_same_command_finds_every_stage_done(settings, monkeypatch):
     rounded = ["round"] if Path("out/levels").exists() else []
     reused = [name for name, stage in summary["stages"].items() if stage["reused"]]
     assert reused == ["calibrate", "search", *rounded, "convert", "evaluate"]
-    assert "Delete evaluation.json to get intervals" in str(result)
+    assert ("Delete evaluation.json to get" in str(result)) != ("intervals" in summary["quality"])
+    assert before.items() <= contents(Path("out")).items()
+
+
+@pytest.mark.parametrize("settings", [1], indirect=True)
+def test_the_command_of_format_1_names_the_setting_that_keeps_its_export(settings):
+    before = contents(Path("out"))
+    del settings["quant.rounding"]
+    with pytest.raises(SmoothError, match=r"To keep it, set quant\.rounding=nearest\."):
+        api.run(compose(settings))
     assert before.items() <= contents(Path("out")).items()
 
 

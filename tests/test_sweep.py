@@ -53,10 +53,11 @@ def test_other_data_or_one_other_weight_calibrates_again(main, checkpoint, tmp_p
             *FAST,
             "evaluate.samples=0",
             "write_model=false",
+            "export=false",
             *more,
         )
         found = runs(tmp_path / "out")
-        assert all(run["mean_loss"] for run in found)
+        assert all(run.get("mean_loss") for run in found), found
         return sum(run["calibrated"] for run in found)
 
     assert calibrated("seed=0,1", "quant=int8_dynamic,fp8_static") == 2  # a seed picks the records

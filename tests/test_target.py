@@ -100,7 +100,7 @@ def test_the_printed_setting_keeps_the_users_rules_and_lowers_the_loss(
     common = [f"{key}={value}" for key, value in settings.items()]
 
     def summary(setting):
-        assert "To leave those unquantized" in main(*common, setting)
+        assert "To leave those unquantized" in main(*common, "export=false", setting)
         return json.loads((tmp_path / "out/summary.json").read_text())
 
     first = summary("quant.ignore=['*.[o]_proj']")

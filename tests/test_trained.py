@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from benchmarks.divergence import Judge
 from ray_smooth import smooth
 from ray_smooth.checkpoint.source import find_source
 from tests import command, stages, tiny
@@ -39,12 +41,37 @@ def divergence(original, smoothed):
     return (before.exp() * (before - after)).sum(-1).mean()
 
 
+@torch.no_grad()
+def test_the_readmes_first_command_ends_in_an_accurate_export_that_vllm_serves(tmp_path):
+    original, readme = fetched(SMOL), (command.ROOT / "README.md").read_text()
+    words = re.search(r"bin/ray-smooth (.*)", readme)[1].split()
+    assert words == [f"model={SMOL}", "output_dir=out"]
+
+    done = command.succeed(words[0], f"output_dir={tmp_path / 'out'}")
+
+    assert done.stdout.splitlines()[-1] == f"Serve:      vllm serve {tmp_path}/out/quantized"
+    quality = json.loads((tmp_path / "out/summary.json").read_text())["quality"]
+    text = stages.plan(original, stats=tmp_path / "out", **{"evaluate.samples": 16}).held_out
+    sequences = [torch.tensor(ids).long() for ids in text.predicted]
+    judge = Judge(original, torch.empty(0), {"text": sequences})
+    found = judge(tmp_path / "out/quantized", False)["text"]
+    assert found == pytest.approx(quality["smoothed"]["kl"], rel=0.1)
+    assert found < 0.007 < 0.3 * quality["quantized"]["kl"]
+    question = "What is the capital of France?"
+    scores, answer = serve(
+        tmp_path / "out/quantized", [ids.tolist() for ids in sequences], "bfloat16", question
+    )
+    served = math.exp(-statistics.fmean(score for some in scores for score in some))
+    assert "Paris" in answer
+    assert served == pytest.approx(quality["smoothed"]["perplexity"], rel=0.03)
+
+
 @pytest.mark.parametrize(
     ("name", "sites", "limit", "settings"),
     [
         # bfloat16 weights are rounded once more, which float32 ones are not.
         pytest.param(SMOL, 120, 1e-3, THREE_RANKS, marks=pytest.mark.matrix),
-        ("distilbert/distilgpt2", 18, 1e-6, []),
+        pytest.param("distilbert/distilgpt2", 18, 1e-6, [], marks=pytest.mark.matrix),
         pytest.param("facebook/bart-large-cnn", 36, 1e-6, [], marks=pytest.mark.matrix),
     ],
 )
@@ -63,6 +90,7 @@ def test_a_trained_model_keeps_its_predictions(name, sites, limit, settings, tmp
         f"output_dir={tmp_path / 'out'}",
         "data.samples=8",
         "evaluate.samples=1",
+        "export=false",
         *settings,
     )
 

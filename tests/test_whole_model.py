@@ -314,7 +314,7 @@ def test_a_second_phase_without_data_still_checks(tokenizer, checkpoint, tmp_pat
     assert result.summary["stages"]["search"]["reused"]
 
 
-def test_a_result_that_is_worse_fails_only_if_a_gain_is_required(checkpoint, tmp_path):
+def test_a_pinned_alpha_that_does_harm_fails_only_if_a_gain_is_required(checkpoint, tmp_path):
     harmful, judged = SmoothQuantConfig(alpha=0.0), {"evaluate.samples": 2, "export": True}
 
     def spread(tensors):  # alpha 0 moves a harmless outlier of the weights into the activations
@@ -322,7 +322,7 @@ def test_a_result_that_is_worse_fails_only_if_a_gain_is_required(checkpoint, tmp
         tensors["model.layers.0.mlp.up_proj.weight"][0] = 0
 
     source = edited(checkpoint(), tmp_path / "source", spread)
-    with pytest.raises(SmoothError, match=r"without smoothing, and evaluate\.require_gain"):
+    with pytest.raises(SmoothError, match="without smoothing, so this run published no"):
         stages.run(source, tmp_path / "out", harmful, **judged, **{"evaluate.require_gain": True})
     assert nothing_loads(tmp_path / "out")
 

@@ -17,7 +17,7 @@ def check_nodes(files: Mapping[Path, int], output: Path, timeout: float) -> None
     nodes = [node for node in ray.nodes() if node["Alive"]]
     if len(nodes) == 1:
         return  # the driver's own, which has read the model and written the output
-    mark = output / f".preflight-{uuid.uuid4().hex}"
+    mark = output / f".preflight.{uuid.uuid4().hex}.tmp"
     mark.touch()
     try:
         calls = {
@@ -53,7 +53,7 @@ def problem_here(files: Mapping[Path, int], mark: Path) -> str | None:
                     return f"its {path} has {found} bytes, and the driver's has {length}"
         except OSError as error:
             return f"cannot read {path}: {error.strerror}"
-    own = mark.with_name(f"{mark.name}-{uuid.uuid4().hex}")
+    own = mark.with_name(f".preflight.{uuid.uuid4().hex}.tmp")
     try:
         own.write_bytes(b"ray-smooth")  # first, since it also refreshes an NFS client's view
         own.unlink()

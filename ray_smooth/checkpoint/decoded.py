@@ -1,7 +1,8 @@
 """A quantized checkpoint, seen as the unquantized one that it stands for."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -22,6 +23,7 @@ _DROPPED = (
     *(f".{x}_{key}" for x in ("input", "output", *"qkv", "kv") for key in ("scale", "zero_point")),
     *(".input_global_scale", "activation_scale"),
 )
+_OF_A_QUANTIZER = re.compile(r"\.(qweight|W_q|codes|absmax|quant_state.*|SCB|scales|weight_scale)$")
 _DECODED_DTYPES = {"float16": "F16", "float32": "F32"}
 
 
@@ -64,12 +66,12 @@ class DecodedShards(Shards):
         self._latest[name] = data
         return data[offset : offset + limit].clone()
 
-    def read_stored(self, name: str) -> dict[str, Tensor]:
+    def read_stored(self, name: str, keys: Collection[str] = ()) -> dict[str, Tensor]:
         """A quantized matrix's own tensors, under compressed-tensors' names."""
         entry = self.entries[name]
         assert isinstance(entry, DecodedEntry)
         own = Shards(self.folder, {f"{name}: {key}": part for key, part in entry.stored.items()})
-        return dict(zip(entry.stored, map(own.read, own.entries), strict=True))
+        return {key: own.read(f"{name}: {key}") for key in keys or entry.stored}
 
     def _decode(self, name: str, entry: DecodedEntry) -> Tensor:
         stored = self.read_stored(name)
@@ -103,6 +105,8 @@ class DecodedShards(Shards):
 def decoded(source: Source, stored: Shards) -> Shards:
     """The shards under the names and shapes of the unquantized model. It reads no tensor."""
     if not (quantization := source.quantization()):
+        if (declared := source.declared_quantization()) and is_quantized(stored):
+            raise source.undecodable(declared[0])
         return stored
     encodings, config = declared_encodings(quantization), source.plain_config()
     parts = config, config.get("text_config") or {}
@@ -134,6 +138,16 @@ def decoded(source: Source, stored: Shards) -> Shards:
             "decoded already, remove their scales."
         )
     return DecodedShards(stored.folder, entries, stored.revision, stored=stored)
+
+
+def is_quantized(stored: Shards) -> bool:
+    """Whether the tensors are, in any form. A config may name a method that was undone."""
+    return any(
+        _holds_levels(name, entry)
+        or _OF_A_QUANTIZER.search(name)
+        or (name.endswith(".weight") and entry.dtype not in FLOATS)
+        for name, entry in stored.entries.items()
+    )
 
 
 def _holds_levels(name: str, entry: Entry) -> bool:

@@ -28,9 +28,10 @@ def as_safetensors(source: Source, folder: Path) -> Iterator[Source]:
     try:
         source.fetch_weights()
         log.info("Converting .bin weights to safetensors, in %s.", folder)
-        source.link_into(folder, source.other_files()[0])
+        code = (path.name for path in source.folder.glob("*.py"))  # all of it is in the fingerprint
+        source.link_into(folder, {*source.small_files(), *code})
         _convert(source, folder)
-        yield replace(source, folder=folder, repo=None, remote_files=())
+        yield replace(source, folder=folder, repo=None, remote_files=tuple(source.left_out()))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,9 +1,10 @@
 """Finds the user's model, on disk or on the hub, and knows which of its files are weights."""
 
+import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError, NotASafetensorsRepoError
 from huggingface_hub.utils import TensorInfo, validate_repo_id  # type: ignore[attr-defined]
 
+from ray_smooth.checkpoint.small_files import QUANTIZATION_KEYS, cleaned, small_files
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.files import matches
 from ray_smooth.utils.text import read_json
@@ -22,15 +24,12 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _LEGACY, LEGACY_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
-# Weights in any form. A copy that stayed unsmoothed might be the one that a server loads.
+# Weights in any form. A server might load such a file in place of the smoothed ones.
 _WEIGHTS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.npz"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.onnx.data", "*.tflite", "*.mlmodel", "*.nemo"),
-    *("*.index.json", "original/*", "onnx/*", "openvino/*", "coreml/*", "*.mlpackage/*"),
+    "*.index.json",
 )
-# Files with such names that are parts of the model beside its layers.
-_PARTS = ("[0-9]_*/*", "value_head.*", "*projector*", "training_args.bin")
-_QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 _DECODED = ("fp8", "compressed-tensors", "mxfp4")
 CONVERT = "ray-smooth reads the safetensors or .bin files that save_pretrained writes."
 
@@ -53,8 +52,8 @@ class Source:
                 f"{name} has an adapter, which smoothing would break. "
                 "Merge it into the model first, as with peft's merge_and_unload."
             )
-        for file in self._local_files():
-            if not (self.folder / file).exists() and not is_other_weights(file):
+        for file in self.small_files():
+            if (self.folder / file).is_symlink() and not (self.folder / file).exists():
                 raise SmoothError(
                     f"{self.folder / file} is a link to nothing. Restore its target, or remove it."
                 )
@@ -70,37 +69,34 @@ class Source:
                 f"{INDEX}, and remove that key."
             )
 
-    def quantization(self) -> dict[str, Any] | None:
-        """The config's `quantization_config`, if it has one. Raises unless it can be decoded."""
-        parts = _parts(read_json(self.folder / "config.json"))
-        found = [(key, part[key]) for part in parts for key in _QUANTIZATION if part.get(key)]
+    def declared_quantization(self) -> tuple[str, dict[str, Any]] | None:
+        """The method that the model's files name, with its settings. The tensors may lack it."""
         if (self.folder / "hf_quant_config.json").exists():
-            method = "modelopt"
-        elif not found:
-            return None
-        else:
-            key, settings = found[0]
-            settings = settings if isinstance(settings, dict) else {}
-            method = settings.get(
-                "quant_method", "MLX" if key == "quantization" else "no known form"
-            )
-            if method in _DECODED and settings.get("transform_config"):
-                method = f"{method} with online transforms"
-            if method in _DECODED:
-                return settings
-        raise SmoothError(
+            return "modelopt", {}
+        for part in _parts(read_json(self.folder / "config.json")):
+            for key in filter(part.get, QUANTIZATION_KEYS):
+                settings = part[key] if isinstance(part[key], dict) else {}
+                unnamed = "MLX" if key == "quantization" else "no known form"
+                return str(settings.get("quant_method", unnamed)), settings
+        return None
+
+    def quantization(self) -> dict[str, Any] | None:
+        """The config's `quantization_config`, if it is of a method that can be decoded."""
+        method, settings = self.declared_quantization() or ("", {})
+        if method in _DECODED and settings.get("transform_config"):
+            raise self.undecodable(f"{method} with online transforms")
+        return settings if method in _DECODED else None
+
+    def undecodable(self, method: str) -> SmoothError:
+        return SmoothError(
             f"{self.repo or self.folder} is already quantized, in {method}. ray-smooth decodes "
             f"only {', '.join(_DECODED)}. Smooth the original model."
         )
 
     def plain_config(self) -> dict[str, Any]:
-        """The content of config.json, without any quantization."""
-        config = read_json(self.folder / "config.json")
-        if self.quantization():
-            for part in _parts(config):
-                for key in _QUANTIZATION:
-                    part.pop(key, None)
-        return config
+        """The content of config.json, as an unquantized result holds it."""
+        path = self.folder / "config.json"
+        return json.loads(clean) if (clean := cleaned(path)) else read_json(path)
 
     def shards(self) -> list[str]:
         """The weight files that transformers would load."""
@@ -155,32 +151,44 @@ class Source:
             found = huggingface_hub.get_safetensors_metadata(self.repo, revision=self.folder.name)
         return {file: header.tensors for file, header in found.files_metadata.items()}
 
-    def other_files(self) -> tuple[list[str], list[str]]:
-        """Beside the shards: the files to copy, and the other weight files."""
-        shards, local = self.shards(), self._local_files()
-        own = {*shards, *([] if shards == [SINGLE] else [INDEX])}
-        leave = set(filter(is_other_weights, {*local, *self.remote_files} - own))
-        return sorted(local - leave - set(shards)), sorted(leave)
+    def small_files(self) -> list[str]:
+        """The files that a result takes beside the shards."""
+        found = small_files(self.folder, lambda inner: _children(self.folder / inner))
+        return sorted(found | ({INDEX} if self.shards() != [SINGLE] else set()))
+
+    def small_remote_files(self) -> list[str]:
+        """Those of `small_files` that lie elsewhere, as far as the ones in the folder name them."""
+
+        def children(inner: str) -> set[str]:
+            parts = (name.rpartition("/") for name in self.remote_files)
+            return {name for parent, _, name in parts if parent == inner}
+
+        indexes = {INDEX, LEGACY_INDEX, "hf_quant_config.json", "adapter_config.json"}
+        return sorted(small_files(self.folder, children) | (indexes & children("")))
+
+    def left_out(self) -> list[str]:
+        """All else that lies beside config.json. A subfolder counts as one, and ends in a slash."""
+        local = {f"{n}/" if (self.folder / n).is_dir() else n for n in _children(self.folder)}
+        remote = {"".join(name.partition("/")[:2]) for name in self.remote_files}
+        taken = {"".join(name.partition("/")[:2]) for name in (*self.small_files(), *self.shards())}
+        return sorted((local | remote) - taken - {".git/", ".cache/"})
 
     def link_into(self, folder: Path, names: Iterable[str]) -> None:
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(self.folder / name)
 
-    def _local_files(self) -> set[str]:
-        found = set()
-        for root, folders, files in os.walk(self.folder, followlinks=True):
-            folders[:] = [name for name in folders if name not in (".git", ".cache")]
-            found |= {(Path(root) / file).relative_to(self.folder).as_posix() for file in files}
-        return found
+
+def _children(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()} if folder.is_dir() else set()
 
 
 def _parts(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
 
 
-def is_other_weights(name: str) -> bool:
-    return matches(name, _WEIGHTS) and not matches(name, _PARTS)
+def is_weights(name: str) -> bool:
+    return matches(name, _WEIGHTS)
 
 
 def find_source(model: str, trusted: bool = False) -> Source:
@@ -193,24 +201,22 @@ def find_source(model: str, trusted: bool = False) -> Source:
         validate_repo_id(model)
     except HFValidationError:
         raise SmoothError(f"model={model}: there is no such folder.") from None
-    small = [pattern for pattern in _WEIGHTS if pattern != "*.index.json"]
     try:
         with _hub_errors(model):
-            folder = Path(huggingface_hub.snapshot_download(model, ignore_patterns=small))
+            folder = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
+            files = tuple(huggingface_hub.list_repo_files(model, revision=folder.name))
     except SmoothError:
-        # transformers caches only what it loads, and the hub calls such a snapshot incomplete.
         cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
         if not isinstance(cached, str):
             raise
         log.warning("The hub did not provide %s, so only its cached files are used.", model)
         return Source(Path(cached).parent, model, trusted=trusted)
-    files: list[str] = []
-    with suppress(SmoothError), _hub_errors(model):  # offline, the cache has all that there is
-        files = huggingface_hub.list_repo_files(model, revision=folder.name)
-    if parts := [name for name in files if matches(name, _PARTS)]:
+    source = Source(folder, model, files, trusted)
+    while missing := [name for name in source.small_remote_files() if not (folder / name).exists()]:
         with _hub_errors(model):
-            huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=parts)
-    return Source(folder, model, tuple(files), trusted)
+            for name in missing:
+                huggingface_hub.hf_hub_download(model, name, revision=folder.name)
+    return source
 
 
 @contextmanager

@@ -77,10 +77,10 @@ class Weights:
     def read(self, name: str) -> Tensor:
         return self.shards.read_bytes(name).view(self._dtype(name)).view(self.shapes[name])
 
-    def read_stored(self, name: str) -> dict[str, Tensor]:
-        """The levels and scales of a matrix of a quantized source."""
+    def read_stored(self, name: str, keys: Collection[str] = ()) -> dict[str, Tensor]:
+        """The levels and scales of a matrix of a quantized source, or only those in `keys`."""
         assert isinstance(self.shards, DecodedShards)
-        return self.shards.read_stored(name)
+        return self.shards.read_stored(name, keys)
 
     def read_layer(self, layer: str) -> dict[str, Tensor]:
         return {name: self.read(name) for name in self.layer(layer)}

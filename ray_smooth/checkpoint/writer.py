@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint.shards import DTYPES, Shards, read_header
+from ray_smooth.checkpoint.small_files import cleaned
 from ray_smooth.checkpoint.source import INDEX, SINGLE
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.plan.stacked import restack, whole_name
@@ -68,7 +69,18 @@ def _same_headers(source: Shards) -> Iterator[tuple[str, bytes, int]]:
     for file in source.files:
         with (source.folder / file).open("rb") as shard:
             header = shard.read(int.from_bytes(shard.read(8), "little"))
-            yield file, header, os.fstat(shard.fileno()).st_size - shard.tell()
+            yield file, _without_remarks(header), os.fstat(shard.fileno()).st_size - shard.tell()
+
+
+def _without_remarks(header: bytes) -> bytes:
+    """The header at the same length, without the paths and the like that a trainer noted in it."""
+    content = json.loads(header)
+    metadata = content.get("__metadata__") or {}
+    if metadata.keys() <= {"format"}:
+        return header
+    content["__metadata__"] = {key: metadata[key] for key in metadata.keys() & {"format"}}
+    text = json.dumps(content, separators=(",", ":"), ensure_ascii=False)
+    return text.encode().ljust(len(header))
 
 
 def _new_headers(source: Shards, changes: Changes) -> Iterator[tuple[str, bytes, int]]:
@@ -156,4 +168,7 @@ def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:
     # config.json goes last: without it, no tool takes the folder for a model.
     for name in sorted(names, key=lambda name: name == "config.json"):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
+        if clean := cleaned(source / name):
+            (target / name).write_bytes(clean)
+        else:
+            shutil.copyfile(source / name, target / name)

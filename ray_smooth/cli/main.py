@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import signal
 import sys
 import tempfile
 from typing import Any, cast
@@ -17,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ray_smooth import api
 from ray_smooth.cli.arguments import as_typed, config_flags
+from ray_smooth.cli.signals import insistent_signals
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings import schema
 from ray_smooth.settings.validation import keys_of, unknown_key
@@ -76,12 +76,12 @@ def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on to us
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        _run()
+        with insistent_signals():
+            _run()
     except SmoothError as error:
         sys.exit(f"Error: {error}")
     except (HydraException, OmegaConfBaseException) as error:

@@ -31,6 +31,8 @@ from ray_smooth.stats.table import Stats
 
 log = logging.getLogger(__name__)
 
+# A random model's loss says nothing about the cluster.
+_ANY_LOSS = {"export": False, "evaluate.max_kl": None, "evaluate.require_gain": False}
 _SEQUENCES, _HELD_OUT, _LENGTH, _VOCABULARY = 32, 4, 128, 512
 # In 16 bits a few tokens go to other experts. A wrong tap or a wrong order of ranks gives about 1.
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "float16": 0.15}
@@ -100,7 +102,7 @@ def _test(
     data = folder / "ids.jsonl"
     data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
     plain = {"model": folder / "source", "data.path": data, "data.samples": _SEQUENCES}
-    own = compose(plain | {"output_dir": folder / "out", "evaluate.samples": _HELD_OUT})
+    own = compose(plain | {"output_dir": folder / "out", "evaluate.samples": _HELD_OUT} | _ANY_LOSS)
     engine = settings.engine.model_copy(update={"dtype": dtype})
     own = own.model_copy(update={"engine": engine, "cluster": settings.cluster})
     result = api.run(own, shared)
@@ -143,7 +145,7 @@ def _serve(own: Settings, given: Settings, shared: pipeline.Shared) -> str:
     try:
         served = api.run(settings, shared).summary["served"]
     except CannotServe as error:
-        if given.export or given.evaluate.served:
+        if given.export is True or given.evaluate.served:
             raise
         return f"Its export is NOT served here: {str(error).splitlines()[0]}"
     except ServerDisagrees as error:  # its later lines name files that the self-test removes

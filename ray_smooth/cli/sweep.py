@@ -45,7 +45,7 @@ def sweep(points: Sequence[Point], flags: Sequence[str] = ()) -> tuple[str, int]
     ):
         refuse_foreign([output.root / "sweep.json", output.root / "sweep.html"])
         for number, (name, (overrides, tree)) in enumerate(_named(points, common).items(), 1):
-            own = [override for override in overrides if override not in common]
+            own = _shown([override for override in overrides if override not in common], tree)
             log.info("Run %d of %d: %s", number, len(points), " ".join(own))
             try:
                 places = {"output_dir": str(output.root / name)}
@@ -53,7 +53,7 @@ def sweep(points: Sequence[Point], flags: Sequence[str] = ()) -> tuple[str, int]
                     places["upload_to"] = f"{str(tree['upload_to']).rstrip('/')}/{name}"
                 settings = schema.validate(tree | places)
                 summary = api.run(settings, shared).summary
-                command = _exporting([*flags, *overrides], places)
+                command = _exporting([*flags, *_shown(overrides, tree)], places)
                 runs.append(ranking.finished(name, own, summary, command))
             except Exception as error:  # it must not take the other runs with it
                 known = isinstance(error, SmoothError)
@@ -64,11 +64,24 @@ def sweep(points: Sequence[Point], flags: Sequence[str] = ()) -> tuple[str, int]
     return text, sum("error" in run for run in runs)
 
 
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def _shown(overrides: Sequence[str], tree: Mapping[str, Any]) -> list[str]:
+    """The overrides as a log or a file may hold them: without vLLM's arguments, if any is text."""
+    arguments = tree["engine"]["vllm_args"]
+    if schema.hidden(arguments) == arguments:
+        return list(overrides)
+    keys = {one: _key(one) for one in overrides}
+    return [f"{key}={schema.HIDDEN}" if "vllm_args" in one else one for one, key in keys.items()]
+
+
 def _exporting(overrides: Sequence[str], places: Mapping[str, str]) -> str:
     """The command that takes one run of the sweep on to an export."""
     own = {**places, "export": "true"}
     replaced = {*own, "stage"}
-    kept = [one for one in overrides if one.partition("=")[0].lstrip("+") not in replaced]
+    kept = [one for one in overrides if _key(one) not in replaced and schema.HIDDEN not in one]
     return shlex.join(["ray-smooth", *kept, *(f"{key}={value}" for key, value in own.items())])
 
 
@@ -77,7 +90,8 @@ def _named(points: Sequence[Point], common: set[str]) -> Mapping[str, Point]:
     own = [
         [override for override in overrides if override not in common] for overrides, _ in points
     ]
-    names = [re.sub(r"[^\w.]+", "-", "_".join(some)).strip("-.") or "run" for some in own]
+    shown = [_shown(some, tree) for some, (_, tree) in zip(own, points, strict=True)]
+    names = [re.sub(r"[^\w.]+", "-", "_".join(some)).strip("-.") or "run" for some in shown]
     counts = Counter(name.lower() for name in names)
     return {
         name

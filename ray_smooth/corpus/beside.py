@@ -1,13 +1,15 @@
 """Reads what may stand beside a chat's messages: an answer, a system prompt, tools, variables."""
 
+import math
+from decimal import Decimal
 from typing import Any
 
 from ray_smooth.corpus.fields import BadRecord, Fields, plain_key
 from ray_smooth.corpus.messages import MEDIA, Message, is_chat, read_messages, read_tools, says
 
 ANSWERS = ("completion", "response", "output")
-OTHER_ANSWERS = ("chosen", "preferred_output", "choices")  # read only where those are absent
-SOLUTIONS = ("answer", "solution")  # beside a prompt, these often hold only a short label
+_SOLUTIONS = ("answer", "solution")  # a number there is an answer, and elsewhere may be a label
+OTHER_ANSWERS = ("chosen", "preferred_output", "choices", *_SOLUTIONS)  # where ANSWERS are absent
 _SYSTEM = ("system", "system_prompt", "instructions")
 _TOOLS = ("tools", "functions")
 _VARIABLES = ("reasoning_effort", "enable_thinking", "is_ai_search", "documents")  # of a template
@@ -15,7 +17,7 @@ _VARIABLE_GROUPS = ("chat_template_kwargs", "apply_chat_template_kwargs")
 _MEDIA_TAGS = {"images": "<image>", "videos": "<video>", "audios": "<audio>"}
 
 KEYS = (
-    *(*ANSWERS, *OTHER_ANSWERS, *SOLUTIONS, *_SYSTEM, *_TOOLS),
+    *(*ANSWERS, *OTHER_ANSWERS, *_SYSTEM, *_TOOLS),
     *(*_VARIABLES, *_VARIABLE_GROUPS, "extra_body", "reasoning"),
 )
 UNDECODED = object()  # stands in a row for a column of images or the like
@@ -32,16 +34,19 @@ def answered(
 
     One of the `usual` keys must hold an answer. One of the `others` counts only if it does.
     """
-    given = [key for key in usual if key not in fields.read and fields.peek(key)]
+    given = [key for key in usual if key not in fields.read and _is_given(fields.peek(key))]
     if len(given) > 1:
         raise BadRecord(f'{fields.where} has both "{given[0]}" and "{given[1]}". Keep one.')
     for key in (key for key in others if key not in fields.read):
         value = fields.peek(key)
-        if (value and isinstance(value, str) and key != "choices") or _turns_of(value):
+        is_text = isinstance(value, str) or (_is_number(value) and key in _SOLUTIONS)
+        if (is_text and value != "" and key != "choices") or turns_of(value):
             given.append(key)
     if not given:
         return asked
-    if not (turns := _turns_of(fields.get(given[0]))):
+    if _is_number(value := fields.get(given[0])):
+        return [*asked, says("assistant", str(value))]
+    if not (turns := turns_of(value)):
         return [*asked, says("assistant", fields.text(given[0]))]
     answer = read_messages(fields.where, turns, remarks)
     # A preference data set may give the whole chat as its answer.
@@ -49,7 +54,15 @@ def answered(
     return answer if is_whole else asked + answer
 
 
-def _turns_of(answer: Any) -> list[Any] | None:
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | Decimal) or (isinstance(value, float) and not math.isnan(value))
+
+
+def _is_given(value: Any) -> bool:
+    return _is_number(value) or bool(value)
+
+
+def turns_of(answer: Any) -> list[Any] | None:
     """The turns in an answer that is not plain text: messages, or a response of the API."""
     if is_chat(answer) or is_chat([answer]):
         return answer if isinstance(answer, list) else [answer]
@@ -60,7 +73,7 @@ def _turns_of(answer: Any) -> list[Any] | None:
     if isinstance(answer.get("text"), str) and answer.keys() & {"index", "finish_reason"}:
         return [{"role": "assistant", "content": answer["text"]}]
     keys = ("body", "choices", "message", "output")
-    return next((_turns_of(answer[key]) for key in keys if answer.get(key)), None)
+    return next((turns_of(answer[key]) for key in keys if answer.get(key)), None)
 
 
 def with_system(fields: Fields, messages: list[Message]) -> list[Message]:

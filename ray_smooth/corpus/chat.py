@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from ray_smooth.corpus import mistral
+from ray_smooth.corpus.clock import Clock
 from ray_smooth.corpus.fields import BadRecord, checked
 from ray_smooth.corpus.messages import Message, says, served_tool
 from ray_smooth.corpus.records import Record
@@ -30,8 +31,8 @@ class _Habits:
 class Chats:
     """Renders chats with one tokenizer. `reasoning_keys` are the names that templates get it by."""
 
-    def __init__(self, tokenizer: Any, reasoning_keys: Sequence[str]) -> None:
-        self._tokenizer, self._reasoning_keys = tokenizer, reasoning_keys
+    def __init__(self, tokenizer: Any, reasoning_keys: Sequence[str], clock: Clock) -> None:
+        self._tokenizer, self._reasoning_keys, self._clock = tokenizer, reasoning_keys, clock
         self._habits = cache(self._find_habits)
         self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
 
@@ -90,6 +91,7 @@ class Chats:
         habits: _Habits,
     ) -> str:
         options = {"add_generation_prompt": messages[-1].role != "assistant", **variables}
+        options["strftime_now"] = self._clock.strftime
         return self._tokenizer.apply_chat_template(
             [self._for_template(message, habits.parts) for message in messages],
             tools=(tools if habits.bare_tools else list(map(served_tool, tools))) or None,

@@ -33,6 +33,7 @@ class Chunk:
 class Corpus:
     chunks: tuple[Chunk, ...]
     origin: str
+    places: Sequence[str] = ()  # each sequence's file and line, where they are known
 
     @property
     def tokens(self) -> int:

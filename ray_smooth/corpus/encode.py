@@ -1,6 +1,7 @@
 """Turns text and records into token ids, with each special token once and no padding."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 
 from ray_smooth.corpus import mistral
 from ray_smooth.corpus.chat import Chats
+from ray_smooth.corpus.clock import Clock
 from ray_smooth.corpus.fields import BadRecord
+from ray_smooth.corpus.padding import unpadded
 from ray_smooth.corpus.records import Record
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.configs import reasoning_keys
@@ -27,6 +30,7 @@ class Example:
     cut: bool = False  # whether it lacks some of its record's tokens
     prefix: int = 0  # how many of its first tokens are what is left of a shared prefix
     window: bool = False  # whether it comes from plain text
+    where: str = ""  # its file and line, if they are known
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,10 @@ class Encoder:
     """Turns records into token ids. It loads the tokenizer at the first text: ids need none."""
 
     def __init__(
-        self, tokenizer: Callable[[], Any], config: Any, length: int, notes: list[str]
+        self, tokenizer: Callable[[], Any], config: Any, length: int, clock: Clock, notes: list[str]
     ) -> None:
         self._tokenizer, self._config, self.length, self._notes = tokenizer, config, length, notes
+        self._clock = clock
 
     @cached_property
     def _frames(self) -> dict[bool, tuple[list[int], list[int]]]:
@@ -75,7 +80,20 @@ class Encoder:
 
     @cached_property
     def _chats(self) -> Chats:
-        return Chats(self._tokenizer(), reasoning_keys(self._config))
+        return Chats(self._tokenizer(), reasoning_keys(self._config), self._clock)
+
+    @cached_property
+    def _padding(self) -> tuple[set[int], set[int]]:
+        """The ids that pad a text, and those that start or end one."""
+        owners = [self._config]
+        with suppress(SmoothError):  # the model may have come with token ids alone
+            owners.append(self._tokenizer())
+
+        def ids(*names: str) -> set[int]:
+            found = (getattr(owner, name, None) for owner in owners for name in names)
+            return {int(one) for some in found if some is not None for one in np.ravel(some)}
+
+        return ids("pad_token_id"), ids("bos_token_id", "eos_token_id")
 
     @property
     def room(self) -> int:
@@ -88,8 +106,8 @@ class Encoder:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return tokenizer(texts, **options).input_ids
 
-    def window(self, ids: list[int]) -> Example:
-        return Example(np.array(self._wrap(ids), np.int32), window=True)
+    def window(self, ids: list[int], where: str) -> Example:
+        return Example(np.array(self._wrap(ids), np.int32), window=True, where=where)
 
     def draft(self, record: Record, reach: int) -> Draft:
         """Render a record, and keep its start: `reach` times as much as a sequence can take."""
@@ -122,7 +140,8 @@ class Encoder:
             framed = np.array(self._wrap(self.each([draft.target])[0], target=True), np.int32)
             target = self._cut(framed, self._frames[True][1])
         end = self._frames[False][1] if draft.framed else []
-        return Example(self._cut(ids, end), target, len(ids) > self.length or not draft.whole)
+        cut = len(ids) > self.length or not draft.whole
+        return Example(self._cut(ids, end), target, cut, where=draft.where)
 
     def _cut(self, ids: np.ndarray, end: list[int]) -> np.ndarray:
         if len(ids) <= self.length:
@@ -148,7 +167,10 @@ class Encoder:
                     f"model has {vocabulary} tokens.",
                     "with ids that the model lacks",
                 )
-            return Draft(where, np.array(record.ids, np.int32), True, framed=False, fixed=True)
+            ids = unpadded(record.ids, *self._padding) if record.may_be_padded else record.ids
+            if not ids:
+                raise BadRecord(f"{where} holds only padding.", "only padding")
+            return Draft(where, np.array(ids, np.int32), True, framed=False, fixed=True)
         if record.parts and self._config.is_encoder_decoder:
             if len(record.messages or ()) > 2:
                 record.remarks.append("An encoder-decoder reads no system prompt and no history")

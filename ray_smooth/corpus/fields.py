@@ -12,6 +12,8 @@ from ray_smooth.errors import SmoothError
 
 NESTING = 64
 
+Rows = Iterator[tuple[str, Any]]  # each value with its place. A value may be a BadRecord
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

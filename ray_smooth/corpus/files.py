@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Literal
 
+from ray_smooth.corpus.csv_table import find_separator
 from ray_smooth.corpus.records import is_known
-from ray_smooth.corpus.tables import find_separator
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.text import COMPRESSED, open_text
 

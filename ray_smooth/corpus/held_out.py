@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from pathlib import Path
 from typing import Self
 
@@ -63,6 +64,7 @@ class CalibrationText:
             "held_out": [False] * len(self.used) + [True] * len(self.held_out),
             "source": pa.array([one.source for one in every], ids),
             "target": pa.array([one.target for one in every], ids),
+            "where": [one.where for one in every],
         }
         about = {"format_version": DATA_VERSION, "length": self.length, "origin": self.origin}
         metadata = {key: json.dumps(value) for key, value in about.items()}
@@ -77,9 +79,11 @@ class CalibrationText:
             about = {key.decode(): json.loads(text) for key, text in table.schema.metadata.items()}
             check_version(about.get("format_version"), path, DATA_VERSION)
             found: dict[bool, list[Example]] = {False: [], True: []}
-            for held_out, source, target in zip(*table.columns, strict=True):
+            places = table["where"].to_pylist() if "where" in table.column_names else repeat("")
+            for held_out, source, target, where in zip(*table.columns[:3], places, strict=False):
                 decoded = target.values.to_numpy() if target.is_valid else None
-                found[held_out.as_py()].append(Example(source.values.to_numpy(), decoded))
+                example = Example(source.values.to_numpy(), decoded, where=where)
+                found[held_out.as_py()].append(example)
             return cls(found[False], about["length"], found[True], about["origin"])
         except (OSError, LookupError, ValueError, pa.ArrowException) as error:
             raise SmoothError(f"{path} is damaged ({error}). Calibrate again.") from None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ray_smooth.corpus.chunks import Corpus, excerpt, make_chunks, spread
+from ray_smooth.corpus.clock import Clock
 from ray_smooth.corpus.encode import Encoder, Example
 from ray_smooth.corpus.held_out import CalibrationText, cut_to
 from ray_smooth.corpus.repeats import repeated_share
@@ -22,7 +23,7 @@ SHIPPED_HELD_OUT = Path(__file__).with_name("held_out.jsonl")
 
 _SHIPPED_ORIGIN = "the shipped held-out text"
 _CHECK_TOKENS, _CHECK_LENGTH = 256, 128
-_STORED_SAMPLES = 4  # held out with the statistics when evaluate.samples is 0
+_STORED_SAMPLES = 16  # held out with the statistics when evaluate.samples is 0
 _TARGET_PARTS, _TARGET_SAMPLES = 3, 8  # a target takes three texts, of at least so many sequences
 _SHOWN_TOKENS = 96
 _MOSTLY = 0.5
@@ -53,7 +54,9 @@ class Texts:
         evaluates: bool = False,
         records: Sequence[Any] | None = None,
         stored: CalibrationText | None = None,
+        clock: Clock | None = None,
     ) -> None:
+        self.clock = clock or Clock()
         self._settings, self._tokenizer, self._config = settings, tokenizer, config
         self._notes: list[str] = []
         self._samples = settings.evaluate.samples or _STORED_SAMPLES
@@ -153,11 +156,12 @@ class Texts:
         return others
 
     def _split_for_target(self, examples: Sequence[Example], origin: str) -> None:
-        found = f"quant.target_kl wants {self._samples} held-out sequences, and {origin} gives "
+        wanted = _TARGET_PARTS * _TARGET_SAMPLES
+        found = f"quant.target_kl wants {wanted} held-out sequences, and {origin} gives "
         found += f"{len(examples)}. Set evaluate.path to more text like your own."
-        if len(examples) < _TARGET_PARTS * _TARGET_SAMPLES // 2:
+        if len(examples) < wanted // 2:
             raise SmoothError(found)
-        if len(examples) < self._samples:
+        if len(examples) < wanted:
             self._notes.append(found)
         self.held_out, ranking, sizing = (
             self._corpus(examples[first::_TARGET_PARTS], origin) for first in range(_TARGET_PARTS)
@@ -221,7 +225,8 @@ class Texts:
         return self._sample(Request("evaluate", data, self._settings.seed, spare))
 
     def _sample(self, request: Request) -> tuple[list[Example], list[Example]]:
-        encoder = Encoder(self._tokenizer, self._config, self._length(request.data), self._notes)
+        length = self._length(request.data)
+        encoder = Encoder(self._tokenizer, self._config, length, self.clock, self._notes)
         return sample(request, encoder, self._notes)
 
     def _length(self, data: Data) -> int:
@@ -250,7 +255,7 @@ class Texts:
             raise SmoothError(
                 f"The tokenizer gave the id {highest}, and the model has {config.vocab_size} ids."
             )
-        return Corpus(make_chunks(streams), origin)
+        return Corpus(make_chunks(streams), origin, [one.where for one in examples])
 
 
 def _shift(target: np.ndarray, config: Any) -> np.ndarray:

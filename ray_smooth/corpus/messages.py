@@ -22,6 +22,7 @@ _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _REASONING = ("reasoning", "reasoning_content", "thinking")
 _CONTENT = ("content", "value", "refusal")
+_SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema")  # Anthropic's, MCP's, Google's
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -93,7 +94,14 @@ def link_calls(messages: Sequence[Message]) -> None:
 def read_tools(where: str, items: Sequence[Any]) -> list[dict[str, Any]]:
     """The tools as they are written. An item may be an object, or one in JSON."""
     tools = [Fields(where, {"tools": item}).mapping("tools") for item in items]
-    return without_nulls(where, tools, kept=("default", "const"))
+    return list(map(_with_parameters, without_nulls(where, tools, kept=("default", "const"))))
+
+
+def _with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool with its schema under OpenAI's name."""
+    if isinstance(function := tool.get("function"), dict):
+        return tool | {"function": _with_parameters(function)}
+    return {"parameters" if key in _SCHEMAS else key: value for key, value in tool.items()}
 
 
 def served_tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +134,24 @@ def _read_turn(turn: Fields, remarks: list[str]) -> Iterator[tuple[Message, bool
         message = _written_call(turn, remarks)
         yield message, bool(message.calls)
     else:
-        yield _message(turn, _ROLES.get(role, role), remarks), False
+        yield from ((one, False) for one in _messages(turn, _ROLES.get(role, role), remarks))
+
+
+def _messages(turn: Fields, role: str, remarks: list[str]) -> Iterator[Message]:
+    """A turn's message, after the tools' results that Anthropic's API puts among its parts."""
+    results = _parts_of_type(turn, "tool_result")
+    for result in (Fields(turn.where, part) for part in results):
+        others = {"tool_call_id": result.text("tool_use_id")} if result.peek("tool_use_id") else {}
+        yield Message("tool", _parts(result, "content", remarks, objects=True), others=others)
+    message = _message(turn, role, remarks)
+    if message.parts or message.calls or not results:
+        yield message
+
+
+def _parts_of_type(turn: Fields, kind: str) -> list[dict[str, Any]]:
+    content = turn.peek("content")
+    parts = content if isinstance(content, list) else []
+    return [part for part in parts if isinstance(part, dict) and part.get("type") == kind]
 
 
 def _message(turn: Fields, role: str, remarks: list[str]) -> Message:
@@ -136,6 +161,7 @@ def _message(turn: Fields, role: str, remarks: list[str]) -> Message:
     thoughts = [turn.text(key) for key in _REASONING if isinstance(turn.peek(key), str)]
     message.reasoning = next(filter(None, thoughts), thoughts[0] if thoughts else None)
     calls = turn.items("tool_calls") or list(filter(None, [turn.mapping("function_call")]))
+    calls = [*calls, *_parts_of_type(turn, "tool_use")]
     message.calls = [_call(turn.where, call, remarks) for call in calls]
     others = {plain_key(key): value for key, value in turn.unread()}
     if isinstance(turn.peek("thinking"), str):  # gpt-oss's template reads it under this name
@@ -166,7 +192,7 @@ def _parts(turn: Fields, key: str, remarks: list[str], objects: bool) -> list[di
             if not names:
                 raise BadRecord(f'{where} has a part of the type {kind} without "text".')
             parts.append({"type": "text", "text": part.text(names[0])})
-        else:
+        elif kind not in ("tool_use", "tool_result"):  # `_messages` reads those
             is_media = re.search("media|image|audio|video|file", kind)
             remarks.append(MEDIA if is_media else f"Parts of the type {kind!r} are left out")
     return parts
@@ -174,7 +200,9 @@ def _parts(turn: Fields, key: str, remarks: list[str], objects: bool) -> list[di
 
 def _is_part(item: Any) -> bool:
     kind = item.get("type") if isinstance(item, dict) else None
-    return isinstance(kind, str) and (kind in _TEXT_PARTS or "image" in kind or "audio" in kind)
+    return isinstance(kind, str) and (
+        kind in _TEXT_PARTS or bool(re.search("image|audio|^tool_result$", kind))
+    )
 
 
 def _call(where: str, given: Any, remarks: list[str]) -> dict[str, Any]:
@@ -186,7 +214,7 @@ def _call(where: str, given: Any, remarks: list[str]) -> dict[str, Any]:
         function = Fields(where, call.mapping("function")) if call.peek("function") else call
     if not (name := function.text("name")):
         raise BadRecord(f'{where} has a tool call without a "name".')
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    arguments = function.get("arguments") or function.get("parameters") or call.get("input") or {}
     if isinstance(arguments, str):
         arguments = _json(arguments)
     if not isinstance(arguments, dict):

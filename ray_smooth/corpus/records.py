@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ray_smooth.corpus import beside
-from ray_smooth.corpus.beside import ANSWERS, OTHER_ANSWERS, SOLUTIONS
+from ray_smooth.corpus.beside import ANSWERS, OTHER_ANSWERS
 from ray_smooth.corpus.fields import BadRecord, Fields, plain_key, strings
 from ray_smooth.corpus.messages import (
     Message,
@@ -28,6 +28,7 @@ class Record:
     text: str | None = None
     messages: list[Message] | None = None
     ids: list[int] | None = None
+    may_be_padded: bool = False  # ids that came without a mask
     parts: tuple[str, str] | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
@@ -46,14 +47,16 @@ class Record:
         """The keys whose text is neither read nor a copy of what is."""
         said = "\n".join([self.text or "", *(message.text for message in self.messages or ())])
         for key, value in self.fields.unread():
-            is_answer = plain_key(key) in (*ANSWERS, *OTHER_ANSWERS, *SOLUTIONS)
+            is_answer = plain_key(key) in (*ANSWERS, *OTHER_ANSWERS)
             try:
                 texts = [text.strip() for text in strings(self.where, value)]
             except BadRecord:  # too deep to look at, which is no fault in a field that is not read
                 yield key
                 continue
-            bare_answer = is_answer and isinstance(value, str)
-            if any((bare_answer or _PROSE.search(text)) and text not in said for text in texts):
+            is_label = is_answer and not beside.turns_of(value) and value not in (None, [], {})
+            if is_label and not texts:  # it holds only numbers
+                texts = [str(value)]
+            if any((is_label or _PROSE.search(text)) and text not in said for text in texts):
                 yield key
 
 
@@ -69,7 +72,8 @@ def _list(fields: Fields, key: str) -> Record:
     """Token ids, or messages."""
     items, where = fields.items(key), fields.where
     if all(type(item) is int for item in items):
-        mask = fields.items("attention_mask") or [1] * len(items)
+        if not (mask := fields.items("attention_mask")):
+            return Record(fields, ids=items, may_be_padded=True)
         if len(mask) != len(items):
             raise BadRecord(f'{where}: "attention_mask" and "{key}" differ in length.')
         return Record(fields, ids=[item for item, real in zip(items, mask, strict=True) if real])
@@ -88,16 +92,12 @@ def _list(fields: Fields, key: str) -> Record:
 
 
 def _prompt(fields: Fields, key: str) -> Record:
-    return _exchange(fields, fields.text(key), OTHER_ANSWERS)
-
-
-def _question(fields: Fields, key: str) -> Record:
-    return _exchange(fields, fields.text(key), (*OTHER_ANSWERS, *SOLUTIONS))
+    return _exchange(fields, fields.text(key))
 
 
 def _instruction(fields: Fields, key: str) -> Record:
     prompt = "\n\n".join(filter(None, map(fields.text, (key, "input", "context"))))
-    return _exchange(fields, prompt, OTHER_ANSWERS)
+    return _exchange(fields, prompt)
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,9 @@ _SHAPES = (
     _Shape("tokens", _list, rank=1),
     # When data.column names a key of rank 2, that key alone is read.
     _Shape("input", _prompt, (*OTHER_ANSWERS, "instructions", "model", "tools"), rank=2),
-    _Shape("query", _question, rank=2),
-    _Shape("question", _question, rank=2),
-    _Shape("problem", _question, rank=2),
+    _Shape("query", _prompt, rank=2),
+    _Shape("question", _prompt, rank=2),
+    _Shape("problem", _prompt, rank=2),
     _Shape("chosen", _text, rank=2),
 )
 _SHAPE_KEYS = {shape.key for shape in _SHAPES}
@@ -224,14 +224,14 @@ def _shape(fields: Fields) -> _Shape:
     return found[filled[0]]
 
 
-def _exchange(fields: Fields, prompt: str, other_answers: tuple[str, ...]) -> Record:
+def _exchange(fields: Fields, prompt: str) -> Record:
     record, history = Record(fields), fields.items("history")
     pairs = [list(pair) if isinstance(pair, list | tuple) else [] for pair in history]
     if not all(list(map(type, pair)) == [str, str] for pair in pairs):
         raise BadRecord(f'{fields.where}: "history" must list pairs of a prompt and its answer.')
     texts = [*(text for pair in pairs for text in pair), prompt]
     turns = [says(("user", "assistant")[number % 2], text) for number, text in enumerate(texts)]
-    messages = beside.answered(fields, record.remarks, turns, ANSWERS, other_answers)
+    messages = beside.answered(fields, record.remarks, turns, ANSWERS, OTHER_ANSWERS)
     record.parts = prompt, "".join(message.text for message in messages[len(turns) :])
     return _chat(record, messages)
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ray_smooth.corpus import tables
-from ray_smooth.corpus.fields import NESTING, plain_key
+from ray_smooth.corpus.csv_table import csv_rows
+from ray_smooth.corpus.fields import NESTING, Rows, plain_key
 from ray_smooth.corpus.files import Format
 from ray_smooth.corpus.json_values import json_values
 from ray_smooth.corpus.records import has_shape, is_known
-from ray_smooth.corpus.tables import Rows
+from ray_smooth.settings.schema import Data
 
 _USUAL_WRAPPERS = ("data", "records", "rows", "examples", "samples", "items", "train")
 
@@ -32,18 +34,47 @@ def _as_json(value: Any, depth: int = 0) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def file_rows(files: Mapping[Path, Format], column: str | None, notes: list[str]) -> Rows:
+def file_rows(files: Mapping[Path, Format], data: Data, notes: list[str]) -> Rows:
+    column = data.column
     for path, kind in files.items():
         if kind == "csv":
-            yield from tables.csv_rows(path, partial(is_known, column=column), notes)
+            yield from csv_rows(path, partial(is_known, column=column), data.quotes, notes)
         elif kind == "parquet":
             yield from tables.parquet_rows(path, column, notes)
         else:
             values = json_values(path)
             first = list(islice(values, 2))
-            alone = len(first) == len(files) == 1
+            whole_file = len(first) == 1
+            alone = whole_file and len(files) == 1
             for where, value in chain((first.pop(0) for _ in range(len(first))), values):
-                yield from _unwrapped(where, value, column, alone, notes)
+                frame = _data_frame(value, whole_file)
+                if frame and has_shape(frame[0], column):
+                    yield from _numbered(where, frame)
+                else:
+                    yield from _unwrapped(where, value, column, alone, notes)
+
+
+def _data_frame(value: Any, whole_file: bool) -> list[dict[str, Any]]:
+    """The rows of an object that pandas' `to_json` wrote by columns, by index or split."""
+    if not isinstance(value, dict) or not value:
+        return []
+    if {"columns", "data"} <= value.keys() <= {"columns", "index", "data"}:
+        with suppress(TypeError, ValueError):
+            return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
+    parts = list(value.values())
+    if not all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        return []
+    if all(key.isdecimal() for key in value):
+        return parts
+    # Labels that are no numbers could be the keys of a logged request.
+    labelled = whole_file and len(parts[0]) > 1 and not has_shape(parts[0], None)
+    if labelled or all(label.isdecimal() for label in parts[0]):
+        return [{name: part[label] for name, part in value.items()} for label in parts[0]]
+    return []
+
+
+def _numbered(where: str, records: Sequence[Any]) -> Rows:
+    return ((f"{where}, record {number}", one) for number, one in enumerate(records, 1))
 
 
 def _unwrapped(
@@ -69,4 +100,4 @@ def _unwrapped(
             f"{where} has the keys of a record, and lists records under {keys[0]!r}. Only those "
             "in the list are read."
         )
-    yield from ((f"{where}, record {n}", item) for n, item in enumerate(value[keys[0]], 1))
+    yield from _numbered(where, value[keys[0]])

@@ -10,11 +10,10 @@ from typing import Any
 from ray_smooth.corpus import tables
 from ray_smooth.corpus.crowding import fit
 from ray_smooth.corpus.encode import Draft, Encoder, Example
-from ray_smooth.corpus.fields import BadRecord
+from ray_smooth.corpus.fields import BadRecord, Rows
 from ray_smooth.corpus.files import dataset_name, find_files
 from ray_smooth.corpus.records import recognize
 from ray_smooth.corpus.rows import file_rows, listed_rows
-from ray_smooth.corpus.tables import Rows
 from ray_smooth.corpus.windows import windows
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data
@@ -47,11 +46,9 @@ def sample(
         )
     files = find_files(f"{request.section}.path", data.path, data.column, notes)
     if "text" not in files.values():
-        return _from_records(
-            lambda own: file_rows(files, data.column, own), request, encoder, notes
-        )
+        return _from_records(lambda own: file_rows(files, data, own), request, encoder, notes)
     parts = windows(list(files), data.samples, request.spare, encoder.room, encoder.each)
-    first, second = ([encoder.window(ids) for ids in some if ids] for some in parts)
+    first, second = ([encoder.window(*one) for one in some if one.ids] for some in parts)
     return first, second
 
 
@@ -77,14 +74,22 @@ def _from_records(
     return first.examples, fit(others, encoder, chosen if first.longest_prefix else ()).examples
 
 
+@dataclass(frozen=True)
+class _Refused:
+    """A record that has no draft. It stops the run only if it stays in the sample."""
+
+    where: str
+    fault: str
+
+
 class _Draw:
     """Gives each record a lot, and holds the drafts of those with the largest."""
 
     def __init__(self, request: Request, encoder: Encoder, reach: int) -> None:
         self._request, self._encoder, self._reach = request, encoder, reach
-        self._kept: list[tuple[float, int, Draft | BadRecord]] = []
+        self._kept: list[tuple[float, int, Draft | _Refused]] = []
         self._skipped: Counter[str] = Counter()
-        self._first_errors: dict[str, str] = {}
+        self._first: dict[str, tuple[str, str]] = {}  # by cause: a place, and its fault
 
     def run(self, rows: Rows, notes: list[str]) -> tuple[list[Draft], list[Draft]]:
         """The sample and the spare drafts, each in the data's order."""
@@ -96,7 +101,7 @@ class _Draw:
                     raise value
                 record = recognize(where, value, data.column)
             except BadRecord as error:
-                self._reject(error)
+                self._reject(where, error)
                 continue
             if record.empty:
                 empty, first_empty = empty + 1, first_empty or where
@@ -105,12 +110,12 @@ class _Draw:
             if len(self._kept) == room and lot < self._kept[0][0]:
                 continue
             try:
-                draft: Draft | BadRecord = self._encoder.draft(record, self._reach)
+                draft: Draft | _Refused = self._encoder.draft(record, self._reach)
             except BadRecord as error:
                 if data.on_error == "skip":
-                    self._reject(error)
+                    self._reject(where, error)
                     continue
-                draft = BadRecord(str(error))  # it stops the run only if it stays in the sample
+                draft = _Refused(where, str(error))
             push = heapq.heappush if len(self._kept) < room else heapq.heappushpop
             push(self._kept, (lot, number, draft))
         if empty:
@@ -122,28 +127,30 @@ class _Draw:
             for some in (best[: data.samples], best[data.samples :])
         )
         for draft in chosen:
-            if isinstance(draft, BadRecord):
-                self._reject(draft)
-        notes += [f"Not held out: {draft}" for draft in others if isinstance(draft, BadRecord)][:1]
+            if isinstance(draft, _Refused):
+                self._reject(draft.where, BadRecord(draft.fault))
+        if refused := [draft.where for draft in others if isinstance(draft, _Refused)]:
+            notes.append(f"Not held out: {len(refused):,} bad records, the first at {refused[0]}.")
         return _drafts(chosen), _drafts(others)
 
-    def _reject(self, error: BadRecord) -> None:
+    def _reject(self, where: str, error: BadRecord) -> None:
         if self._request.data.on_error == "stop":
             raise SmoothError(f"{error} To leave such records out, set data.on_error=skip.")
         self._skipped[error.cause] += 1
-        self._first_errors.setdefault(error.cause, str(error))
+        self._first.setdefault(error.cause, (where, str(error)))
 
     def _skipped_notes(self) -> list[str]:
+        """They name only places. A fault may quote its record, and notes go into the report."""
         if self._skipped and not self._kept:
-            first = next(iter(self._first_errors.values()))
+            first = next(iter(self._first.values()))[1]
             raise SmoothError(f"No record can be read. The first fault: {first}")
         return [
-            f"Skipped {count:,} bad records ({cause}). The first: {self._first_errors[cause]}"
+            f"Skipped {count:,} bad records ({cause}). The first: {self._first[cause][0]}."
             for cause, count in self._skipped.items()
         ]
 
 
-def _drafts(entries: Iterable[Draft | BadRecord]) -> list[Draft]:
+def _drafts(entries: Iterable[Draft | _Refused]) -> list[Draft]:
     return [entry for entry in entries if isinstance(entry, Draft)]
 
 

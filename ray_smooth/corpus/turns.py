@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ray_smooth.corpus.chat import Chats
+from ray_smooth.corpus.clock import Clock
 from ray_smooth.corpus.messages import Message, says
 from ray_smooth.plan.configs import reasoning_keys
 
@@ -21,7 +22,7 @@ def assistant_tokens(
     tokenizer: Any, config: Any, sequences: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
     """A mask for each sequence. A turn runs from its header's end through its stop token."""
-    chats, masks = Chats(tokenizer, reasoning_keys(config)), []
+    chats, masks = Chats(tokenizer, reasoning_keys(config), Clock()), []
     starts, ends = _frames(chats) if chats.possible else ([], [])
     if not starts:
         return [np.zeros(len(ids), bool) for ids in sequences]

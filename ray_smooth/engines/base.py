@@ -40,6 +40,7 @@ class EngineSpec:
     widen: bool = False  # run in float32 on a CPU that would only emulate `dtype`
     stream: bool | None = None  # hold one layer at a time; None: if the model does not fit
     trusted: bool = False  # its remote code
+    head: bool = False  # build the class that has the head, though calibration never runs it
     chunk_tokens: int = 0  # the most in one chunk, if that is known
     chunk_sequences: int = 0
     size: int = 0  # of the weights as they are stored, in bytes

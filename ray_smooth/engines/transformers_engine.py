@@ -44,8 +44,7 @@ class TransformersEngine:
         config = load_config(spec.model, spec.trusted)
         state = {n: weights.read(n) for n in weights.dtypes} if weights.is_decoded else None
         with quiet():
-            # The base model, since calibration has no use for lm_head.
-            model, report = model_class(config, head=False).from_pretrained(
+            model, report = model_class(config, spec.head).from_pretrained(
                 None if state else spec.model,
                 state_dict=state,
                 config=config,
@@ -74,7 +73,7 @@ class StreamingEngine:
         self.device, self._weights = device, weights
         dtype = getattr(torch, spec.dtype)
         layered = LayeredWeights.of(weights, spec.layers)
-        self._model = StreamedModel(layered, spec.layers, spec.base, dtype, device, head=False)
+        self._model = StreamedModel(layered, spec.layers, spec.base, dtype, device, spec.head)
         last = spec.layers.index(spec.taps[-1].layer)
         self._taps: dict[Layer, list[Tap]] = {layer: [] for layer in spec.layers[: last + 1]}
         for tap in spec.taps:

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from vllm import LLM
 
+from ray_smooth.checkpoint.decoded import is_quantized
+from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import Source
+from ray_smooth.checkpoint.writer import copy_files
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.vllm_options import llm_options
 from ray_smooth.modeling.loading import load_config
@@ -26,6 +29,8 @@ def start_llm(
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", 0)))[0]
     options = llm_options(spec, load_config(spec.model, spec.trusted), capability)
+    if isinstance(token := options.pop("hf_token", None), str):  # vLLM logs its arguments
+        os.environ["HF_TOKEN"] = token
     # The one token that is generated after the longest prompt is never run.
     os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     with _without_other_weights(spec.model) as folder:
@@ -36,7 +41,10 @@ def start_llm(
 def _without_other_weights(model: Path) -> Iterator[Path]:
     """A folder that has only the weights that we convert. vLLM would load stray ones over them."""
     source = Source(model, None)
-    small = [name for name in source.other_files()[0] if not name.endswith(".safetensors")]
+    small = [name for name in source.small_files() if not name.endswith(".safetensors")]
     with scratch("model") as folder:
         source.link_into(folder, [*small, *source.shards()])
+        if not is_quantized(Shards.open(source)):  # vLLM would believe a config that says so
+            (folder / "config.json").unlink()
+            copy_files(model, folder, ["config.json"])
         yield folder

@@ -1,46 +1,56 @@
 """Finds the modules of a quantized source that can go into the export as they are."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from ray_smooth.checkpoint.decoded import DecodedEntry
 from ray_smooth.checkpoint.shards import DTYPES, Entry
+from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection
 
 
-def with_kept(
-    selection: Selection, entries: Mapping[str, Entry], folded: Collection[str]
-) -> Selection:
-    """Keep the modules that have their target format, and none of the `folded` tensors.
+def keepable(
+    selection: Selection, entries: Mapping[str, Entry], weights: Callable[[], Weights] | None
+) -> list[Projection]:
+    """The modules that have their target format. `weights` is None if they cannot be read.
 
-    Fused matrices may share a scale, so they are kept together or not at all.
+    vLLM gives fused matrices the scale of one of them, so those must have the same.
     """
-    changed = {
-        p.fused
-        for p in selection.projections
-        if p.tensor in folded or not _has_format(selection, p, entries[p.tensor])
-    }
-    kept = frozenset(p.module for p in selection.projections if p.fused not in changed)
-    return replace(selection, kept=kept)
+    fused: dict[str, list[Projection]] = {}
+    for projection in selection.projections:
+        fused.setdefault(projection.fused, []).append(projection)
 
+    def has_one_scale(some: list[Projection]) -> bool:
+        quantizer = selection.schemes[some[0].module].weights
+        if len(some) == 1 or not quantizer.has_one_range or weights is None:
+            return True
+        key = "weight_global_scale" if quantizer.numbers.global_scale else "weight_scale"
+        return len({float(weights().read_stored(p.tensor, [key])[key]) for p in some}) == 1
 
-def rounded_twice(selection: Selection, entries: Mapping[str, Entry]) -> list[str]:
-    """A warning if the export rounds modules again to the width that they have already."""
-    again = [
-        p.module
-        for p in selection.projections
-        if isinstance(entry := entries[p.tensor], DecodedEntry)
-        and p.module not in selection.kept
-        and entry.encoding.bits == selection.schemes[p.module].weights.numbers.bits
-    ]
-    if not again:
-        return []
     return [
-        f"{len(again):,} modules, such as {again[0]}, are rounded again to the width that they "
-        "have already, which costs accuracy. A module keeps its levels if its format stays the "
-        "same and smooth.exclude names it."
+        projection
+        for some in fused.values()
+        if all(_has_format(selection, p, entries[p.tensor]) for p in some) and has_one_scale(some)
+        for projection in some
     ]
+
+
+def best_unsmoothed(selection: Selection, keepable: Collection[Projection]) -> set[str]:
+    """The tensors that lose more by a second rounding than smoothing can win back.
+
+    Only integer activations gain enough from smoothing to pay for that.
+    """
+    inputs = {p.tensor: selection.schemes[p.module].activations for p in keepable}
+    return {tensor for tensor, own in inputs.items() if not (own and own.numbers.integer)}
+
+
+def with_kept(
+    selection: Selection, keepable: Collection[Projection], folded: Collection[str]
+) -> Selection:
+    """Keep the modules that no fold touches. Fused matrices are kept together or not at all."""
+    changed = {p.fused for p in keepable if p.tensor in folded}
+    return replace(selection, kept=frozenset(p.module for p in keepable if p.fused not in changed))
 
 
 def _has_format(selection: Selection, projection: Projection, entry: Entry) -> bool:

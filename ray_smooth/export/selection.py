@@ -135,7 +135,9 @@ class Selection:
         """Whether a module is rounded with GPTQ."""
         if projection.unit in self.raised:
             return False
-        return self.rounding == "gptq" or (self.rounding == "auto" and self.has_4_bits(projection))
+        if self.rounding == "gptq_4bit":
+            return self.has_4_bits(projection)
+        return self.rounding != "nearest"
 
     def unobserved(self, observed: Collection[str]) -> str | None:
         """Why the static scales cannot be made."""

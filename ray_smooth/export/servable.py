@@ -127,7 +127,7 @@ def _check_kernel(projection: Projection, scheme: Scheme) -> None:
     if projection.transposed and not routed:  # experts are exported one by one, in the usual way
         raise SmoothError(
             f"compressed-tensors has no form for transposed weights such as {projection.tensor}"
-            ". Leave export off, and give model/ to another quantizer."
+            ". Give model/ to another quantizer."
         )
 
 

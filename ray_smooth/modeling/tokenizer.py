@@ -24,7 +24,7 @@ def uses_tekken(source: Source) -> bool:
     folder = source.folder
     if not (folder / "tekken.json").is_file():
         return False
-    if any(matches(name, ["consolidated*.safetensors"]) for name in source.other_files()[1]):
+    if any(matches(name, ["consolidated*.safetensors"]) for name in source.left_out()):
         return True
     config = folder / "tokenizer_config.json"
     in_config = config.is_file() and read_json(config).get("chat_template")

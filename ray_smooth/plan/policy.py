@@ -11,6 +11,8 @@ from ray_smooth.plan.patterns import Patterns
 from ray_smooth.plan.site import APPLIERS, Layer, Site, Skipped, Slice, Tap
 from ray_smooth.settings.rules import Alpha, SmoothQuantConfig
 
+_SPARED = "the source has the export's format here, and a fold would round it again"
+
 
 @dataclass(frozen=True)
 class PlannedSite:
@@ -71,11 +73,12 @@ def make_plan(
     saved_taps: Collection[str] | None = None,
     given_scales: Collection[str] = (),
     exports: bool = False,
+    spared: Collection[str] = (),
 ) -> Plan:
     """Apply the rules. `groups` are the kinds of tap to hook; `saved_taps` limits them further.
 
     The sites in `given_scales` need no statistics. A job that `exports` has work even if the
-    model has no exact fold.
+    model has no exact fold. The `spared` tensors are folded only where a rule asks for it.
     """
     policy = _Policy(layout, rules, kv_cache)
     warnings = policy.check()
@@ -95,6 +98,9 @@ def make_plan(
             skipped.append(site)
             continue
         choice = policy.choose(site)
+        if isinstance(choice, tuple) and any(part.tensor in spared for part in site.slices):
+            asked = rules.include or site.name in given_scales or choice[1].alpha is not None
+            choice = choice if asked or choice[1].applier_rule != "default" else _SPARED
         needed = () if site.name in given_scales else site.taps
         missing = [unobserved[tap] for tap in needed if tap in unobserved]
         if isinstance(choice, str) or missing:
@@ -108,14 +114,16 @@ def make_plan(
     if not applied:
         counts = Counter((site.applier, site.reason) for site in skipped)
         reasons = "".join(f"\n  {n} x {applier}: {why}" for (applier, why), n in counts.items())
-        if any(isinstance(site, Site) for site in layout.sites):
+        is_spared = exports and any(site.reason == _SPARED for site in skipped)
+        if any(isinstance(site, Site) for site in layout.sites) and not is_spared:
             raise SmoothError(f"These settings leave no site to smooth. Skipped:{reasons}")
         if not exports:
             raise SmoothError(
-                "ray-smooth knows no exact fold in this model, so there is no site to smooth. With "
-                f"export=true it is still rounded and exported. Skipped:{reasons}"
+                "ray-smooth knows no exact fold in this model, so there is no site to smooth, and "
+                f"the job makes no export. Skipped:{reasons}"
             )
-        warnings.append("ray-smooth knows no exact fold in this model, so it only rounds it.")
+        if not is_spared:
+            warnings.append("ray-smooth knows no exact fold in this model, so it only rounds it.")
     # An indexer's taps are wide, and serve only an applier that is off by default.
     used = {tap for planned in applied for tap in planned.site.taps}
     unused = {tap.name for tap in layout.taps if tap.role == "output"} - used

@@ -78,7 +78,7 @@ class Evaluator:
         """
         models = dict.fromkeys(states, self.model(SMOOTHED, device))
         if self.unrotated:
-            models[ORIGINAL] = self.model(ORIGINAL, device)
+            models |= dict.fromkeys(states.keys() - {SMOOTHED}, self.model(ORIGINAL, device))
         comparison = Comparison(models)
         for number, inputs in enumerate(self.batches(device)):
             own = {variant: some[number] for variant, some in states.items()}
@@ -100,11 +100,17 @@ class Evaluator:
         recipe = self.recipes[layer]
         if not caches:
             recipe = replace(recipe, selection=replace(recipe.selection, caches=()))
-        return recipe.quantized(self.source.layers[layer.name], smoothed=variant == SMOOTHED)
+        if self.unrotated:  # calibration has seen only the rotated model
+            recipe = replace(recipe, unsmoothed_ranges={})
+        weights = self._weights(variant).layers[layer.name]
+        return recipe.quantized(weights, smoothed=variant == SMOOTHED)
 
     def model(self, variant: str, device: torch.device) -> StreamedModel:
-        weights = self.unrotated if self.unrotated and variant == ORIGINAL else self.source
+        weights = self._weights(variant)
         return StreamedModel(weights, self.layers, self.base, torch.float32, device, head=True)
+
+    def _weights(self, variant: str) -> LayeredWeights:
+        return self.unrotated if self.unrotated and variant != SMOOTHED else self.source
 
     def batches(self, device: torch.device) -> list[dict[str, Tensor]]:
         return [

@@ -14,6 +14,7 @@ from ray_smooth.quality.intervals import bounded_exp, half_width, positive_inter
 
 VARIANTS = ORIGINAL, QUANTIZED, SMOOTHED = "original", "quantized", "smoothed"
 NOISE = 1.1  # KL figures within this factor count as equal
+_NO_LOSS = 1e-7  # what float32's own rounding can add to a KL divergence
 
 # What is summed over a sequence's positions. Its last one predicts no token of the text.
 _SUMS = _POSITIONS, _PREDICTED, _KL, _SURPRISE, _SAME = range(5)
@@ -23,9 +24,19 @@ class NonFinitePredictions(SmoothError):
     """A model predicts NaN. The caller should first look for a damaged weight."""
 
 
-def is_worse(figures: Mapping[str, Any]) -> bool:
-    """Whether smoothing has raised the KL divergence by more than noise."""
-    return bool(figures[SMOOTHED]["kl"] > NOISE * figures[QUANTIZED]["kl"])
+def is_worse(figures: Mapping[str, Any], rival: Mapping[str, Any] | None = None) -> bool:
+    """Whether the export loses over 10% more than no smoothing does, beyond the paired interval.
+
+    With the figures of a `rival` job on the same text, it is compared with that job's export.
+    """
+    other, variant = (rival, SMOOTHED) if rival else (figures, QUANTIZED)
+    excess = figures[SMOOTHED]["kl"] - NOISE * other[variant]["kl"]
+    pairs = list(zip(figures.get("sequences", ()), other.get("sequences", ()), strict=False))
+    if len(pairs) > 1:
+        counts_S = np.array([ours["tokens"] for ours, _ in pairs])
+        excess_S = np.array([a[SMOOTHED]["kl"] - NOISE * b[variant]["kl"] for a, b in pairs])
+        excess -= half_width(excess_S * counts_S, counts_S)
+    return bool(excess > _NO_LOSS)
 
 
 class Comparison:

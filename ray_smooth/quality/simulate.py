@@ -60,7 +60,7 @@ def loaded_quantized(
 
 
 class _ActivationRounding:
-    """`selection` is that of one layer."""
+    """`selection` is that of one layer. A static tap without a range takes each input's own."""
 
     def __init__(
         self, selection: Selection, ranges: Mapping[str, float], overflow: Overflow
@@ -93,13 +93,15 @@ class _ActivationRounding:
             return hooks.pop_all()
 
     def _round(self, tap: str, x: Tensor, quantizer: Quantizer) -> Tensor:
-        absmax = x.new_tensor(self._ranges[tap]) if quantizer.has_one_range else None
+        is_static = quantizer.has_one_range and tap in self._ranges
+        absmax = x.new_tensor(self._ranges[tap]) if is_static else None
         return fake_quantize(x.reshape(-1, x.shape[-1]), quantizer, absmax).reshape(x.shape)
 
     def _round_input(self, projection: Projection, x: Tensor) -> Tensor:
         quantizer = self._selection.schemes[projection.module].activations
         assert quantizer
-        if quantizer.granularity == "tensor" and projection.module == self._first[projection.tap]:
+        is_static = quantizer.granularity == "tensor" and projection.tap in self._ranges
+        if is_static and projection.module == self._first[projection.tap]:
             self._overflow.count(projection.tap, x, self._ranges[projection.tap], quantizer)
         return self._round(projection.tap, x, quantizer)
 

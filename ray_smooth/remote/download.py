@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ray_smooth.checkpoint.source import INDEX, SINGLE, Source, is_other_weights
+from ray_smooth.checkpoint.source import INDEX, SINGLE, Source
 from ray_smooth.errors import SmoothError
 from ray_smooth.remote.store import Store, Stored, in_parallel
 from ray_smooth.run.journal import Journal
@@ -54,14 +54,12 @@ class RemoteModel:
 
     def _small_files(self, root: Path) -> Source:
         folder = _mirror(root, self._store.url)
-        small = {
-            name: stored
-            for name, stored in self._listing.items()
-            if name.endswith(".index.json") or not is_other_weights(name)
-        }
-        _remove_others(folder, self._listing)
-        _fetch(self._store, small, folder, root)
         source = Source(folder, None, tuple(self._listing), self._trusted)
+        _remove_others(folder, self._listing)
+        fetched: set[str] = set()
+        while names := set(source.small_remote_files()) - fetched:  # each may name further ones
+            _fetch(self._store, {name: self._listing[name] for name in sorted(names)}, folder, root)
+            fetched |= names
         source.check_config()
         return source
 

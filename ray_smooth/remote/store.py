@@ -1,5 +1,6 @@
 """A place in an object store, through pyarrow's file systems, with retries and our own errors."""
 
+import io
 import logging
 import os
 import re
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -18,10 +19,12 @@ from ray_smooth.errors import SmoothError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Content = Path | bytes
 
 THREADS = 8
 _TRIES, _FIRST_WAIT_SECONDS = 5, 1.0
 _BLOCK_BYTES = 1 << 24
+_UNFINISHED = ".ray-smooth-unfinished"
 _LASTING = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE|PERMISSION_DENIED")
 _SECRET_NAMES = re.compile("(AWS|AZURE|GOOGLE)_.*(KEY|KEY_ID|TOKEN|SECRET)$")
 
@@ -53,7 +56,7 @@ class Store:
     def list(self) -> dict[str, Stored]:
         selector = fs.FileSelector(self._root, recursive=True, allow_not_found=True)
         infos = self._retried("list", "", lambda: self._files.get_file_info(selector))
-        files = (info for info in infos if info.is_file)
+        files = (info for info in infos if info.is_file and not info.path.endswith(_UNFINISHED))
         return {info.path.removeprefix(f"{self._root}/"): _stored(info) for info in files}
 
     def find(self, name: str) -> Stored | None:
@@ -70,16 +73,22 @@ class Store:
 
         return self._retried("read", name, attempt)
 
-    def write(self, name: str, path: Path) -> Stored:
+    def write(self, name: str, content: Content) -> Stored:
+        """The object appears only when it is whole."""
+        has_folders = self._files.type_name in ("local", "hdfs")  # and shows a file as it grows
+        written = f"{name}{_UNFINISHED}" if has_folders else name
+
         def attempt() -> Stored:
-            if self._files.type_name in ("local", "hdfs"):  # which have real folders
+            if has_folders:
                 self._files.create_dir(self._path(name).rpartition("/")[0])
-            with path.open("rb") as local, self._open_to_write(name) as file:
+            with opened(content) as local, self._open_to_write(written) as file:
                 while block := local.read(_BLOCK_BYTES):
                     file.write(block)
+            if has_folders:
+                self._files.move(self._path(written), self._path(name))
             info = self._files.get_file_info(self._path(name))
-            if info.size != path.stat().st_size:
-                raise OSError(f"it has {info.size} of {path.stat().st_size} bytes")
+            if info.size != size_of(content):
+                raise OSError(f"it has {info.size} of {size_of(content)} bytes")
             return _stored(info)
 
         return self._retried("write", name, attempt)
@@ -108,6 +117,14 @@ class Store:
                     ) from None
                 log.warning("Cannot %s %s (%s). Trying again.", verb, what, cause)
                 time.sleep(_FIRST_WAIT_SECONDS * 2 ** (tries - 1))
+
+
+def opened(content: Content) -> BinaryIO:
+    return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+
+
+def size_of(content: Content) -> int:
+    return content.stat().st_size if isinstance(content, Path) else len(content)
 
 
 def in_parallel(

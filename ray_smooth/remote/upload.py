@@ -1,99 +1,164 @@
 """Copies a run's published results to a URL, such that half an upload never loads."""
 
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 
-from ray_smooth.checkpoint.source import is_other_weights
+from ray_smooth.checkpoint.small_files import is_loaded
+from ray_smooth.checkpoint.source import is_weights
 from ray_smooth.errors import SmoothError
-from ray_smooth.remote.store import Store, Stored, in_parallel
+from ray_smooth.remote.destination import CHECKPOINTS, Destination, Ledger, fingerprint
+from ray_smooth.remote.store import Content, Stored, in_parallel, size_of
+from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.utils.progress import Progress
 from ray_smooth.utils.records import digest, saved_record, write_record
 
 _LAST = "config.json"  # no loader takes a folder that lacks it
-_NAMES = ("model", "quantized", "report.html", "summary.json")
 
 
 class Upload:
-    """A record in the output folder lists what has gone to this URL, so that none goes twice."""
+    """It replaces and deletes only objects that an upload of ours has recorded.
 
-    def __init__(self, url: str, output: Output, overwrite: bool) -> None:
-        """Raises if the URL cannot be listed, or holds results that this folder did not send."""
-        self._store, self._root = Store(url), output.root
+    The ledger at the URL says which those are, and which output folder sent them. A record in the
+    output folder also has each file's size and time, so that none goes twice.
+    """
+
+    def __init__(self, destination: Destination, output: Output, job: Job) -> None:
+        """Raises if the URL cannot be listed, or holds objects that are in the way."""
+        self._destination, self._store = destination, destination.store
+        self._overwrite = job.settings.overwrite
         self._record = output.uploads / f"{digest(self._store.url)}.json"
-        saved = saved_record(self._record, {"objects": dict})
-        # By name: the file's size and time, then its object's. None while it is being sent.
-        self._sent: dict[str, list[int] | None] = saved["objects"] if saved else {}
-        taken = (name for name in self._store.list() if name.split("/")[0] in _NAMES)
-        if not overwrite and (others := sorted(set(taken) - self._sent.keys())):
-            foreign = [name for name in others if not saved or _is_loaded(name)]
-            if foreign:
-                raise SmoothError(
-                    f"upload_to={url} already holds {foreign[0]}, which this output_dir did not "
-                    "put there. Choose another URL, or set overwrite=true."
-                )
+        saved = saved_record(self._record, {"objects": dict}) or {"objects": {}}
+        # By name: the file's size and time, and then its object's.
+        self._sent: dict[str, list[int]] = {n: one for n, one in saved["objects"].items() if one}
+        self._sender: str = saved.get("sender") or uuid.uuid4().hex
+        self._cut_short = saved["objects"].keys() - self._sent.keys()
+        small = job.source.small_files()
+        self._look([f"{folder}/{name}" for folder in CHECKPOINTS for name in small])
 
-    def send(self, folders: Sequence[Path], files: Sequence[Path]) -> None:
-        there = self._store.list()
-        groups = [self._changed(_files_in(folder), there) for folder in folders]
-        loose = self._changed(files, there)
-        total = sum(self._stamp(name)[0] for names in (*groups, loose) for name in names)
-        with Progress("upload", total, "B", 0, lambda *_: None) as bar:
-            for folder, changed in zip(folders, groups, strict=True):
-                self._send_checkpoint(folder, changed, there, bar)
-            self._send(loose, bar)
-
-    def _send_checkpoint(
-        self, folder: Path, changed: list[str], there: Mapping[str, Stored], bar: Progress
-    ) -> None:
-        last, own = f"{folder.name}/{_LAST}", set(map(self._name, _files_in(folder)))
+    def send(self, checkpoints: Mapping[Path, Collection[str]], pages: Mapping[str, bytes]) -> None:
+        """Send these files of each checkpoint's folder, and then the pages."""
+        files = {f"{f.name}/{name}": f / name for f, names in checkpoints.items() for name in names}
+        contents: dict[str, Content] = {**files, **pages}
+        there, ledger = self._look(contents)
+        changed = {
+            n for n in contents if n in pages or not self._is_sent(n, files[n], there.get(n))
+        }
         # A loader would take an earlier result's weights or settings beside the new ones.
-        stale = [
-            name
-            for name in there.keys() - own
-            if name.startswith(f"{folder.name}/") and (name in self._sent or _is_loaded(name))
-        ]
-        if not changed and not stale:
-            return
-        for name in [last, *stale] if last in there else stale:
-            self._store.delete(name)
-            self._sent.pop(name, None)
-        self._send([name for name in changed if name != last], bar)
-        self._send([last], bar)
+        replaced = tuple(f"{folder.name}/" for folder in checkpoints)
+        unsent = ledger.objects.keys() - contents.keys()
+        stale = {name for name in unsent if name.startswith(replaced) or name not in self._sent}
+        lasts = {f"{name.partition('/')[0]}/{_LAST}" for name in changed | stale} & files.keys()
+        changed |= lasts
+        ledger.pending = {name: fingerprint(contents[name]) for name in changed}
+        self._save()
+        self._destination.write_ledger(ledger)
+        total = sum(size_of(contents[name]) for name in changed)
+        with Progress("upload", total, "B", 0, lambda *_: None) as bar:
+            for name in sorted(lasts | stale, key=lambda name: not name.endswith(f"/{_LAST}")):
+                if self._holds_ours(name, ledger):
+                    self._store.delete(name)
+                ledger.objects.pop(name, None)
+                self._sent.pop(name, None)
+            for folder in checkpoints:
+                own = {name for name in changed if name.startswith(f"{folder.name}/")}
+                for names in (own - lasts, own & lasts):
+                    self._write({name: contents[name] for name in sorted(names)}, ledger, bar)
+            self._write(pages, ledger, bar)
+        ledger.pending = {}
+        self._require_undisturbed(ledger)
+        self._destination.write_ledger(ledger)
 
-    def _send(self, names: Sequence[str], bar: Progress) -> None:
+    def _look(self, names: Collection[str]) -> tuple[dict[str, Stored], Ledger]:
+        """The objects at the URL, and a ledger of those that may be replaced.
+
+        Raises if any other has one of these names, or would be loaded with the result.
+        """
+        there, ledger = self._destination.results(), self._destination.ledger()
+        sent = {name: Stored(*entry[2:]) for name, entry in self._sent.items()}
+        sent |= {name: there[name] for name in self._cut_short & there.keys()}
+        ledger = ledger or Ledger(sender=self._sender)
+        if ledger.sender == self._sender:  # a kill leaves the folder's record ahead of the ledger
+            ledger.objects |= sent
+        is_recorded = partial(self._destination.is_recorded, ledger=ledger)
+        ours = {name: stored for name, stored in there.items() if is_recorded(name, stored)}
+        for name in sorted(there.keys() - ours.keys()):
+            if name in names or _is_in_the_way(name):
+                raise self._foreign(name)
+        is_first = ledger.sender != self._sender or not (ledger.objects or ledger.pending)
+        if is_first and not self._overwrite and (taken := sorted([*there, *ledger.pending])):
+            raise SmoothError(
+                f"upload_to={self._store.url} already holds {taken[0]}, which this output_dir did "
+                "not put there. Choose another URL, or set overwrite=true."
+            )
+        if ledger.sender != self._sender:
+            self._sent = {}
+        return there, Ledger(sender=self._sender, objects=ours)
+
+    def _write(self, contents: Mapping[str, Content], ledger: Ledger, bar: Progress) -> None:
+        def write(name: str) -> Stored:
+            self._holds_ours(name, ledger)
+            return self._store.write(name, contents[name])
+
         def done(name: str, stored: Stored) -> None:
-            self._sent[name] = [*self._stamp(name), stored.size, stored.time_ns]
-            self._save()
+            ledger.objects[name], content = stored, contents[name]
+            if isinstance(content, Path):
+                self._sent[name] = [*_stamp(content), stored.size, stored.time_ns]
+                self._save()
             bar.advance(stored.size)
 
-        self._sent |= dict.fromkeys(names)
-        self._save()
-        in_parallel(lambda name: self._store.write(name, self._root / name), names, done)
+        if contents:
+            self._require_undisturbed(ledger)
+            in_parallel(write, list(contents), done)
 
-    def _changed(self, paths: Sequence[Path], there: Mapping[str, Stored]) -> list[str]:
-        def is_sent(name: str) -> bool:
-            stored = there.get(name)
-            known = stored and [*self._stamp(name), stored.size, stored.time_ns]
-            return known is not None and self._sent.get(name) == known
+    def _require_undisturbed(self, ledger: Ledger) -> None:
+        """Raise if someone else has written to the URL since this upload began."""
+        if (now := self._destination.ledger()) is None or now.sender != self._sender:
+            raise SmoothError(
+                f"Another job has begun to upload to {self._store.url}, so this one has stopped. "
+                "Choose another URL, and the same command only uploads."
+            )
+        there = self._destination.results()
+        for name, stored in sorted(there.items()):
+            if stored != ledger.objects.get(name) and (
+                name in ledger.objects or _is_in_the_way(name)
+            ):
+                raise self._foreign(name)
+        if gone := sorted(ledger.objects.keys() - there.keys()):
+            raise SmoothError(
+                f"{self._store.url}/{gone[0]} was deleted during the upload. Run again."
+            )
 
-        return [name for name in map(self._name, paths) if not is_sent(name)]
+    def _holds_ours(self, name: str, ledger: Ledger) -> bool:
+        """Look at an object once more. False if there is none. Raises if it is someone else's."""
+        stored = self._store.find(name)
+        if stored and stored != ledger.objects.get(name):
+            raise self._foreign(name)
+        return stored is not None
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self._root).as_posix()
+    def _foreign(self, name: str) -> SmoothError:
+        return SmoothError(
+            f"upload_to={self._store.url} already holds {name}, and ray-smooth "
+            "has no record of sending it as it is now. No setting replaces it: move it, or choose "
+            "another URL."
+        )
 
-    def _stamp(self, name: str) -> tuple[int, int]:
-        status = (self._root / name).stat()
-        return status.st_size, status.st_mtime_ns
+    def _is_sent(self, name: str, path: Path, stored: Stored | None) -> bool:
+        return bool(stored and self._sent.get(name) == [*_stamp(path), stored.size, stored.time_ns])
 
     def _save(self) -> None:
-        write_record(self._record, {"inputs": {"url": self._store.url}, "objects": self._sent})
+        record = {"inputs": {"url": self._store.url}, "sender": self._sender, "objects": self._sent}
+        write_record(self._record, record)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return [path for path in paths if ".git" not in path.relative_to(folder).parts]
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
-def _is_loaded(name: str) -> bool:
-    return is_other_weights(name.partition("/")[2]) or name.endswith((".json", ".jinja"))
+def _is_in_the_way(name: str) -> bool:
+    """Whether an object has a page's name, or would be loaded as a part of a checkpoint."""
+    _, inside, file = name.partition("/")
+    return not inside or ("/" not in file and (is_loaded(file) or is_weights(file)))

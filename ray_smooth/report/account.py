@@ -1,14 +1,15 @@
 """A run's summary in sentences, for the terminal and the report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ray_smooth.quality.predictions import NOISE, is_worse
+from ray_smooth.quality.predictions import NOISE
 from ray_smooth.report.evidence import evidence
 from ray_smooth.scales.limits import TRUSTED_TOKENS
 from ray_smooth.utils.progress import size
 
 _LOW_COVERAGE = 0.9
+_LISTED = 20  # files. summary.json has them all
 
 
 def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -40,7 +41,9 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines += [("Size", _size(summary["size"])), ("Serving", serving_line(summary["serving"]))]
     lines += evidence(summary)
     if left_out := summary.get("left_out"):
-        lines.append(("Left out", f"other weight files: {', '.join(left_out)}"))
+        lines.append(("Left out", f"of the model's folder: {_first_of(left_out)}"))
+    if reason := summary.get("no_export"):
+        lines.append(("No export", reason))
     lines += [
         (key.title(), paths[key])
         for key in ("levels", "report", "quantized", "model")
@@ -55,6 +58,11 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     if command := summary.get("serving", {}).get("command"):
         lines.append(("Serve", command))
     return lines
+
+
+def _first_of(names: Sequence[str]) -> str:
+    more = f", and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(name if name.isprintable() else ascii(name) for name in names[:_LISTED]) + more
 
 
 def serving_line(serving: Mapping[str, Any]) -> str:
@@ -91,22 +99,25 @@ def _size(found: Mapping[str, float]) -> str:
 
 
 def verdict(summary: Mapping[str, Any]) -> str:
-    quality, activations = summary["quality"], summary["settings"]["quant"]["activations"]
+    quality = summary["quality"]
     before, after = quality["quantized"]["kl"], quality["smoothed"]["kl"]
     kinds = list(dict.fromkeys(kind for entry in summary["schemes"] for kind in entry["types"]))
-    work = "smoothing and rounding" if "levels" in summary["paths"] else "smoothing"
-    work = f"after the rotation, {work}" if "rotated" in summary["paths"] else work
+    steps = {"rotated": "rotation", "scales": "smoothing", "levels": "rounding"}
+    *first, last = (step for key, step in steps.items() if key in summary["paths"])
+    work = f"{', '.join(first)} and {last}" if first else last
     change = f"the KL divergence of {'/'.join(kinds)} from {before:.3g} to {after:.3g}"
     if before > NOISE * after:
         text = f"{work} cut {change} ({before / max(after, 1e-12):.1f}x lower)"
-    elif is_worse(quality):
+    elif quality["worse"]:
         text = f"{work} made the model WORSE, and raised {change}"
     else:
-        dynamic_fp8 = kinds == ["fp8"] and activations and activations["granularity"] != "tensor"
-        usual = ", as is usual for dynamic FP8" if dynamic_fp8 else ""
-        text = f"{work} gained nothing{usual}: it moved {change}"
-    cure = " evaluate.require_gain=true would fail such a job." if is_worse(quality) else ""
-    return f"{text}, on {quality['tokens']:,} held-out tokens.{cure}"
+        text = f"{work} gained nothing that this text can show: it moved {change}"
+    text += f", on {quality['tokens']:,} held-out tokens."
+    if quality["worse"]:
+        text += " evaluate.require_gain=true would fail such a job."
+    if "unrotated" in quality:
+        text += f" With rotate=false it is {quality['unrotated']['kl']:.3g}."
+    return text
 
 
 def _coverage(experts: Mapping[str, int]) -> list[tuple[str, str]]:

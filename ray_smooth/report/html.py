@@ -5,8 +5,6 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ray_smooth.utils.records import atomic
-
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -16,6 +14,5 @@ _TEMPLATES = Environment(
 )
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
-    with atomic(path) as temporary:
-        temporary.write_text(_TEMPLATES.get_template(template).render(values), "utf-8", "replace")
+def page(template: str, **values: Any) -> bytes:
+    return _TEMPLATES.get_template(template).render(values).encode("utf-8", "replace")

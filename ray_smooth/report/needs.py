@@ -37,7 +37,7 @@ def needs(job: Job, gpus: Sequence[Gpu] = ()) -> str:
             f"{size(held.activations)} of activations",
             f"  GPUs         {'; '.join(fit_lines(job, job.engine('cuda'), gpus))}",
         ]
-    if settings.export:
+    if job.exports:
         lines.append(f"  serving      {serving_line(serving(job.selection, job.layout.taps))}")
     memory = {
         "searcher": sizes.searcher_memory(plan, job.shapes, device),
@@ -50,7 +50,7 @@ def needs(job: Job, gpus: Sequence[Gpu] = ()) -> str:
         "stats": True,
         "levels": True,
         "model": settings.write_model,
-        "quantized": settings.export,
+        "quantized": job.exports,
     }
     parts = [folder for folder, wanted in asked.items() if wanted]
     lines += [

@@ -1,6 +1,7 @@
 """Gathers what report.html shows, from the files of a run."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
 from statistics import fmean, median
 from typing import Any
 
@@ -13,7 +14,7 @@ from ray_smooth.report import plots
 from ray_smooth.report.account import account
 from ray_smooth.report.evidence import figure
 from ray_smooth.report.finished import FinishedRun
-from ray_smooth.report.html import write_page
+from ray_smooth.report.html import page
 from ray_smooth.report.plan import scheme_rows, skipped_rows
 from ray_smooth.search.results import load_candidates, load_folds
 from ray_smooth.stats.store import read_column
@@ -25,10 +26,9 @@ _PANELS, _WORST, _SKIPPED = 4, 15, 200
 _SEQUENCES, _SHOWN_TOKENS, _BLOCKS = 5, 48, 20
 
 
-def write_report(
-    run: FinishedRun, summary: Mapping[str, Any], gate: Mapping[str, Mapping[str, float]]
-) -> None:
-    job, search = run.job, read_record(run.output.winners)
+def report(run: FinishedRun, summary: Mapping[str, Any], local: bool = True) -> bytes:
+    """Unless it is `local`, the report never quotes text, and gives no file's folder."""
+    job, search, gate = run.job, read_record(run.output.winners), run.gate_errors()
     winners: Winners = search["sites"]
     measured = [
         s for s in job.sites if winners[s.name]["loss"] and winners[s.name]["unsmoothed_loss"]
@@ -38,13 +38,12 @@ def write_report(
     seconds = {name: s["seconds"] for name, s in summary["stages"].items() if not s["reused"]}
     gate_errors = [places[name] for name in gate], [max(e.values()) for e in gate.values()]
     skipped = skipped_rows(job.plan)
-    write_page(
-        run.output.report,
+    return page(
         "report.html",
         summary=summary,
         lines=[line for line in account(summary) if line[0] != "Report"],
         figure=figure,
-        sequences=_worst_sequences(run),
+        sequences=_worst_sequences(run, local),
         sensitivity=_sensitivity(summary["sensitivity"]) if "sensitivity" in summary else None,
         schemes=scheme_rows(run.target.selection),
         channels=_channels(run) if run.stats.is_saved() else None,
@@ -59,16 +58,20 @@ def write_report(
     )
 
 
-def _worst_sequences(run: FinishedRun) -> list[dict[str, Any]]:
+def _worst_sequences(run: FinishedRun, local: bool) -> list[dict[str, Any]]:
     text, record = run.job.held_out, run.evaluation.record()
-    if not (text and record and "sequences" in record):  # release 0.1.0 did not record them
+    if not (text and record and "sequences" in record):
         return []
-    pairs = zip(record["sequences"], text.predicted, strict=True)
-    worst = sorted(pairs, key=lambda pair: -pair[0][SMOOTHED]["kl"])[:_SEQUENCES]
-    # Chats often start alike, so it is their ends that tell them apart.
-    return [
-        own | {"end": run.job.texts.decode(ids[-_SHOWN_TOKENS:].tolist())} for own, ids in worst
-    ]
+    rows = []
+    for number, own in enumerate(record["sequences"]):
+        place = text.places[number] or f"sequence {number + 1}"
+        rows.append(own | {"place": place if local else PurePath(place).name, "number": number})
+    worst = sorted(rows, key=lambda row: -row[SMOOTHED]["kl"])[:_SEQUENCES]
+    if local and run.job.settings.evaluate.quote:
+        for row in worst:  # chats often start alike, so it is their ends that tell them apart
+            ids = text.predicted[row["number"]]
+            row["end"] = run.job.texts.decode(ids[-_SHOWN_TOKENS:].tolist())
+    return worst
 
 
 def _sensitivity(found: Mapping[str, Any]) -> Any:

@@ -1,20 +1,21 @@
 """The comparison of a sweep's runs: sweep.json, sweep.html and a table for the terminal."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from ray_smooth.report.plan import align
-from ray_smooth.utils.records import write_record
+from ray_smooth.utils.records import write_bytes, write_record
 
 Run = dict[str, Any]
 
-# What a measure is taken on, which must be the same in every run.
-_BASES: dict[str | None, tuple[str, str]] = {
-    "kl": ("text", "Warning: the runs were scored on different text. Set evaluate.path."),
+# What a measure is taken on, which must be the same in every run, and else why it ranks none.
+_BASES = {
+    "kl": ("text", "The runs were scored on different text, so none wins. Set evaluate.path."),
     "mean_loss": (
         "skipped",
-        "Warning: the runs' losses are of different sites. Turn evaluation on.",
+        "The runs' losses are of different sites, so none wins. Turn evaluation on.",
     ),
 }
 
@@ -43,26 +44,31 @@ def failed(name: str, overrides: Sequence[str], error: str) -> Run:
     return {"folder": name, "overrides": overrides, "error": error}
 
 
-def ranked(runs: Sequence[Run]) -> tuple[str | None, list[Run]]:
-    """By KL divergence if every finished run has one, or else by the search's mean loss."""
-    done = [run for run in runs if "error" not in run]
-    measures = [m for m in ("kl", "mean_loss") if done and all(r.get(m) is not None for r in done)]
-    if measures:
-        done.sort(key=lambda run: run[measures[0]])
-    return next(iter(measures), None), done + [run for run in runs if "error" in run]
+def ranked(runs: Sequence[Run]) -> tuple[str | None, list[Run], str]:
+    """By KL divergence if every finished run has one, or else by the search's mean loss.
+
+    Returns the measure, the runs, and why their figures cannot be compared if that is so.
+    """
+    done, lost = ([run for run in runs if ("error" in run) == side] for side in (False, True))
+    for measure, (basis, reason) in _BASES.items():
+        if done and all(run.get(measure) is not None for run in done):
+            if len({run[basis] for run in done}) > 1:
+                return None, done + lost, reason
+            return measure, sorted(done, key=itemgetter(measure)) + lost, ""
+    return None, done + lost, ""
 
 
 def save_record(root: Path, runs: Sequence[Run]) -> None:
-    measure, runs = ranked(runs)
+    measure, runs, _ = ranked(runs)
     write_record(root / "sweep.json", {"ranked_by": measure, "runs": runs})
 
 
 def save_page(root: Path, runs: Sequence[Run]) -> str:
     """Write sweep.html, and return the same table for the terminal."""
     from ray_smooth.report import plots
-    from ray_smooth.report.html import write_page
+    from ray_smooth.report.html import page
 
-    measure, runs = ranked(runs)
+    measure, runs, warning = ranked(runs)
     label = {"kl": "KL divergence", "mean_loss": "mean loss of the search", None: ""}[measure]
     header = (
         "run",
@@ -90,12 +96,8 @@ def save_page(root: Path, runs: Sequence[Run]) -> str:
         baselines = {run["unsmoothed_kl"] for run in runs[: len(rows)]}
         values = {name: run[measure] for name, run in zip(names[: len(rows)], runs, strict=False)}
         plot = plots.bars(values, label, baselines.pop() if len(baselines) == 1 else None)
-    basis, warning = _BASES.get(measure, ("folder", ""))
-    if len({run[basis] for run in runs[: len(rows)]}) < 2:
-        warning = ""
     path = root / "sweep.html"
-    write_page(
-        path,
+    content = page(
         "sweep.html",
         label=label,
         warning=warning,
@@ -105,6 +107,7 @@ def save_page(root: Path, runs: Sequence[Run]) -> str:
         failures=failures,
         winner=winner,
     )
+    write_bytes(path, content)
     lines = [f"Runs by {label}, best first:" if measure else "Runs:", *align([header, *rows])]
     lines += [f"  FAILED {name}: {error.partition(chr(10))[0]}" for name, error in failures]
     lines += [warning, f"Comparison: {path}", winner and f"Winner:     {winner}"]

@@ -20,6 +20,7 @@ from ray_smooth.plan.names import block_of
 from ray_smooth.plan.site import Projection
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.quality.gate import TOLERANCE
+from ray_smooth.quality.predictions import SMOOTHED, is_worse
 from ray_smooth.report.account import account
 from ray_smooth.report.commands import serve_command, sparing_setting
 from ray_smooth.report.finished import FinishedRun, History
@@ -30,12 +31,12 @@ from ray_smooth.scales.limits import TRUSTED_TOKENS
 from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.search.results import NONE
 from ray_smooth.stats.store import read_column, read_manifest
-from ray_smooth.utils.records import read_record, write_record
+from ray_smooth.utils.records import read_record, write_bytes, write_record
 from ray_smooth.utils.version import VERSION
 
 _STAGES = (
     *("rotate", "calibrate", "search", "round", "target"),
-    *("convert", "evaluate", "sensitivity", "serve"),
+    *("convert", "evaluate", "unrotated", "sensitivity", "serve"),
 )
 _BLAMED = 5  # blocks, in the sensitivity's setting
 
@@ -89,19 +90,21 @@ def conclude(run: FinishedRun, history: History) -> Result:
     summary["schemes"] = _schemes(selection, job.shapes)
     if job.selection.rounded and run.levels.is_saved():
         paths["levels"] = output.levels.folder
-    layers = {}
     for result in whole:
         record = run.shards.saved[result].record
         assert record
         paths[result.folder.name], layers = result.folder, record["layers"]
         worst = max((error for found in layers.values() for error in found.values()), default=0.0)
         summary["gate"] = {"layers": len(layers), "worst_error": worst, "tolerance": TOLERANCE}
-        summary["left_out"] = job.source.other_files()[1]
+        summary["left_out"] = job.source.left_out()
         if "whole_model" in record:
             summary["whole_model"] = record["whole_model"]
     if job.held_out and (figures := run.evaluation.record()):
         origin = ("format_version", "inputs", "built_from", "log_probs")
         summary["quality"] = {key: value for key, value in figures.items() if key not in origin}
+        summary["quality"]["worse"] = is_worse(figures)
+        if unrotated := run.evaluation.unrotated:
+            summary["quality"]["unrotated"] = unrotated[SMOOTHED]
         if "sequences" in figures:
             summary["quality"]["sequences"] = len(figures["sequences"])
     if chosen := run.target.record():
@@ -116,15 +119,19 @@ def conclude(run: FinishedRun, history: History) -> Result:
         if not job.config.is_encoder_decoder:  # vLLM needs a plugin for those
             summary["serving"]["command"] = serve_command(job, selection, folder)
     if run.server.is_wanted() and (served := run.server.record()):
-        summary["served"] = served["agreement"] | {"generations": served["generations"]}
+        summary["served"] = dict(served["agreement"])
+        if job.settings.evaluate.quote:
+            summary["served"]["generations"] = served["generations"]
+    if job.no_export:
+        summary["no_export"] = job.no_export
     if job.settings.stage == "all" and run.scales.is_saved():
         paths["report"] = output.report
     summary["paths"] = {name: str(path) for name, path in paths.items()}
 
     if "report" in paths:
-        from ray_smooth.report.page import write_report  # matplotlib takes a second to import
+        from ray_smooth.report.page import report  # matplotlib takes a second to import
 
-        write_report(run, summary, layers)
+        write_bytes(output.report, report(run, summary))
     elif ran and is_ours(output.report):
         output.report.unlink(missing_ok=True)  # it describes an earlier run
     output.write_plan(job.plan)

@@ -8,14 +8,23 @@ from typing import Any
 
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.shards import Shards, read_header
+from ray_smooth.checkpoint.small_files import cleaned
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.errors import SmoothError
 from ray_smooth.run.folders import ResultFolder, is_document
-from ray_smooth.utils.files import Listing, changed_files, list_files
+from ray_smooth.utils.files import Listing, changed_files, describe_bytes, list_files
 from ray_smooth.utils.records import Record, saved_record
 from ray_smooth.utils.text import read_json
 
 _RECORD_KEYS = {"inputs": dict, "layers": dict}
+
+
+def list_copies(source: Source) -> Listing:
+    """The source's small files, as a result will hold them."""
+    names = source.small_files()
+    changed = {name: data for name in names if (data := cleaned(source.folder / name))}
+    listing = list_files(source.folder, set(names) - changed.keys())
+    return listing | {name: describe_bytes(data) for name, data in changed.items()}
 
 
 class SavedCheckpoint:
@@ -67,6 +76,13 @@ class SavedCheckpoint:
         changed = changed_files(folder, small)
         return all(is_document(name) and (folder / name).exists() for name in changed)
 
+    @property
+    def names(self) -> list[str]:
+        """The files that ray-smooth wrote, without any that the user has added."""
+        assert self.record
+        generated = (name for name in self._generated if (self.result.folder / name).exists())
+        return sorted(self.record.get("files") or {*self.shards, *self.copies, *generated})
+
     def publish(
         self,
         source: Source,
@@ -85,6 +101,9 @@ class SavedCheckpoint:
         for name in _files_in(staged) - shards.keys():  # from an interrupted run
             (staged / name).unlink()
         writer.copy_files(source.folder, staged, list(self.copies))
+        for name in changed_files(staged, self.copies):
+            (staged / "config.json").unlink(missing_ok=True)
+            raise source_changed(source.folder / name)
         if config:
             folder = self.result.folder if keeps_shards else staged
             entries = {
@@ -93,7 +112,7 @@ class SavedCheckpoint:
             writer.write_index(Shards(staged, entries))
             (staged / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         files = list_files(staged, _files_in(staged) - shards.keys()) | shards
-        record = record | {"files": files, "left_out": source.other_files()[1]}
+        record = record | {"files": files, "left_out": source.left_out()}
         return self.result.publish(staged, record, shards if keeps_shards else ())
 
     def _opens(self) -> bool:
@@ -104,6 +123,13 @@ class SavedCheckpoint:
         except SmoothError:
             return False
         return True
+
+
+def source_changed(path: Path) -> SmoothError:
+    return SmoothError(
+        f"{path} changed while the job ran, so the result would not be the one that was checked. "
+        "Run the same command again."
+    )
 
 
 def _files_in(folder: Path) -> set[str]:

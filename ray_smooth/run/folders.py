@@ -9,18 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ray_smooth.checkpoint.small_files import is_licence
 from ray_smooth.utils.files import is_unchanged, matches
 from ray_smooth.utils.records import read_record, saved_record, write_record
 
 SET_ASIDE = "set-aside"
 
-_DOCUMENTS = ("*.md", "README*", "LICENSE*", "NOTICE*", ".git*")
+_DOCUMENTS = ("*.md", "README*", ".git*")
 _LOADED = ("*.json", "*.jinja", "*.py", "*.model", "merges.txt", "vocab.txt")  # by some loader
 
 
 def is_document(name: str) -> bool:
     """Whether no loader reads a file, so that the user's edit of it can stay."""
-    return matches(name, _DOCUMENTS)
+    return is_licence(name) or matches(name, _DOCUMENTS)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ray_smooth.checkpoint.layered import LayeredWeights
@@ -47,14 +48,18 @@ class Job:
     imported: Imported | None
     discovered: str | None  # the text of an architecture file, if no family or file was there
     notes: tuple[str, ...]
+    code: tuple[Path, ...]  # the Python files beside a model that has its own class
+    picks_rows: bool  # whether `calibrate.rows` is the job's own choice
+    exports: bool
+    no_export: str | None  # why `export=auto` makes none
+    chooses_scales: bool  # False if the user has fixed any
     rotation: Rotation | None = None
     unrotated: Weights | None = None  # the user's model, once `source` is the rotated one
 
     @cached_property
     def weights(self) -> Weights:
         """The model's tensors. A hub model is downloaded at the first use."""
-        self.source.fetch_weights()
-        return Weights.open(self.source, self.layout.stacked)
+        return fetched_weights(self.source, self.layout)
 
     @property
     def original(self) -> Weights:
@@ -82,14 +87,14 @@ class Job:
     @property
     def publishes(self) -> bool:
         """Whether the run ends in a checkpoint."""
-        return publishes(self.settings)
+        writes = self.settings.write_model or self.exports
+        return writes and self.settings.stage in ("convert", "all")
 
     @cached_property
     def weights_digest(self) -> str:
         """Tells this model from one whose files have the same sizes and times."""
-        content, source = self.weights.shards.content_digest(), self.source
-        code = sorted(source.folder.glob("*.py")) if own_class_name(self.config) else []
-        return digest([content, *map(file_digest, code)])
+        code = [file_digest(path) for path in self.code if path.is_file()]
+        return digest([self.weights.shards.content_digest(), *code])
 
     @property
     def base(self) -> str:
@@ -186,6 +191,8 @@ class Job:
             widen=options.dtype == "auto",
             stream=options.stream,
             trusted=self.source.trusted,
+            # Only that class knows every naming of a multimodal checkpoint.
+            head=self.generates and language_config(self.config) is not self.config,
             chunk_tokens=max(chunk.tokens for chunk in text.chunks),
             chunk_sequences=max(len(chunk.streams["source"]) for chunk in text.chunks),
             size=self.stored_size,
@@ -197,6 +204,6 @@ def with_rows(settings: Settings, rows: int) -> Settings:
     return settings.model_copy(update={"calibrate": calibrate})
 
 
-def publishes(settings: Settings, *more_stages: str) -> bool:
-    writes = settings.write_model or settings.export
-    return writes and settings.stage in ("convert", "all", *more_stages)
+def fetched_weights(source: Source, layout: Layout) -> Weights:
+    source.fetch_weights()
+    return Weights.open(source, layout.stacked)

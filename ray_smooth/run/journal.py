@@ -32,13 +32,16 @@ class Journal:
         self._mark(task).touch()
 
     def discard(self) -> None:
-        (self.folder / "journal.json").unlink(
-            missing_ok=True
-        )  # first, in case the rest is cut short
-        if self.folder.exists():
-            shutil.rmtree(self.folder)
-        with suppress(OSError):
-            self.folder.parent.rmdir()  # unless another stage has work there
+        discard(self.folder)
 
     def _mark(self, task: str) -> Path:
         return self.folder / f"done-{digest(task)}"
+
+
+def discard(folder: Path) -> None:
+    """Remove a journal. Its record goes first, in case the rest is cut short."""
+    (folder / "journal.json").unlink(missing_ok=True)
+    if folder.exists():
+        shutil.rmtree(folder)
+    with suppress(OSError):
+        folder.parent.rmdir()  # unless another stage has work there

@@ -2,23 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ray_smooth.checkpoint.source import INDEX, SINGLE
+from ray_smooth.corpus.clock import Clock
 from ray_smooth.errors import SmoothError
 from ray_smooth.export import levels
 from ray_smooth.plan.policy import Plan
 from ray_smooth.run.folders import ResultFolder
-from ray_smooth.run.journal import Journal
+from ray_smooth.run.journal import Journal, discard
 from ray_smooth.run.ownership import foreign, is_unedited, refuse_foreign, with_checksum
 from ray_smooth.search.results import CANDIDATES, SCALES, WINNERS
-from ray_smooth.stats.store import FILES, MANIFEST
-from ray_smooth.utils.records import atomic, digest, saved_record, write_record
+from ray_smooth.stats.store import FILES, MANIFEST, TEXT
+from ray_smooth.utils.records import atomic, digest, remove_temporaries, saved_record, write_record
 
 Inputs = Mapping[str, Any]
 
@@ -47,10 +49,12 @@ class Output:
         self.served, self.target = root / "served.json", root / "target.json"
         self.sensitivity = root / "sensitivity.json"
         self.downloads, self.uploads = root / ".downloads", root / ".uploads"
-        self.architecture = root / "architecture.py"
+        self.architecture, self.unrotated = root / "architecture.py", root / "unrotated"
+        self._started = root / ".started.json"
         self._results = self.model, self.quantized, self.stats, self.levels, self.rotated
         self._lock = FileLock(root / ".lock")
         ours = (*(result.folder for result in self._results), self.staging, self.converted)
+        ours += (self.unrotated,)
         if model and (
             root.is_relative_to(model) or any(model.is_relative_to(p.resolve()) for p in ours)
         ):
@@ -80,6 +84,8 @@ class Output:
         with lock:
             for result in self._results:
                 result.recover()
+            for folder in (self.root, self.uploads):
+                remove_temporaries(folder)
             yield
 
     def refuse_foreign_folders(self) -> None:
@@ -87,8 +93,34 @@ class Output:
         for result in (self.model, self.quantized, self.stats):
             refuse_foreign_folder(result)
 
+    def claim_unrotated(self) -> None:
+        """Mark that folder as one whose results a run may replace. Raises if it is the user's."""
+        mark = self.unrotated / ".twin"
+        if not mark.exists() and any(self.unrotated.glob("*")):
+            raise foreign(self.unrotated)
+        self.unrotated.mkdir(exist_ok=True)
+        mark.touch()
+
     def journal(self, stage: str, inputs: Inputs, *parts: str) -> Journal:
         return Journal(self.staging / stage, inputs, parts)
+
+    def discard_journals(self, stages: Iterable[str]) -> None:
+        """Remove what a kill left of these stages' work, after they had saved their results."""
+        for stage in stages:
+            discard(self.staging / stage)
+
+    def clock(self) -> Clock:
+        """The time at which the run in this folder first read its data."""
+        if record := saved_record(self._started, {"time": str}):
+            return Clock(datetime.fromisoformat(record["time"]))
+        for stats in (self.stats.folder, self.staging / "calibrate/stats"):
+            if (stats / TEXT).is_file():  # calibration writes it first
+                return Clock(datetime.fromtimestamp((stats / TEXT).stat().st_mtime))
+        return Clock()
+
+    def keep_clock(self, clock: Clock) -> None:
+        if clock.was_read and not saved_record(self._started, {"time": str}):
+            write_record(self._started, {"time": clock.time.isoformat()})
 
     def staged_size(self) -> int:
         """The disk that unfinished work takes already."""

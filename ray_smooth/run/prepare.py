@@ -1,18 +1,20 @@
 """Checks the settings against the model and the data, before anything slow starts."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ray_smooth.checkpoint.fold import edits_by_tensor
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.corpus.clock import Clock
 from ray_smooth.corpus.load import Texts
 from ray_smooth.engines.base import vllm_device
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.kept import rounded_twice, with_kept
-from ray_smooth.export.selection import select
+from ray_smooth.export.kept import best_unsmoothed, keepable, with_kept
+from ray_smooth.export.selection import Selection, select
 from ray_smooth.export.servable import check_exportable, loader_warnings
 from ray_smooth.modeling.fit import check_fit
 from ray_smooth.modeling.loading import load_config, own_class_name
@@ -20,13 +22,13 @@ from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import language_config, own_classes
 from ray_smooth.plan.families import find_architecture, is_built_in
-from ray_smooth.plan.layout import lay_out
-from ray_smooth.plan.policy import make_plan
+from ray_smooth.plan.layout import Layout, lay_out
+from ray_smooth.plan.policy import Plan, make_plan
 from ray_smooth.plan.ranks import check_ranks
-from ray_smooth.plan.rotation import Rotation, plan_rotation
-from ray_smooth.run.imported import read_imported
-from ray_smooth.run.job import Job, publishes, with_rows
-from ray_smooth.scales.quantizers import Scheme
+from ray_smooth.plan.rotation import plan_rotation
+from ray_smooth.plan.stacked import Shapes
+from ray_smooth.run.imported import Imported, read_imported
+from ray_smooth.run.job import Job, fetched_weights, with_rows
 from ray_smooth.settings.schema import Settings
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -37,6 +39,7 @@ def prepare(
     source: Source,
     records: Sequence[Any] | None = None,
     copies: Mapping[str, str] | None = None,
+    clock: Clock | None = None,
 ) -> Job:
     """`records` stand in for `data.path`. `copies` has the local path of any URL of text."""
     config = load_config(source.folder, source.trusted)
@@ -61,34 +64,41 @@ def prepare(
     shapes = {name: entry.shape for name, entry in entries.items()}
 
     selection = select(layout, settings.quant)
-    if settings.calibrate.rows is None:
+    if picks_rows := settings.calibrate.rows is None:
         compensates = any(map(selection.compensates, selection.rounded))
         settings = with_rows(settings, sizes.default_rows(language.hidden_size, compensates))
     imported = read_imported(settings, layout)
+    fixed = settings.search.mode == "fixed" or bool(settings.scales)  # by the user
     if not imported:
         check_ranks(layout.taps, settings.engine.tensor_parallel_size)
     elif not imported.has_rows:
         search = settings.search.model_copy(update={"mode": "fixed"})
         settings = settings.model_copy(update={"search": search})
-    exports = settings.export or settings.stage == "round"  # levels are made for a later export
-    plan = make_plan(
-        layout,
-        settings.smooth,
-        groups=settings.calibrate.groups,
-        kv_cache=settings.quant.kv_cache is not None,
-        saved_taps=imported.taps if imported else None,
-        given_scales=imported.scales if imported else (),
-        exports=exports,
-    )
+        if selection.rounding == "auto":  # without rows, 8 bits have nothing to gain from a stage
+            selection = replace(selection, rounding="gptq_4bit")
+    as_stored = []
     if headers.is_decoded and not settings.rotate:
-        selection = with_kept(selection, entries, edits_by_tensor(p.site for p in plan.applied))
+        readable = source.has_weights() or settings.stage != "plan"
+        weights = cache(partial(fetched_weights, source, layout)) if readable else None
+        as_stored = keepable(selection, entries, weights)
+    planned = partial(_plan, settings, layout, imported)
+    plan = planned(spared=set(), exports=True)
     observed = {tap.name for tap in plan.taps}
+    obstacle = _why_no_export(settings, selection, layout, shapes, observed)
+    exports = bool(settings.export) and not obstacle
+    no_export = obstacle if settings.export else None
+    if not exports and not plan.applied and settings.stage != "round":
+        planned(spared=set(), exports=False)  # raises, since there is nothing to do
+    if not obstacle and (spared := best_unsmoothed(selection, as_stored)):
+        plan = planned(spared=spared, exports=True)
+    selection = with_kept(selection, as_stored, edits_by_tensor(p.site for p in plan.applied))
     notes = [*plan.warnings, *(imported.notes if imported else ())]
     if discovered:
         notes += [_discovery_note(settings, config), *unseen_weights(layout, shapes)]
-    if exports:
-        check_exportable(selection, layout.taps, shapes, observed)
-        notes += [*loader_warnings(selection, language), *rounded_twice(selection, entries)]
+    if no_export:
+        notes.append(f"There will be no export. {no_export}")
+    elif exports:
+        notes += loader_warnings(selection, language)
 
     check_fit(config, layout.layers, shapes, head=generates)
     obstacle = selection.unobserved(observed) if generates else "The model predicts no tokens."
@@ -105,10 +115,12 @@ def prepare(
         evaluates,
         records,
         stored,
+        clock,
     )
     if imported and records is not None:
         notes.append("The given records are not read, since there is no calibration.")
-    check_text = texts.for_check() if publishes(settings, "plan") else None
+    writes = (settings.write_model or exports) and settings.stage in ("plan", "convert", "all")
+    check_text = texts.for_check() if writes else None
     notes += texts.notes
     if own_classes(None, getattr(config, "auto_map", None)) and not own_class_name(config):
         notes.append(
@@ -120,8 +132,11 @@ def prepare(
             "Only text calibrates this multimodal model, so its scales may not suit image tokens. "
             "The other towers are copied."
         )
-    if rotation:
-        notes += _rotation_notes(rotation, selection.scheme)
+    if rotation and rotation.predicts:
+        notes.append(
+            "The multi-token-prediction layers are rotated too, which cannot be exact for them. "
+            "The model's own output stays the same, but fewer of their drafts may be accepted."
+        )
     dtype: str = settings.engine.dtype
     if dtype == "auto":
         dtype = str(language.dtype or config.dtype or "float32").removeprefix("torch.")
@@ -144,6 +159,11 @@ def prepare(
         discovered=discovered.source_code if discovered else None,
         notes=tuple(notes),
         rotation=rotation,
+        code=tuple(sorted(source.folder.glob("*.py"))) if own_class_name(config) else (),
+        picks_rows=picks_rows,
+        exports=exports,
+        no_export=no_export,
+        chooses_scales=not fixed and all(one.alpha is None for one in plan.applied),
     )
 
 
@@ -172,23 +192,41 @@ def _discovery_note(settings: Settings, config: Any) -> str:
     )
 
 
-def _rotation_notes(rotation: Rotation, scheme: Scheme) -> Iterator[str]:
-    if rotation.predicts:
-        yield (
-            "The multi-token-prediction layers are rotated too, which cannot be exact for them. "
-            "The model's own output stays the same, but fewer of their drafts may be accepted."
-        )
-    if scheme.activations and (scheme.static or not scheme.activations.numbers.integer):
-        yield (
-            "In the benchmarks, rotation raises the loss where the activations are FP8, NVFP4 or "
-            "static, as they are here. This run's figures cannot show that, since its baseline is "
-            "rotated too. Compare with a run that has rotate=false."
-        )
+def _plan(
+    settings: Settings, layout: Layout, imported: Imported | None, spared: set[str], exports: bool
+) -> Plan:
+    return make_plan(
+        layout,
+        settings.smooth,
+        groups=settings.calibrate.groups,
+        kv_cache=settings.quant.kv_cache is not None,
+        saved_taps=imported.taps if imported else None,
+        given_scales=imported.scales if imported else (),
+        exports=exports,
+        spared=spared,
+    )
+
+
+def _why_no_export(
+    settings: Settings, selection: Selection, layout: Layout, shapes: Shapes, observed: set[str]
+) -> str | None:
+    """What stands in the way of an export. Raises it if the settings need one."""
+    needed = settings.export is True or settings.evaluate.served or settings.stage == "round"
+    try:
+        check_exportable(selection, layout.taps, shapes, observed)
+    except SmoothError as error:
+        if needed:
+            raise
+        return str(error)
+    return None
 
 
 def _evaluates(settings: Settings, obstacle: str | None, notes: list[str]) -> bool:
     # No checkpoint is published before its limit is checked.
-    stages = ("plan", "all", "convert") if settings.needs_evaluation else ("plan", "all")
+    has_limit = (
+        settings.evaluate.max_kl or settings.evaluate.require_gain or settings.needs_evaluation
+    )
+    stages = ("plan", "all", "convert") if has_limit else ("plan", "all")
     if not settings.evaluate.samples or settings.stage not in stages:
         return False
     if obstacle and settings.needs_evaluation:

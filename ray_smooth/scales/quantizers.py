@@ -59,6 +59,11 @@ class Scheme:
     def solvable(self) -> bool:
         return all(side.numbers.even for side in (self.activations, self.weights) if side)
 
+    @property
+    def gains_by_rotation(self) -> bool:
+        sides = filter(None, (self.activations, self.weights))
+        return not self.static and all(side.numbers.integer for side in sides)
+
     def __str__(self) -> str:
         inputs, weights = self.activations, f"{self.weights.type} weights {self.weights}"
         return f"{inputs.type} activations {inputs} and {weights}" if inputs else weights

@@ -9,8 +9,8 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     ValidationError,
+    field_serializer,
     field_validator,
     model_validator,
 )
@@ -24,7 +24,12 @@ CONF = Path(__file__).parents[1] / "conf"
 GROUPS = ("engine", "quant", "search")
 TAP_GROUPS = ("norms", "attention", "down", "experts")  # the switches of `calibrate`
 SEARCH_ROWS = 2048  # sampled from each tap, unless GPTQ needs more
+BROKEN_KL = 1.0  # the default of evaluate.max_kl
+HIDDEN = "<hidden>"
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Rows = Annotated[int, Field(le=2**18)]  # a collector makes room for them at the start
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Actors = Annotated[int, Field(gt=0, le=4096)]
 
 # vLLM arguments that would change or hide what the hooks see, or that ray-smooth sets itself.
 _RESERVED_VLLM_ARGS = {
@@ -55,15 +60,16 @@ class Data(Section):
     column: PathName | None
     subset: PathName | None
     split: str
-    samples: PositiveInt
-    length: Annotated[int, Field(ge=2)]
+    samples: Count
+    length: Annotated[Count, Field(ge=2)]
     on_error: Literal["stop", "skip"]
+    quotes: Literal["auto", "csv", "text"]
 
 
 class Engine(Section):
     name: Literal["auto", "vllm", "transformers"]
-    tensor_parallel_size: PositiveInt
-    replicas: PositiveInt | None
+    tensor_parallel_size: Actors
+    replicas: Actors | None
     dtype: Literal["auto", "float32", "bfloat16", "float16"]
     stream: bool | None
     vllm_args: dict[str, Any] | None
@@ -76,6 +82,20 @@ class Engine(Section):
                 raise ValueError(f"remove {name}: {_RESERVED_VLLM_ARGS[name]}")
         return args
 
+    @field_serializer("vllm_args", when_used="json")
+    def _without_secrets(self, args: dict[str, Any] | None) -> Any:
+        return hidden(args)
+
+
+def hidden(value: Any, key: str = "") -> Any:
+    """vLLM's arguments as a file may hold them. Any text could be a credential or a path."""
+    if isinstance(value, dict):
+        return {name: hidden(inner, str(name)) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [hidden(inner, key) for inner in value]
+    is_plain = value is None or isinstance(value, int | float) or key.endswith("backend")
+    return value if is_plain else HIDDEN
+
 
 class Calibrate(Section):
     norms: bool
@@ -84,9 +104,9 @@ class Calibrate(Section):
     experts: bool
     ema_momentum: Annotated[float, Field(ge=0, lt=1)]
     percentile: Annotated[float, Field(gt=0, lt=100)] | None
-    percentile_stride: PositiveInt
-    rows: PositiveInt | None  # None: by the rounding and the model's width
-    expert_rows: NonNegativeInt
+    percentile_stride: Count
+    rows: Annotated[Rows, Field(gt=0)] | None  # None: by the rounding and the model's width
+    expert_rows: Annotated[Rows, Field(ge=0)]
 
     @property
     def sampled_rows(self) -> int:
@@ -144,10 +164,10 @@ class Preset(Section):
 
 class Quant(Preset):
     kv_cache: Literal["fp8"] | None
-    group_size: PositiveInt
+    group_size: Count
     ignore: Names
     per_module: dict[str, PresetName | None] | None
-    rounding: Literal["auto", "nearest", "gptq"]
+    rounding: Literal["auto", "nearest", "gptq", "gptq_4bit"]
     target_kl: PositiveFloat | None
 
 
@@ -155,7 +175,7 @@ class Search(Section):
     mode: Literal["solve", "grid", "act_first", "fixed"]
     min: Fraction
     max: Fraction
-    steps: PositiveInt
+    steps: Annotated[int, Field(gt=0, le=1000)]
     use_ema: bool
     clamp_min: PositiveFloat
     clamp_max: PositiveFloat
@@ -171,11 +191,12 @@ class Search(Section):
 
 
 class Evaluate(Section):
-    samples: NonNegativeInt
-    length: Annotated[int, Field(ge=2)]
+    samples: Annotated[int, Field(ge=0, lt=2**31)]
+    length: Annotated[Count, Field(ge=2)]
     path: PathName | None
     max_kl: PositiveFloat | None
-    require_gain: bool
+    require_gain: bool | Literal["auto"]
+    quote: bool
     served: bool
     sensitivity: bool
 
@@ -183,8 +204,8 @@ class Evaluate(Section):
 class Cluster(Section):
     address: str | None
     device: Literal["auto", "cpu", "cuda"]
-    searchers: PositiveInt | None
-    converters: PositiveInt | None
+    searchers: Actors | None
+    converters: Actors | None
     wait_seconds: PositiveFloat
     timeout_seconds: PositiveFloat
     retries: NonNegativeInt
@@ -197,9 +218,10 @@ class Settings(Section):
     upload_to: PathName | None
     stage: Literal["plan", "calibrate", "search", "round", "convert", "all"]
     stats: PathName | None
+    stats_from_other_weights: bool
     scales: PathName | None
     rotate: bool
-    export: bool
+    export: bool | Literal["auto"]
     write_model: bool
     self_test: bool
     trust_remote_code: bool
@@ -216,11 +238,15 @@ class Settings(Section):
 
     @property
     def needs_evaluation(self) -> str | None:
-        """A setting that cannot do without the evaluation, if one is set."""
-        keys = "max_kl", "require_gain", "served", "sensitivity"
-        values = {f"evaluate.{key}": getattr(self.evaluate, key) for key in keys}
-        values["quant.target_kl"] = self.quant.target_kl
-        return next((key for key, value in values.items() if value), None)
+        """A setting that cannot do without the evaluation, if one is set. No default is such."""
+        asked = {
+            "evaluate.max_kl": self.evaluate.max_kl not in (None, BROKEN_KL),
+            "evaluate.require_gain": self.evaluate.require_gain is True,
+            "evaluate.served": self.evaluate.served,
+            "evaluate.sensitivity": self.evaluate.sensitivity,
+            "quant.target_kl": self.quant.target_kl is not None,
+        }
+        return next((key for key, is_set in asked.items() if is_set), None)
 
 
 def validate(tree: dict[str, Any]) -> Settings:
@@ -238,7 +264,9 @@ def validate(tree: dict[str, Any]) -> Settings:
     if (key := settings.needs_evaluation) and not settings.evaluate.samples:
         raise SmoothError(f"{key} needs an evaluation, so evaluate.samples must be above 0.")
     if settings.evaluate.served and not (settings.export or settings.self_test):
-        raise SmoothError("evaluate.served=true serves the export, so it needs export=true.")
+        raise SmoothError(
+            "evaluate.served=true serves the export, so it cannot go with export=false."
+        )
     if settings.upload_to and not is_url(settings.upload_to):
         raise SmoothError(f"upload_to={settings.upload_to} is no URL, such as s3://bucket/run.")
     return settings

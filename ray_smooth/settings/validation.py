@@ -32,9 +32,14 @@ def explain(error: ValidationError, section: type[BaseModel], prefix: str = "") 
     lines = []
     for problem in error.errors():
         key = prefix + ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
+        if problem["loc"][-1:] == ("literal['auto']",):  # the other half of a union says it all
+            continue
+        if problem["loc"][-1:] == ("bool",):
+            given = f"{key.removesuffix('.bool')}={problem['input']!r}"
+            lines.append(f"{given} is not valid: use true, false or auto.")
+        elif problem["type"] == "extra_forbidden":
             lines.append(unknown_key(key, section, prefix))
-        elif isinstance(problem["input"], dict):
+        elif isinstance(problem["input"], dict) or "vllm_args" in key:  # which may hold a secret
             lines.append(f"{key}: {problem['msg'].removeprefix('Value error, ')}.")
         else:
             cause = problem["msg"].removeprefix("Value error, ")

@@ -12,6 +12,7 @@ from ray_smooth.corpus.chunks import Chunk, Corpus, excerpt
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.rank import Rank, make_reference
 from ray_smooth.engines.reference import Reference
+from ray_smooth.errors import SmoothError
 from ray_smooth.run.imported import calibration_inputs, rotation_inputs
 from ray_smooth.run.job import Job, with_rows
 from ray_smooth.run.journal import Journal
@@ -97,6 +98,21 @@ class Calibrate(Stage):
         self.folder = (job.imported and job.imported.folder) or store.stats.folder
         self.messages = 0  # that the reducer got
         self._manifest, self._problem = self._inspect()
+        if self._manifest and job.imported and job.imported.folder:
+            self._refuse_other_weights(self._manifest)
+
+    def _refuse_other_weights(self, manifest: Record) -> None:
+        job, theirs = self._job, manifest["inputs"].get("weights")
+        same = manifest["weights"] == job.weights.shards.sample_digest()
+        if (
+            not (same and theirs in (None, job.weights_digest))
+            and not job.settings.stats_from_other_weights
+        ):
+            raise SmoothError(
+                f"stats={self.folder} was collected on other weights of the same shape, whose "
+                "activations can differ enough to ruin this model. Remove stats= to calibrate, or "
+                "set stats_from_other_weights=true."
+            )
 
     @cached_property
     def inputs(self) -> dict[str, Any]:

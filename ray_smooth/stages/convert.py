@@ -13,7 +13,7 @@ from ray_smooth.export.ranges import static_ranges
 from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.plan.configs import first_of_each_kind, language_config
-from ray_smooth.run.checkpoints import SavedCheckpoint
+from ray_smooth.run.checkpoints import SavedCheckpoint, list_copies
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
@@ -23,7 +23,7 @@ from ray_smooth.search.results import SavedFolds
 from ray_smooth.stages.converter import Converter, Export
 from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
-from ray_smooth.utils.files import Listing, list_files
+from ray_smooth.utils.files import Listing
 
 GateErrors = dict[str, dict[str, float]]  # by layer, and then by compared output
 
@@ -44,7 +44,7 @@ class Convert(Stage):
     def __init__(self, job: Job, output: Output, target: Target) -> None:
         self._job, self._output, self.target, self._scales = job, output, target, target.scales
         self.gated: Gated | None = None
-        self._copies = list_files(job.source.folder, job.source.other_files()[0])
+        self._copies = list_copies(job.source)
         self.inspect()
 
     def origin(self, result: ResultFolder) -> Origin:
@@ -79,7 +79,7 @@ class Convert(Stage):
 
     def asked(self) -> list[ResultFolder]:
         settings, output = self._job.settings, self._output
-        asked = {output.model: settings.write_model, output.quantized: settings.export}
+        asked = {output.model: settings.write_model, output.quantized: self._job.exports}
         return [result for result, wanted in asked.items() if wanted]
 
     def missing(self) -> list[ResultFolder]:
@@ -108,8 +108,14 @@ class Convert(Stage):
             if record is None:  # then the search's record says what the folder was made for
                 record, origin = self._scales.record, self.origin(self._output.model)
             changed = record and origin.changes(record, self._job, self._output)
-            if changed and result.folder.exists():
-                return f"{result.folder} holds a finished model of other settings ({changed})."
+            if record and changed and result.folder.exists():
+                message = f"{result.folder} holds a finished model of other settings ({changed})."
+                exported = result == self._output.quantized and saved.record
+                if exported and (settings := self.target.keeping(record["inputs"])):
+                    message += f" To keep it, set {' '.join(settings)}."
+                elif "smooth" in changed and self._job.selection.kept:
+                    message += " If it has every site smoothed, 'smooth.include=[*]' keeps it."
+                return message
         return None
 
     def run(self, workers: Workers) -> None:

@@ -1,11 +1,14 @@
 """The evaluate stage: compares the original with its quantized forms, unsmoothed and smoothed."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.quality.predictions import (
+    NOISE,
     ORIGINAL,
     QUANTIZED,
     SMOOTHED,
@@ -18,29 +21,49 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
 from ray_smooth.search.results import SavedFolds
+from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.measuring import evaluation_pool
-from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks
 from ray_smooth.utils.packed import Packed
 from ray_smooth.utils.records import Record, digest, saved_record, write_record
+
+Rival = Callable[[], Record | None]  # runs another job, and returns its figures
 
 _RECORD_KEYS = {"inputs": dict, "tokens": int, **dict.fromkeys(VARIANTS, dict)}
 
 
 class Evaluate(Stage):
-    """`baselines` keeps the unsmoothed models' outputs, for the next runs of a sweep."""
+    """`baselines` keeps the unsmoothed models' outputs, for the next runs of a sweep.
+
+    `rival` runs the same job without its rotation, where that is to be compared with.
+    """
 
     name = "evaluate"
 
-    def __init__(self, job: Job, output: Output, target: Target, baselines: dict[str, Any]) -> None:
-        self._job, self._output, self._target, self._baselines = job, output, target, baselines
-        self._stats = target.scales.stats.folder
+    def __init__(
+        self,
+        job: Job,
+        output: Output,
+        shards: Convert,
+        baselines: dict[str, Any],
+        rival: Rival | None = None,
+    ) -> None:
+        self._job, self._output, self._shards, self._target = job, output, shards, shards.target
+        self._baselines, self._rival = baselines, rival
+        self._stats = self._target.scales.stats.folder
         self.checked: CheckResult | None = None  # the whole-model check, if it shared the reading
 
     @property
     def origin(self) -> Origin:
         text, origin = self._job.held_out, self._target.quantized_origin()
-        return Origin({**origin.inputs, "evaluate": text and text.digest()}, origin.built_from)
+        inputs = {**origin.inputs, "evaluate": text and text.digest()}
+        if self._job.rotation:
+            inputs["baseline"] = "unrotated"
+        return Origin(inputs, origin.built_from)
+
+    @cached_property
+    def unrotated(self) -> Record | None:
+        return self._rival() if self._rival else None
 
     def record(self) -> Record | None:
         """The saved evaluation, if it is this run's."""
@@ -59,7 +82,8 @@ class Evaluate(Stage):
         record = self.record()
         # Format 1 did not record its scales, so its figures cannot vouch for the present ones.
         settings = self._job.settings
-        if record is None or (settings.needs_evaluation and record["format_version"] == 1):
+        vouches = settings.needs_evaluation or (self._job.publishes and self._shards.missing())
+        if record is None or (vouches and record["format_version"] == 1):
             return False
         return not settings.evaluate.served or "log_probs" in record
 
@@ -107,16 +131,30 @@ class Evaluate(Stage):
         """Raise if the figures break `evaluate.max_kl` or `evaluate.require_gain`."""
         options, record = self._job.settings.evaluate, self.record()
         assert record
+        if self.checked and self.checked.failure():  # the gate and the check will name the cause
+            return
         kl, unsmoothed = record[SMOOTHED]["kl"], record[QUANTIZED]["kl"]
+        is_own = self._job.chooses_scales and not self._target.scales.is_edited
+        without = "smoothing or rotation" if self._job.rotation else "smoothing"
         if options.max_kl and kl > options.max_kl:
             cause = f"above evaluate.max_kl={options.max_kl:g}"
-        elif options.require_gain and is_worse(record):
-            cause = f"against {unsmoothed:.4g} without smoothing, and evaluate.require_gain is set"
+            cure = "Choose a scheme with more bits, or raise that limit."
+        elif options.require_gain and self.unrotated and is_worse(record, self.unrotated):
+            cause = f"against {self.unrotated[SMOOTHED]['kl']:.4g} with rotate=false"
+            cure = "Remove rotate=true. evaluate.require_gain=false would publish it as it is."
+        elif (options.require_gain is True and kl > NOISE * unsmoothed) or (
+            options.require_gain and is_own and is_worse(record)
+        ):
+            cause = f"against {unsmoothed:.4g} without {without}"
+            cure = (
+                "Calibrate on text more like the held-out one. evaluate.require_gain=false would "
+                "publish it as it is."
+            )
         else:
             return
         raise SmoothError(
             f"The quantized smoothed model's KL divergence is {kl:.4g}, {cause}, so this run "
-            f"published no checkpoint. {self._output.evaluation} has the figures.{advice}"
+            f"published no checkpoint. {self._output.evaluation} has the figures.{advice} {cure}"
         )
 
     def _key(self, variant: str) -> str:

@@ -3,7 +3,9 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from ray_smooth.errors import SmoothError
 from ray_smooth.export.config import quantization_config
+from ray_smooth.run.checkpoints import source_changed
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
@@ -39,7 +41,11 @@ class Publish(Stage):
         return [result.record for result in self._shards.asked()]
 
     def run(self, workers: Workers) -> None:
-        gated = self._shards.gated
+        gated, shards = self._shards.gated, self._job.weights.shards
+        if shards.stamp() != self._shards.target.scales.inputs["model"]:
+            if gated:
+                gated.journal.discard()
+            raise source_changed(shards.folder)
         for result in self._shards.asked():
             if gated and result in gated.shards:
                 self._publish_new(result, gated)
@@ -48,6 +54,14 @@ class Publish(Stage):
         if gated:
             gated.journal.discard()
         self._shards.inspect()
+
+    def enforce(self) -> None:
+        for result in self._shards.asked():
+            if not self.is_whole(result):
+                raise SmoothError(
+                    f"{result.folder} is not as it was just written, so something else is changing "
+                    "it. Stop that, and run the same command again."
+                )
 
     def _publish_new(self, result: ResultFolder, gated: Gated) -> None:
         assert self._check.result

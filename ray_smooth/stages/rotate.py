@@ -13,16 +13,16 @@ from ray_smooth.checkpoint.rotated import RotatedWeights
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import INDEX, Source
 from ray_smooth.checkpoint.weights import Weights
-from ray_smooth.errors import GateError
+from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.quality import rotation as gate
-from ray_smooth.run.checkpoints import SavedCheckpoint
+from ray_smooth.run.checkpoints import SavedCheckpoint, list_copies
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output, refuse_foreign_folder
+from ray_smooth.settings.schema import Settings
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
-from ray_smooth.utils.files import list_files
 from ray_smooth.utils.records import Record, digest
 
 _GENERATED = ("config.json", INDEX)
@@ -31,6 +31,42 @@ _GENERATED = ("config.json", INDEX)
 def sweep_folder(job: Job, root: Path) -> Path:
     """Where a sweep keeps this job's rotated model, for all the runs that can share it."""
     return root / f"rotation-{digest(_origin(job).inputs)}"
+
+
+def needs_twin(job: Job) -> bool:
+    """Whether the job must show, against an unrotated twin, that its rotation does no harm.
+
+    A rotation pays for integers whose step follows the largest value. Elsewhere it seldom does,
+    and only the two finished models can tell: unsmoothed rounding loses more than either.
+    """
+    settings = job.settings
+    if not (job.rotation and job.held_out and settings.evaluate.require_gain):
+        return False
+    if all(scheme.gains_by_rotation for scheme in set(job.selection.schemes.values())):
+        return False
+    if settings.stats or settings.quant.target_kl:
+        raise SmoothError(
+            "In this scheme a rotation usually raises the loss, and with "
+            f"{'stats=' if settings.stats else 'quant.target_kl'} the job cannot compare itself "
+            "with an unrotated one. Remove rotate=true, or set evaluate.require_gain=false."
+        )
+    return True
+
+
+def twin_settings(settings: Settings, output: Output) -> Settings:
+    """Those of the unrotated twin, which only searches, rounds and evaluates."""
+    unlimited = {"max_kl": None, "require_gain": False, "served": False, "sensitivity": False}
+    return settings.model_copy(
+        update={
+            "rotate": False,
+            "output_dir": str(output.unrotated),
+            "stage": "all",
+            "write_model": False,
+            "export": False,
+            "overwrite": True,
+            "evaluate": settings.evaluate.model_copy(update=unlimited),
+        }
+    )
 
 
 def _origin(job: Job) -> Origin:
@@ -56,7 +92,7 @@ class Rotate(Stage):
         source = Source(
             self._result.folder,
             repo=None,
-            remote_files=tuple(job.source.other_files()[1]),  # so that they count as left out
+            remote_files=tuple(job.source.left_out()),  # so that they count as left out
             trusted=job.source.trusted,
             stamp=digest(self._origin.inputs),  # so that writing it again outdates nothing
         )
@@ -70,7 +106,7 @@ class Rotate(Stage):
 
     def _inspect(self) -> None:
         source, files = self._job.source, self._job.weights.shards.files
-        copies = list_files(source.folder, source.other_files()[0])
+        copies = list_copies(source)
         self._saved = SavedCheckpoint(self._result, files, copies, _GENERATED)
 
     def _changes(self) -> str:

@@ -1,15 +1,17 @@
 """The round stage: chooses the levels of 4-bit weights, and of any that take GPTQ."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ray_smooth.checkpoint.fold import Edit, edits_by_tensor, sites_of
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.export.levels import RECORD, RECORD_KEYS, SUMS, row_sums, save_levels
+from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.rounding.batches import Batch, batches
 from ray_smooth.rounding.matrices import BatchRounder, Method
@@ -49,6 +51,14 @@ class Round(Stage):
             built_from[FP8_RANGES] = "with headroom"
         return Origin(origin.inputs, built_from)
 
+    def keeping(self, saved: Mapping[str, Any]) -> list[str]:
+        """The `quant.rounding` that gave a result of these inputs, if this run's differs."""
+        theirs, selection = saved.get("quant.rounding"), self._job.selection
+        if theirs == _rounding_digest(selection):
+            return []
+        ways = (replace(selection, rounding=way) for way in ("nearest", "gptq", "gptq_4bit"))
+        return [f"quant.rounding={s.rounding}" for s in ways if _rounding_digest(s) == theirs][:1]
+
     def for_quantizing(self) -> list[Stage]:
         """The stages whose results the quantized smoothed model is made from."""
         static = [self.scales.stats] if self._job.selection.static_taps else []
@@ -66,8 +76,8 @@ class Round(Stage):
         built_from = {"modules": digest([p.module for p in selection.projections])}
         if selection.exceptions:
             inputs["quant.per_module"] = digest(selection.exceptions)
-        if rounded := selection.rounded:
-            inputs["quant.rounding"] = digest([selection.compensates(p) for p in rounded])
+        if rounding := _rounding_digest(selection):
+            inputs["quant.rounding"] = rounding
             built_from["observed"] = digest(list(self._taps))
         return inputs, built_from
 
@@ -85,7 +95,7 @@ class Round(Stage):
 
     def is_wanted(self) -> bool:
         job = self._job
-        read = job.held_out or (job.publishes and job.settings.export)
+        read = job.held_out or (job.publishes and job.exports)
         return bool(self.folder and (read or job.settings.stage == "round"))
 
     def is_goal(self) -> bool:
@@ -166,6 +176,11 @@ class Round(Stage):
             f"GPTQ needs sampled rows, and the statistics have none for {len(plain):,} modules, "
             f"such as {plain[0]}. They are rounded to nearest."
         ]
+
+
+def _rounding_digest(selection: Selection) -> str | None:
+    rounded = selection.rounded
+    return digest([selection.compensates(p) for p in rounded]) if rounded else None
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from ray_smooth.search.saved import SavedStats
 from ray_smooth.settings import schema
 from ray_smooth.stages.calibrate import Calibrate, format_1_inputs
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
-from ray_smooth.stats.store import read_column, read_manifest
+from ray_smooth.stats.store import read_column
 from ray_smooth.utils.files import changed_files
 from ray_smooth.utils.records import Record, digest, file_digest, saved_record
 
@@ -52,6 +52,7 @@ class Search(Stage):
     def __init__(self, job: Job, output: Output, stats: Calibrate) -> None:
         self._job, self._output, self.stats = job, output, stats
         self._taps = {tap.name: tap for tap in job.plan.taps}
+        self.is_edited = False  # whether the user has changed the saved scales
         self._scales_digest = self._saved_digest()
 
     @cached_property
@@ -130,7 +131,8 @@ class Search(Stage):
                     f"In {output.scales}, {site.name} holds a NaN, an infinity or a scale that is "
                     "not above 0. Mend the file, or delete it to search again."
                 )
-        if SCALES in changed:
+        self.is_edited = SCALES in changed
+        if self.is_edited:
             self._note(
                 f"{output.scales} has changed since the search, and is used as it is. "
                 "Delete it to search again."
@@ -163,8 +165,6 @@ class Search(Stage):
         """Each site's result, and a grid of alphas on a few of the sites."""
         job, folder = self._job, self.stats.folder
         saved = SavedStats.open(folder)
-        if read_manifest(folder)["weights"] != job.weights.shards.sample_digest():
-            self._note(f"{folder} was collected on other weights, so the scales may fit badly.")
         self.stats.require_rows()
         if not any(absmax.any() for absmax in read_column(folder, "absmax").values()):
             raise SmoothError(

@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,15 @@ class Target(Stage):
             return origin
         raised = digest(record["raised"]) if record else None
         return Origin(origin.inputs, {**origin.built_from, "raised": raised})
+
+    def keeping(self, saved: Mapping[str, Any]) -> list[str]:
+        """The settings that a result of these inputs was made with, as far as they can be told."""
+        found, ours = self._levels.keeping(saved), self._origin().inputs.get(_TEXT)
+        if ours and saved.get(_TEXT, ours) != ours:
+            figures = saved_record(self._output.evaluation, {"sequences": list})
+            if figures and len(figures["sequences"]) != self._job.settings.evaluate.samples:
+                found.append(f"evaluate.samples={len(figures['sequences'])}")
+        return found
 
     def for_quantizing(self) -> list[Stage]:
         """The stages whose results the quantized smoothed model is made from."""

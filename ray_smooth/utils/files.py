@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ray_smooth.utils.records import file_digest
+from ray_smooth.utils.records import bytes_digest, file_digest
 
 Listing = dict[str, dict[str, Any]]  # by each file's name within its folder
 
@@ -21,6 +21,11 @@ def describe(path: Path, with_time: bool = False) -> dict[str, Any]:
     if with_time and status.st_size >= _TRUSTED_BYTES:
         entry["mtime_ns"] = status.st_mtime_ns
     return entry
+
+
+def describe_bytes(data: bytes) -> dict[str, Any]:
+    """The entry of a file that will hold these bytes."""
+    return {"size": len(data), "digest": bytes_digest(data)}
 
 
 def list_files(folder: Path, names: Iterable[str]) -> Listing:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,10 +13,12 @@ from typing import Any
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.text import read_json
 
-FORMAT_VERSION = 2  # of the JSON records. Those of version 1 list no files and have no checksum.
+FORMAT_VERSION = 3  # of the JSON records. Those of version 1 list no files and have no checksum.
 DATA_VERSION = 1  # of the Parquet and safetensors files
 
 Record = dict[str, Any]
+
+_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
 
 
 class NewerFormat(SmoothError):
@@ -43,11 +46,25 @@ def remove_unfinished(folder: Path) -> None:
             path.unlink()
 
 
-def write_record(path: Path, content: Mapping[str, Any]) -> None:
+def remove_temporaries(folder: Path) -> None:
+    """What a kill left of our own, in a folder that may also hold the user's files."""
+    for path in folder.glob(".*"):
+        if _TEMPORARY.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+
+
+def record_text(content: Mapping[str, Any]) -> str:
     record = {"format_version": FORMAT_VERSION, **content}
-    text = json.dumps(record | {"checksum": digest(record)}, indent=1, allow_nan=False)
+    return json.dumps(record | {"checksum": digest(record)}, indent=1, allow_nan=False) + "\n"
+
+
+def write_record(path: Path, content: Mapping[str, Any]) -> None:
+    write_bytes(path, record_text(content).encode())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     with atomic(path) as temporary:
-        temporary.write_text(text + "\n")
+        temporary.write_bytes(data)
 
 
 def read_record(path: Path, required: Mapping[str, type] | None = None) -> Record:
@@ -85,7 +102,11 @@ def check_version(version: object, path: Path, newest: int) -> None:
 
 def digest(value: Any) -> str:
     """A short fingerprint of JSON-like data."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return bytes_digest(json.dumps(value, sort_keys=True).encode())
+
+
+def bytes_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:

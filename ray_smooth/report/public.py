@@ -1,0 +1,50 @@
+"""The report and the summary as an upload has them: without the user's text and local paths."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from ray_smooth.export.servable import loader_warnings
+from ray_smooth.plan.configs import language_config
+from ray_smooth.report.commands import serve_command
+from ray_smooth.report.finished import FinishedRun
+from ray_smooth.settings.urls import is_url
+from ray_smooth.utils.records import record_text
+
+_PATHS = (
+    *("model", "output_dir", "upload_to", "stats", "scales"),
+    *("data.path", "evaluate.path", "smooth.architecture"),
+)
+
+
+def public_pages(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, bytes]:
+    """Each page's content, by its name."""
+    public, pages = _public(run, summary), {}
+    if "report" in summary["paths"]:
+        from ray_smooth.report.page import report  # matplotlib takes a second to import
+
+        pages[run.output.report.name] = report(run, public, local=False)
+    return pages | {run.output.summary.name: record_text(public).encode()}
+
+
+def _public(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, Any]:
+    job, selection = run.job, run.target.selection
+    public = copy.deepcopy({key: one for key, one in summary.items() if key != "left_out"})
+    settings = public["settings"]
+    for key in _PATHS:
+        section, _, name = key.rpartition(".")
+        holder = settings[section] if section else settings
+        is_remote = is_url(holder[name]) and not holder[name].startswith("file:")
+        if holder[name] and not is_remote and not (key == "model" and job.source.repo):
+            holder[name] = PurePath(holder[name]).name
+    settings["cluster"]["address"] = None
+    # Other notes may name files, or a record's keys.
+    public["notes"] = loader_warnings(selection, language_config(job.config))
+    public["paths"] = {key: PurePath(path).name for key, path in public["paths"].items()}
+    for part in filter(None, map(public.get, ("quality", "whole_model"))):
+        part["text"] = PurePath(part["text"]).name
+    if "command" in public.get("serving", {}):
+        public["serving"]["command"] = serve_command(job, selection, Path("quantized"))
+    public.get("served", {}).pop("generations", None)
+    return public
