@@ -19,7 +19,7 @@ from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import INDEX
 from ray_smooth.run.output import Output
-from ray_smooth.search.results import SavedFolds
+from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.convert import gate_shards, write_shards
 from ray_smooth.stages.converter import Converter
 from ray_smooth.stages.tasks import Pool

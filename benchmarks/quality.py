@@ -19,14 +19,14 @@ from benchmarks.divergence import Judge, windows
 from benchmarks.exports import load_export
 from ray_smooth import smooth
 from ray_smooth.corpus.chunks import Corpus, make_chunks
+from ray_smooth.evaluation.evaluator import Evaluator
+from ray_smooth.evaluation.intervals import half_width, positive_interval
+from ray_smooth.evaluation.recipes import layer_recipes
 from ray_smooth.export import raising
 from ray_smooth.export.size import stored_bytes
 from ray_smooth.modeling.loading import quiet
 from ray_smooth.modeling.tokenizer import load_tokenizer
-from ray_smooth.quality.evaluator import Evaluator
-from ray_smooth.quality.intervals import half_width, positive_interval
-from ray_smooth.quality.recipes import layer_recipes
-from ray_smooth.search.results import SavedFolds
+from ray_smooth.smoothing.results import SavedFolds
 
 CPU = torch.device("cpu")
 CALIBRATION = {"engine": "transformers", "data.samples": 16, "data.length": 512}

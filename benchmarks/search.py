@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import SMOL, planned, side_by_side
+from ray_smooth.checkpoint.channels import expand, pool
 from ray_smooth.corpus.chunks import Chunk
 from ray_smooth.engines.transformers_engine import start
 from ray_smooth.plan.site import Site
-from ray_smooth.scales.channels import expand, pool
-from ray_smooth.search.activations import SearchData
-from ray_smooth.search.choose import search_sites
+from ray_smooth.smoothing.activations import SearchData
+from ray_smooth.smoothing.choose import search_sites
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import FIRST_ROWS, Recorder, Sampling
 from ray_smooth.stats.rows import Sample

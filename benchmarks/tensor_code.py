@@ -21,9 +21,9 @@ from ray_smooth.modeling.loading import quiet
 from ray_smooth.plan.families import find_architecture
 from ray_smooth.plan.layout import lay_out
 from ray_smooth.plan.policy import make_plan
-from ray_smooth.search.activations import SearchData
-from ray_smooth.search.choose import search_sites
 from ray_smooth.settings.schema import compose
+from ray_smooth.smoothing.activations import SearchData
+from ray_smooth.smoothing.choose import search_sites
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import FIRST_ROWS, Recorder, Sampling
 from ray_smooth.stats.rows import Sample

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ray_smooth.checkpoint.channels import as_matrix
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Address
-from ray_smooth.scales.channels import as_matrix
 from ray_smooth.utils.patching import replaced, watched
 
 # A class need not list what it fuses, unless it takes quantized weights or adapters.

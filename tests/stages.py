@@ -13,8 +13,8 @@ from ray_smooth.engines.rank import Rank
 from ray_smooth.pipeline import Shared
 from ray_smooth.run.output import Output
 from ray_smooth.run.prepare import prepare
-from ray_smooth.search.results import SavedFolds
 from ray_smooth.settings.schema import compose
+from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages import convert
 from ray_smooth.stages.calibrate import Calibrate
 from ray_smooth.stages.converter import Converter

@@ -150,7 +150,7 @@ def test_the_self_test_passes_and_leaves_nothing(ranks, tmp_path):
 
 @pytest.mark.matrix
 def test_the_self_test_fails_on_a_server_that_disagrees_and_names_no_removed_file(tmp_path):
-    strict = "from ray_smooth.quality import agreement; agreement._MARGIN = 0"
+    strict = "from ray_smooth.evaluation import agreement; agreement._MARGIN = 0"
     (tmp_path / "strict.py").write_text(f"{strict}; from ray_smooth.cli import main; main.main()")
     program = [sys.executable, tmp_path / "strict.py"]
     done = command.run("self_test=true", "engine=vllm", "quant=fp8_dynamic", command=program)

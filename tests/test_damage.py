@@ -13,7 +13,7 @@ from ray_smooth import SmoothError, SmoothQuantConfig, load_stats
 from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.search.saved import SavedStats
+from ray_smooth.smoothing.saved import SavedStats
 from ray_smooth.stages.search import Searcher
 from tests import stages, test_corpus, tiny
 from tests.test_angelslim import their_stats

@@ -11,10 +11,10 @@ import torch
 
 from ray_smooth import SmoothError, SmoothQuantConfig, api
 from ray_smooth.corpus import clock
+from ray_smooth.evaluation.predictions import is_worse
 from ray_smooth.pipeline import Shared
-from ray_smooth.quality.predictions import is_worse
-from ray_smooth.search import choose
 from ray_smooth.settings.schema import compose
+from ray_smooth.smoothing import choose
 from tests import command, stages, tiny
 from tests.marks import in_ci
 from tests.test_checkpoints import edit_json, edited

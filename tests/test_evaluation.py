@@ -7,11 +7,11 @@ import torch
 from benchmarks import divergence, exports
 from ray_smooth import SmoothError
 from ray_smooth.engines.transformers_engine import start
-from ray_smooth.modeling.streamed import StreamedModel
-from ray_smooth.quality.evaluator import Evaluator
-from ray_smooth.quality.predictions import VARIANTS, is_worse
+from ray_smooth.evaluation.evaluator import Evaluator
+from ray_smooth.evaluation.predictions import VARIANTS, is_worse
 from ray_smooth.report.account import verdict
 from ray_smooth.stats.rows import RowReader
+from ray_smooth.streaming.model import StreamedModel
 from tests import stages, tiny
 from tests.device import DEVICE
 

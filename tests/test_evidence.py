@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from benchmarks import exports
 from ray_smooth.corpus.turns import assistant_tokens
-from ray_smooth.quality.intervals import half_width, positive_interval
+from ray_smooth.evaluation.intervals import half_width, positive_interval
 from tests import stages, tiny
 from tests.chats import ANSWER, ASKS, CALLS, GETS, SAYS, THOUGHT, TOOLS, Reader, model_folder, turn
 from tests.test_corpus import lines

@@ -13,12 +13,12 @@ from benchmarks.divergence import Judge
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
 from ray_smooth.checkpoint import shards
 from ray_smooth.export import formats, ranges
-from ray_smooth.modeling.streamed import StreamedModel
 from ray_smooth.plan import experts
 from ray_smooth.rounding import batches
-from ray_smooth.search import results
+from ray_smooth.smoothing import results
 from ray_smooth.stages.round import Round
 from ray_smooth.stats import store
+from ray_smooth.streaming.model import StreamedModel
 from tests import stages, tiny
 from tests.command import contents
 from tests.marks import slow_matrix

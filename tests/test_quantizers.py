@@ -7,7 +7,7 @@ from compressed_tensors.quantization import fake_quantize as their_fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from ray_smooth.export.schemes import scheme_of
-from ray_smooth.scales.quantizers import Quantizer, fake_quantize
+from ray_smooth.numbers.quantizers import Quantizer, fake_quantize
 from ray_smooth.settings.schema import compose, options
 
 TYPES = ["int8", "fp8"]

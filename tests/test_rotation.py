@@ -13,9 +13,9 @@ from transformers.modeling_layers import MtpLayer
 from benchmarks.shrunk import shrunk
 from ray_smooth import GateError, SmoothError
 from ray_smooth.checkpoint.rotated import RotatedWeights
+from ray_smooth.checkpoint.rotation_matrix import rotate
 from ray_smooth.plan import experts
 from ray_smooth.run import prepare
-from ray_smooth.scales.rotation import rotate
 from ray_smooth.stages.rotate import Rotator, needs_twin
 from tests import command, stages, tiny
 from tests.marks import in_ci
@@ -169,7 +169,7 @@ def test_the_whole_model_check_compares_with_the_original(
     samples, checkpoint, tmp_path, monkeypatch
 ):
     leave_unrotated(monkeypatch, "lm_head.weight")
-    monkeypatch.setattr("ray_smooth.quality.rotation.verify_ends", passes)
+    monkeypatch.setattr("ray_smooth.gate.rotation.verify_ends", passes)
     with pytest.raises(GateError, match="whole-model check failed"):
         rotated(checkpoint(), tmp_path, stage="all", **{"evaluate.samples": samples})
     assert not (tmp_path / "model").exists()

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from ray_smooth.export.formats import Rounded, format_of
 from ray_smooth.export.schemes import scheme_of
-from ray_smooth.scales import gptq
-from ray_smooth.scales.channels import grouped
-from ray_smooth.scales.problem import Rows
-from ray_smooth.scales.quantizers import Quantizer, fake_quantize, global_scale, plain_steps
-from ray_smooth.scales.steps import search_steps
+from ray_smooth.numbers.groups import grouped
+from ray_smooth.numbers.quantizers import Quantizer, fake_quantize, global_scale, plain_steps
+from ray_smooth.rounding import gptq
+from ray_smooth.rounding.steps import search_steps
 from ray_smooth.settings.schema import compose
+from ray_smooth.smoothing.problem import Rows
 from tests.device import DEVICE
 
 INT4, NVFP4 = Quantizer("int4", "group", 16), Quantizer("nvfp4", "group", 16)

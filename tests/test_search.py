@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from ray_smooth.export.schemes import scheme_of
+from ray_smooth.numbers.quantizers import KV_CACHE, fake_quantize
 from ray_smooth.plan.policy import PlannedSite
 from ray_smooth.plan.site import Address, Layer, Rope, Site, Slice, Span, Tap, Ties
-from ray_smooth.scales.quantizers import KV_CACHE, fake_quantize
-from ray_smooth.search.activations import SearchData
-from ray_smooth.search.choose import search_sites
 from ray_smooth.settings.schema import compose, options
+from ray_smooth.smoothing.activations import SearchData
+from ray_smooth.smoothing.choose import search_sites
 from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
 from tests.device import DEVICE

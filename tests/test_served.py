@@ -12,7 +12,7 @@ from benchmarks.shrunk import shrunk
 from ray_smooth import SmoothError, smooth
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.engines.server import Served
-from ray_smooth.quality.agreement import compare
+from ray_smooth.evaluation.agreement import compare
 from tests import stages, tiny
 
 SERVED = {"export": True, "evaluate.served": True, "evaluate.samples": 4, "evaluate.length": 128}

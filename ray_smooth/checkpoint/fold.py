@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ray_smooth.checkpoint.channels import expand, view_span
 from ray_smooth.checkpoint.weights import Weights, require_finite
 from ray_smooth.plan.site import Site, Slice
-from ray_smooth.scales.channels import expand, view_span
 
 
 @dataclass(frozen=True)

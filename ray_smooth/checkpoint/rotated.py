@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ray_smooth.checkpoint.channels import view_span
+from ray_smooth.checkpoint.rotation_matrix import rotate
 from ray_smooth.checkpoint.weights import Weights, all_finite, require_finite
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.rotation import Gain, Rotation, Turn
-from ray_smooth.scales.channels import view_span
-from ray_smooth.scales.rotation import rotate
 
 _BLOCK_VALUES = 1 << 18  # in float64 at a time
 

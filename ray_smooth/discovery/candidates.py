@@ -13,12 +13,12 @@ from ray_smooth.discovery.matching import Match, match
 from ray_smooth.discovery.naming import applier_of, block_of, in_attention
 from ray_smooth.discovery.specimen import Specimen
 from ray_smooth.discovery.trace import Call, trace
+from ray_smooth.gate.probe import TOKENS
 from ray_smooth.plan.blocks import NoNorm
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.names import expert_number, is_router
 from ray_smooth.plan.parts import Linear, Norm
 from ray_smooth.plan.readers import Readers
-from ray_smooth.quality.probe import TOKENS
 
 _MOST_HEADS = 64
 NO_SOURCE = NoNorm("no norm or linear layer passes a scale to this input, and to nothing else")

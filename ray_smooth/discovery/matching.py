@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ray_smooth.checkpoint.channels import as_matrix, pool
 from ray_smooth.plan.site import Span, Ties
-from ray_smooth.scales.channels import as_matrix, pool
 
 _TOLERANCE = 1e-3  # of the signatures' root mean square
 _POWERS = 1.0, 0.5  # a squared ReLU doubles the charge of what feeds it

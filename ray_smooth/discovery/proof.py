@@ -9,14 +9,14 @@ from torch import Tensor
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.discovery.candidates import Description
 from ray_smooth.discovery.specimen import Specimen
+from ray_smooth.gate import layer as gate
+from ray_smooth.gate.probe import run_layer
 from ray_smooth.plan.blocks import NoNorm, Stack
 from ray_smooth.plan.layout import wire
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.readers import Readers
 from ray_smooth.plan.site import Site
 from ray_smooth.plan.stacked import unstack
-from ray_smooth.quality import gate
-from ray_smooth.quality.probe import run_layer
 
 
 def proved(found: Description, specimen: Specimen, stack: Stack) -> Description:

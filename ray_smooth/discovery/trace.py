@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers.pytorch_utils import Conv1D
 
+from ray_smooth.gate.probe import probing
 from ray_smooth.modeling.hooks import StopForward
 from ray_smooth.plan.site import Layer
-from ray_smooth.quality.probe import probing
 
 _LOSSES = 4  # each channel's signature has one charge for each
 

@@ -18,11 +18,11 @@ from ray_smooth.engines.base import Engine, EngineSpec
 from ray_smooth.modeling.hooks import Modules, StopForward, attach
 from ray_smooth.modeling.loading import load_config, model_class, quiet
 from ray_smooth.modeling.one_layer import require_whole
-from ray_smooth.modeling.streamed import State, StreamedModel
 from ray_smooth.plan.configs import attention_kernel
 from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.plan.sizes import engine_memory
 from ray_smooth.stats.recorder import Recorder
+from ray_smooth.streaming.model import State, StreamedModel
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _WEIGHTS_SHARE = 0.7  # of the free memory, at most

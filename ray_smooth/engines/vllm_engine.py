@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vllm import SamplingParams
 from vllm.distributed import get_tensor_model_parallel_rank, tensor_model_parallel_all_gather
 
+from ray_smooth.checkpoint.channels import as_matrix
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Chunk, runs
@@ -19,7 +20,6 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input
 from ray_smooth.patches import check, experts, runtime, variables
 from ray_smooth.plan.site import Layer, Slice, Tap
-from ray_smooth.scales.channels import as_matrix
 from ray_smooth.stats.recorder import Recorder
 
 ExpertTap = Callable[[experts.Feed], AbstractContextManager[None]]

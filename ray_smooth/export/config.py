@@ -6,11 +6,11 @@ import torch
 
 from ray_smooth.export.formats import StoredFormat
 from ray_smooth.export.selection import Selection
+from ray_smooth.numbers.quantizers import KV_CACHE, Quantizer
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.site import Projection
 from ray_smooth.plan.spellings import ignore_list, target_list
 from ray_smooth.plan.stacked import Shapes
-from ray_smooth.scales.quantizers import KV_CACHE, Quantizer
 
 
 def quantization_config(selection: Selection, layout: Layout, shapes: Shapes) -> dict[str, Any]:

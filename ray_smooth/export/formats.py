@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint.writer import TensorSpec
-from ray_smooth.scales.channels import grouped, ungrouped
-from ray_smooth.scales.quantizers import Scheme, global_scale, quantize, step_for
+from ray_smooth.numbers.groups import grouped, ungrouped
+from ray_smooth.numbers.quantizers import Scheme, global_scale, quantize, step_for
 
 ONE_SCALE = TensorSpec(torch.float32, (1,))
 

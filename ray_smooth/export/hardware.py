@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ray_smooth.export.selection import Selection
+from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.ranks import cuts_evenly
 from ray_smooth.plan.site import Tap
-from ray_smooth.scales.quantizers import Scheme
 
 _GENERATIONS = {  # by compute capability
     8.0: "Ampere (A100)",

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.numbers.levels import NUMBER_TYPES
+from ray_smooth.numbers.quantizers import Quantizer, Scheme
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
 from ray_smooth.plan.site import Projection, Site
-from ray_smooth.scales.number_types import NUMBER_TYPES
-from ray_smooth.scales.quantizers import Quantizer, Scheme
 from ray_smooth.settings.schema import ActivationQuant, Preset, Quant, WeightQuant, read_preset
 
 

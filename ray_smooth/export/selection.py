@@ -10,10 +10,10 @@ import torch
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.formats import StoredFormat, format_of
 from ray_smooth.export.schemes import module_schemes, scheme_of
+from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
 from ray_smooth.plan.site import Layer, Projection, Tap
-from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.settings.schema import Quant
 
 

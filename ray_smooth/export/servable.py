@@ -6,10 +6,10 @@ from typing import Any
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.selection import Selection
+from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.configs import loads_only_stacked_experts
 from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.plan.stacked import Shapes
-from ray_smooth.scales.quantizers import Scheme
 
 # What vLLM has kernels for: the type and granularity of the activations, and of the weights.
 _FOUR_BITS = {

@@ -12,8 +12,8 @@ from ray_smooth.checkpoint.writer import TensorSpec
 from ray_smooth.export.formats import ONE_SCALE, Rounded, StoredFormat, in_module
 from ray_smooth.export.levels import LevelReader, row_sums
 from ray_smooth.export.selection import Selection
+from ray_smooth.numbers.quantizers import KV_CACHE, step_for
 from ray_smooth.plan.site import Projection, Tap
-from ray_smooth.scales.quantizers import KV_CACHE, step_for
 
 Lazy = Callable[[], Tensor]  # computes a tensor if it is needed
 

@@ -14,16 +14,16 @@ from ray_smooth.checkpoint.fold import Folds, edits_by_tensor, fold
 from ray_smooth.checkpoint.weights import all_finite, require_finite
 from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.export.schemes import site_schemes
+from ray_smooth.gate import layer as gate
 from ray_smooth.in_memory.observe import Batch, Call, evaluating, observe
 from ray_smooth.in_memory.recognize import layout_of
 from ray_smooth.plan.policy import make_plan
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import unstack
-from ray_smooth.quality import gate
-from ray_smooth.search.activations import SearchData, taps_read
-from ray_smooth.search.choose import search_sites
 from ray_smooth.settings.rules import SmoothQuantConfig
 from ray_smooth.settings.schema import compose
+from ray_smooth.smoothing.activations import SearchData, taps_read
+from ray_smooth.smoothing.choose import search_sites
 from ray_smooth.stats.recorder import FIRST_ROWS, Sampling
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ray_smooth.checkpoint.channels import as_matrix
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.experts import given_routing, run_experts
 from ray_smooth.plan.names import find_prefix
 from ray_smooth.plan.site import Layer, Tap
-from ray_smooth.scales.channels import as_matrix
 from ray_smooth.stats.experts import RoutedRows
 from ray_smooth.utils.patching import replaced
 

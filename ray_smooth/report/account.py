@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ray_smooth.quality.predictions import NOISE
+from ray_smooth.evaluation.predictions import NOISE
 from ray_smooth.report.evidence import evidence
-from ray_smooth.scales.limits import TRUSTED_TOKENS
+from ray_smooth.smoothing.limits import TRUSTED_TOKENS
 from ray_smooth.utils.progress import size
 
 _LOW_COVERAGE = 0.9

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ray_smooth.quality.predictions import SMOOTHED
+from ray_smooth.evaluation.predictions import SMOOTHED
 
 _FORMATS = {"kl": ".3g", "perplexity": ".4g", "top1": ".1%"}
 _NAMES = {"kl": "KL divergence", "perplexity": "perplexity", "top1": "top-1 agreement"}

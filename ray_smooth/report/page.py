@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ray_smooth.evaluation.predictions import SMOOTHED
 from ray_smooth.plan.site import Site
-from ray_smooth.quality.predictions import SMOOTHED
 from ray_smooth.report import plots
 from ray_smooth.report.account import account
 from ray_smooth.report.evidence import figure
 from ray_smooth.report.finished import FinishedRun
 from ray_smooth.report.html import page
 from ray_smooth.report.plan import scheme_rows, skipped_rows
-from ray_smooth.search.results import load_candidates, load_folds
+from ray_smooth.smoothing.results import load_candidates, load_folds
 from ray_smooth.stats.store import read_column
 from ray_smooth.utils.records import read_record
 

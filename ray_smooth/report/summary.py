@@ -9,27 +9,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_smooth.evaluation.predictions import SMOOTHED, is_worse
 from ray_smooth.export.hardware import serving
 from ray_smooth.export.raising import must_stay_quantized
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.servable import loader_warnings
 from ray_smooth.export.size import stored_bytes, weight_count
+from ray_smooth.gate.layer import TOLERANCE
 from ray_smooth.modeling.tokenizer import uses_tekken
+from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.configs import language_config
 from ray_smooth.plan.names import block_of
 from ray_smooth.plan.site import Projection
 from ray_smooth.plan.stacked import Shapes
-from ray_smooth.quality.gate import TOLERANCE
-from ray_smooth.quality.predictions import SMOOTHED, is_worse
 from ray_smooth.report.account import account
 from ray_smooth.report.commands import serve_command, sparing_setting
 from ray_smooth.report.finished import FinishedRun, History
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
 from ray_smooth.run.ownership import is_ours
-from ray_smooth.scales.limits import TRUSTED_TOKENS
-from ray_smooth.scales.quantizers import Scheme
-from ray_smooth.search.results import NONE
+from ray_smooth.smoothing.limits import TRUSTED_TOKENS
+from ray_smooth.smoothing.results import NONE
 from ray_smooth.stats.store import read_column, read_manifest
 from ray_smooth.utils.records import read_record, write_bytes, write_record
 from ray_smooth.utils.version import VERSION

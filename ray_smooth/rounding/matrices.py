@@ -10,13 +10,13 @@ from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import require_finite
 from ray_smooth.export.formats import Rounded, StoredFormat
 from ray_smooth.export.tensors import own_rows
+from ray_smooth.numbers.groups import grouped
+from ray_smooth.numbers.quantizers import plain_steps
 from ray_smooth.plan.site import Projection
-from ray_smooth.scales import gptq
-from ray_smooth.scales.channels import grouped
-from ray_smooth.scales.problem import Rows, floor, median
-from ray_smooth.scales.quantizers import plain_steps
-from ray_smooth.scales.steps import search_steps
-from ray_smooth.search.activations import SearchData, TapReader
+from ray_smooth.rounding import gptq
+from ray_smooth.rounding.steps import search_steps
+from ray_smooth.smoothing.activations import SearchData, TapReader
+from ray_smooth.smoothing.problem import Rows, floor, median
 
 _ALL_ROWS = 1 << 30
 _PRIOR_TOKENS = 32

@@ -13,7 +13,7 @@ from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.names import unwrapped
 from ray_smooth.plan.site import Site, Tap
 from ray_smooth.plan.spellings import angelslim_names
-from ray_smooth.search.results import NONE, Candidate, SiteResult
+from ray_smooth.smoothing.results import NONE, Candidate, SiteResult
 from ray_smooth.stats.table import Stats, TapStats
 from ray_smooth.utils.text import read_json
 

@@ -9,8 +9,8 @@ from ray_smooth.corpus.held_out import CalibrationText
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.layout import Layout
 from ray_smooth.run import angelslim
-from ray_smooth.search.results import SiteResult
 from ray_smooth.settings.schema import Settings
+from ray_smooth.smoothing.results import SiteResult
 from ray_smooth.stats.store import TEXT, read_manifest, require_intact, stats_folder
 from ray_smooth.stats.table import Stats
 from ray_smooth.utils.records import file_digest

@@ -15,6 +15,7 @@ from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.export.schemes import site_schemes
 from ray_smooth.export.selection import Selection
 from ray_smooth.modeling.loading import model_class, own_class_name
+from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import attention_kernel, language_config, suits_any_vllm
 from ray_smooth.plan.layout import Layout
@@ -23,7 +24,6 @@ from ray_smooth.plan.rotation import Rotation
 from ray_smooth.plan.site import Site
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported
-from ray_smooth.scales.quantizers import Scheme
 from ray_smooth.settings.schema import Settings
 from ray_smooth.utils.records import digest, file_digest
 

@@ -18,7 +18,7 @@ from ray_smooth.plan.policy import Plan
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.journal import Journal, discard
 from ray_smooth.run.ownership import foreign, is_unedited, refuse_foreign, with_checksum
-from ray_smooth.search.results import CANDIDATES, SCALES, WINNERS
+from ray_smooth.smoothing.results import CANDIDATES, SCALES, WINNERS
 from ray_smooth.stats.store import FILES, MANIFEST, TEXT
 from ray_smooth.utils.records import atomic, digest, remove_temporaries, saved_record, write_record
 

@@ -1,7 +1,7 @@
 """The check stage: no shards are published until the whole smoothed model has passed on text."""
 
 from ray_smooth.errors import GateError
-from ray_smooth.quality.whole_model import CheckResult
+from ray_smooth.gate.whole_model import CheckResult
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.stages.convert import Convert

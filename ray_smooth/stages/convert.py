@@ -19,7 +19,7 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
-from ray_smooth.search.results import SavedFolds
+from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.converter import Converter, Export
 from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks

@@ -18,10 +18,10 @@ from ray_smooth.export.formats import in_module
 from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.tensors import QuantizedModel
+from ray_smooth.gate import verify
+from ray_smooth.gate.decoding import verify_quantized
 from ray_smooth.plan.site import Layer, sites_by_layer
-from ray_smooth.quality import verify
-from ray_smooth.quality.decoding import verify_quantized
-from ray_smooth.search.results import SavedFolds
+from ray_smooth.smoothing.results import SavedFolds
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.quality.predictions import (
+from ray_smooth.evaluation.predictions import (
     NOISE,
     ORIGINAL,
     QUANTIZED,
@@ -16,11 +16,11 @@ from ray_smooth.quality.predictions import (
     NonFinitePredictions,
     is_worse,
 )
-from ray_smooth.quality.whole_model import CheckResult, WholeModelCheck
+from ray_smooth.gate.whole_model import CheckResult, WholeModelCheck
 from ray_smooth.run.job import Job
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
-from ray_smooth.search.results import SavedFolds
+from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.measuring import evaluation_pool
 from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import replace
 
 from ray_smooth.corpus.chunks import parts
+from ray_smooth.evaluation.evaluator import Evaluator
+from ray_smooth.evaluation.predictions import VARIANTS
+from ray_smooth.evaluation.sensitivity import attribute
 from ray_smooth.plan import sizes
-from ray_smooth.quality.evaluator import Evaluator
-from ray_smooth.quality.predictions import VARIANTS
-from ray_smooth.quality.sensitivity import attribute
 from ray_smooth.run.job import Job
 from ray_smooth.stages.tasks import Pool, Task, Workers, run_tasks
 

@@ -14,8 +14,8 @@ from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import INDEX, Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.errors import GateError, SmoothError
+from ray_smooth.gate import rotation as gate
 from ray_smooth.modeling.loading import load_config
-from ray_smooth.quality import rotation as gate
 from ray_smooth.run.checkpoints import SavedCheckpoint, list_copies
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal

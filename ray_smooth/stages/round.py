@@ -18,9 +18,9 @@ from ray_smooth.rounding.matrices import BatchRounder, Method
 from ray_smooth.run.job import Job
 from ray_smooth.run.origin import FP8_RANGES, Origin
 from ray_smooth.run.output import Output, refuse_foreign_folder
-from ray_smooth.search.activations import loudest_hidden
-from ray_smooth.search.results import SavedFolds
-from ray_smooth.search.saved import SavedStats
+from ray_smooth.smoothing.activations import loudest_hidden
+from ray_smooth.smoothing.results import SavedFolds
+from ray_smooth.smoothing.saved import SavedStats
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
 from ray_smooth.stats.store import read_column, read_manifest

@@ -12,17 +12,18 @@ import torch
 
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.errors import GateError, SmoothError
+from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.policy import PlannedSite
 from ray_smooth.plan.site import Tap
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
-from ray_smooth.scales.quantizers import Scheme
-from ray_smooth.search.activations import taps_read
-from ray_smooth.search.batches import shards
-from ray_smooth.search.choose import search_sites
-from ray_smooth.search.results import (
+from ray_smooth.settings import schema
+from ray_smooth.smoothing.activations import taps_read
+from ray_smooth.smoothing.batches import shards
+from ray_smooth.smoothing.choose import search_sites
+from ray_smooth.smoothing.results import (
     CANDIDATES,
     SCALES,
     SiteResult,
@@ -30,8 +31,7 @@ from ray_smooth.search.results import (
     load_scales,
     save_results,
 )
-from ray_smooth.search.saved import SavedStats
-from ray_smooth.settings import schema
+from ray_smooth.smoothing.saved import SavedStats
 from ray_smooth.stages.calibrate import Calibrate, format_1_inputs
 from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, run_tasks
 from ray_smooth.stats.store import read_column

@@ -8,9 +8,9 @@ from typing import Any
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.server import Served, Server
 from ray_smooth.errors import SmoothError
+from ray_smooth.evaluation.agreement import Agreement, compare
+from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED
 from ray_smooth.export.hardware import most_ranks
-from ray_smooth.quality.agreement import Agreement, compare
-from ray_smooth.quality.predictions import ORIGINAL, SMOOTHED
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.stages.evaluate import Evaluate

@@ -9,16 +9,16 @@ from typing import Any
 
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.errors import SmoothError
+from ray_smooth.evaluation.evaluator import Evaluator
+from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED
+from ray_smooth.evaluation.recipes import layer_recipes
 from ray_smooth.export import raising
 from ray_smooth.export.raising import Raise
 from ray_smooth.export.selection import Selection
-from ray_smooth.quality.evaluator import Evaluator
-from ray_smooth.quality.predictions import ORIGINAL, SMOOTHED
-from ray_smooth.quality.recipes import layer_recipes
 from ray_smooth.run.job import Job
 from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
-from ray_smooth.search.results import SavedFolds
+from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.measuring import evaluation_pool, unit_losses
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks

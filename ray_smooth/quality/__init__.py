@@ -1,1 +1,0 @@
-"""Proof that the smoothed model computes what the original does."""

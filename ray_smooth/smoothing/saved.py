@@ -1,0 +1,39 @@
+"""The saved statistics, as a task reads them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.errors import SmoothError
+from ray_smooth.plan.site import Tap
+from ray_smooth.smoothing.activations import SearchData
+from ray_smooth.stats.rows import RowReader
+from ray_smooth.stats.store import read_channels, read_manifest
+
+
+@dataclass(frozen=True)
+class SavedStats:
+    """A stats/ folder, and the little that a task needs of its manifest, which lists every tap."""
+
+    folder: Path
+    row_chunks: Sequence[int] = ()
+    ranks: int = 1
+    expert_rows: bool = False
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        manifest = read_manifest(folder)
+        return cls(folder, manifest["row_chunks"], manifest["ranks"], manifest["expert_rows"])
+
+    def data(self, weights: Weights, taps: Mapping[str, Tap], device: torch.device) -> SearchData:
+        """The weights, and the statistics of these taps. Without taps it reads no file."""
+        stats = read_channels(self.folder, taps) if taps else {}
+        for name, tap in taps.items():
+            if name not in stats or stats[name].absmax.shape != (tap.width,):
+                raise SmoothError(f"{self.folder} is damaged: it lacks {name}. Calibrate again.")
+        rows = RowReader(self.folder, self.row_chunks, self.ranks, self.expert_rows)
+        return SearchData(taps, stats, rows.read, weights.read, device)

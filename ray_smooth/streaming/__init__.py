@@ -1,0 +1,1 @@
+"""Runs a model of any size one layer at a time. It knows no scheme."""
