@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.common import SMOL, planned, side_by_side
 from ray_smooth.actors.collector import RankInfo, engine_environment, rank_environments
+from ray_smooth.engines.calibration import sampling
 from ray_smooth.engines.rank import Rank
-from ray_smooth.stages.calibrate import sampling
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.utils.patching import replaced
 from ray_smooth.utils.process import keep_freed_memory

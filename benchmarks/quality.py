@@ -115,7 +115,7 @@ def target(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
         job.layout.layers,
         SavedFolds.open(args.folder / "scales.safetensors", job.sites),
     )
-    evaluator = Evaluator(job.layered, layers, job.base, text, recipes={})
+    evaluator = Evaluator(job.layered, text, recipes={})
     original = evaluator.run("original", CPU).states
     for seed in range(3):
         units, raised = list(job.selection.units), {}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ray_smooth.checkpoint.channels import as_matrix
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Address
+from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.patching import replaced, watched
 
 # A class need not list what it fuses, unless it takes quantized weights or adapters.
@@ -115,13 +116,9 @@ def linear_output(
 
 def fused_modules(model: nn.Module) -> dict[str, list[str]]:
     """For a linear layer's name, those of the matrices that this model may have fused it into."""
-    found: dict[str, list[str]] = {}
     mappings = (getattr(module, "packed_modules_mapping", None) for module in model.modules())
-    for mapping in (*filter(None, mappings), _USUALLY_FUSED):
-        for fused, members in mapping.items():
-            for member in members:
-                found.setdefault(member, []).append(fused)
-    return found
+    pairs = (pair for one in (*filter(None, mappings), _USUALLY_FUSED) for pair in one.items())
+    return lists_by_key((member, fused) for fused, members in pairs for member in members)
 
 
 def refuse_fused_attention(model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.settings.rules import SmoothQuantConfig
 from ray_smooth.settings.schema import Settings, compose
 from ray_smooth.settings.urls import is_url
+from ray_smooth.utils.notes import collecting
 
 if TYPE_CHECKING:
     from ray_smooth.pipeline import Shared
@@ -62,7 +63,7 @@ def run(
         raise SmoothError("Name a checkpoint folder or a Hugging Face id with model=.")
     if not settings.output_dir and settings.stage != "plan":
         raise SmoothError("Name a folder for the results with output_dir=.")
-    with file_errors():
+    with file_errors(), collecting() as notes:
         source = None
         if not is_url(settings.model):
             source = find_source(settings.model, settings.trust_remote_code)
@@ -70,7 +71,7 @@ def run(
 
         from ray_smooth import pipeline  # only now: torch and Ray take seconds to import
 
-        return pipeline.run(settings, source, shared, records)
+        return pipeline.run(settings, source, notes, shared, records)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.remote.destination import Destination
 from ray_smooth.remote.download import RemoteModel, download_data
 from ray_smooth.remote.upload import Upload
-from ray_smooth.report.finished import FinishedRun, History
+from ray_smooth.report.finished import FinishedRun
 from ray_smooth.report.needs import check_disk, disk, needs
 from ray_smooth.report.plan import data_lines, plan_table
 from ray_smooth.report.public import public_pages
@@ -25,7 +25,6 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.run.ownership import refuse_foreign
 from ray_smooth.run.prepare import prepare
-from ray_smooth.run.resume import refuse_conflicts, stages_left
 from ray_smooth.settings.schema import Settings
 from ray_smooth.settings.urls import is_url
 from ray_smooth.stages import rotate
@@ -38,8 +37,10 @@ from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.sensitivity import Sensitivity
 from ray_smooth.stages.serve import Serve
+from ray_smooth.stages.stage import Stage, refuse_conflicts, stages_left
 from ray_smooth.stages.target import Target
-from ray_smooth.stages.tasks import Stage, Workers
+from ray_smooth.stages.tasks import Workers
+from ray_smooth.utils.notes import collecting, note
 from ray_smooth.utils.records import Record
 from ray_smooth.utils.scratch import scratch
 
@@ -64,10 +65,14 @@ def sharing(calibration: Path | None = None) -> Iterator[Shared]:
 def run(
     settings: Settings,
     source: Source | None,
+    notes: Sequence[str],
     shared: Shared | None = None,
     records: Sequence[Any] | None = None,
 ) -> Result:
-    """Check the job, lock its folders and run its stages. A model at a URL has no `source` yet."""
+    """Check the job, lock its folders and run its stages.
+
+    A model at a URL has no `source` yet. `notes` is the list that the caller is `collecting`.
+    """
     destination = Destination(settings) if settings.upload_to else None
     with ExitStack() as stack:
         downloads = _downloads(settings, shared, stack)
@@ -84,62 +89,140 @@ def run(
             )
             source = stack.enter_context(as_safetensors(source, converted))
         job = plan(settings, source)
-        for note in job.notes:
-            log.warning(note)
         if not root or output is None or settings.stage == "plan":
             return _dry_run(job, output)
         if job.corpus and not source.has_weights():
             job.engine()  # refuse a bad choice before the download
-        stack.enter_context(output.locked())
-        output.refuse_foreign_folders()
+        runner = _Runner(output, shared or stack.enter_context(sharing()), stack, output.root.name)
         Output(root).keep_clock(job.texts.clock)
         upload = Upload(destination, output, job) if destination else None
-        shared, history = shared or stack.enter_context(sharing()), History(output.root.name)
         unrotated = None
         if rotate.needs_twin(job):
             output.claim_unrotated()
             twin = partial(plan, rotate.twin_settings(settings, output), source)
-            unrotated = partial(_unrotated, twin, shared, history)
-        finished = _run_job(job, output, shared, history, stack, unrotated)
-        result = conclude(finished, history)
+            unrotated = partial(runner.run_twin, twin)
+        finished = runner.run(job, unrotated)
+        result = conclude(finished, notes)
         if upload:
-            upload.send(finished.published(), public_pages(finished, result.summary))
+            files = {folder: saved.names for folder, saved in finished.published().items()}
+            upload.send(files, public_pages(finished, result.summary))
         return result
 
 
-def _run_job(
-    job: Job,
-    output: Output,
-    shared: Shared,
-    history: History,
-    stack: ExitStack,
-    unrotated: Rival | None = None,
-) -> FinishedRun:
-    store = output
-    if job.rotation:
-        job = _rotated(job, output, shared, history, stack)
-    if job.picks_rows:
-        job = with_saved_rows(job, output)
-    if shared.calibration and job.corpus:
-        store = Output(sweep_folder(job, shared.calibration), job.source.folder)
-        stack.enter_context(store.locked())
-    return _flow(job, output, store, shared, history, unrotated)
+class _Runner:
+    """Runs one job's stages. `stack` holds the locks of its folders. The dashboard shows `name`."""
 
-
-def _unrotated(plan: Callable[[], Job], shared: Shared, history: History) -> Record | None:
-    """Run the job that a rotated one must not lose to, and return its figures."""
-    log.info("Comparing with the same job without its rotation.")
-    job, own = plan(), History(history.run)
-    output = Output(str(job.settings.output_dir))
-    with ExitStack() as stack:
+    def __init__(self, output: Output, shared: Shared, stack: ExitStack, name: str) -> None:
+        self._output, self._shared, self._stack, self._name = output, shared, stack, name
+        self._times: dict[str, dict[str, Any]] = {}
+        self._retries = 0
         stack.enter_context(output.locked())
         output.refuse_foreign_folders()
-        figures = _run_job(job, output, shared, own, stack).evaluation.record()
-    history.times["unrotated"] = {
-        "seconds": round(sum(stage["seconds"] for stage in own.times.values()), 2),
-        "reused": all(stage["reused"] for stage in own.times.values()),
-    }
-    return figures
+
+    def run(self, job: Job, unrotated: Rival | None = None) -> FinishedRun:
+        """The stages in their order."""
+        output, baselines = self._output, self._shared.baselines
+        job = self._rotated(job) if job.rotation else job
+        job = with_saved_rows(job, output) if job.picks_rows else job
+        store = self._store(job, sweep_folder) if job.corpus else output
+
+        stats = Calibrate(job, store)  # weights + text -> stats/
+        scales = Search(job, output, stats)  # stats -> scales.safetensors
+        levels = Round(job, output, scales)  # stats + scales -> levels/, for 4 bits or GPTQ
+        target = Target(job, output, levels)  # levels + text -> the modules that get more bits
+        shards = Convert(job, output, target)  # weights + scales + levels -> gated shards
+        figures = Evaluate(job, output, shards, baselines, unrotated)  # + text -> what is lost
+        blame = Sensitivity(job, output, target, figures)  # the same -> each block's part of that
+        check = Check(job, output, figures, shards)  # scales + text -> the same model, or an error
+        publish = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
+        server = Serve(job, output, target, figures, publish)  # quantized/ -> vLLM's figures
+
+        stages = [stats, scales, levels, target, figures, blame, shards, check, publish, server]
+        pages = [output.report] if job.settings.stage == "all" else []
+        refuse_foreign([output.plan, output.summary, *pages])
+        if left := self._left(job, stages, calibrates=stats):
+            folders = [result.folder.name for result in shards.missing()] if shards in left else []
+            folders += [name for name, one in (("stats", stats), ("levels", levels)) if one in left]
+            staged = sum(place.staged_size() for place in {output, store})
+            check_disk(output.root, sum(disk(job, folders).values()) - staged)
+            output.write_architecture(job.discovered)
+            self._begin(job, stats.folder)
+        self._run_stages(stages, store)
+        if store is not output:
+            output.link_stats(stats.folder)
+        results = stats, scales, levels, target, figures, blame, shards, server
+        return FinishedRun(job, output, *results, self._times, self._retries)
+
+    def run_twin(self, plan: Callable[[], Job]) -> Record | None:
+        """Run the job that a rotated one must not lose to, and return its figures."""
+        log.info("Comparing with the same job without its rotation.")
+        with ExitStack() as stack, collecting(silent=True):
+            twin = _Runner(Output(self._output.unrotated), self._shared, stack, self._name)
+            finished = twin.run(plan())
+        self._times["unrotated"] = {
+            "seconds": round(sum(stage["seconds"] for stage in finished.times.values()), 2),
+            "reused": all(stage["reused"] for stage in finished.times.values()),
+        }
+        return finished.evaluation.figures()
+
+    def _rotated(self, job: Job) -> Job:
+        """Run the stage that comes before all others. Returns the job on the rotated model."""
+        store = self._store(job, rotate.sweep_folder)
+        stage = rotate.Rotate(job, store)  # weights -> rotated/
+        if self._left(job, [stage], calibrates=stage):
+            if not stage.saved.load():
+                check_disk(store.root, job.size - store.staged_size())
+            self._begin(job, self._output.stats.folder)
+        self._run_stages([stage], store)
+        return stage.rotated_job()
+
+    def _store(self, job: Job, in_sweep: Callable[[Job, Path], Path]) -> Output:
+        """The folder for a result that the runs of a sweep share, or else this run's own."""
+        if not self._shared.calibration:
+            return self._output
+        store = Output(in_sweep(job, self._shared.calibration), job.source.folder)
+        self._stack.enter_context(store.locked())
+        return store
+
+    def _left(self, job: Job, stages: Sequence[Stage], calibrates: Stage) -> list[Stage]:
+        """The stages that are left. Raises if they cannot run, or may not replace what is there.
+
+        If `calibrates` is among them, the run will need its engine.
+        """
+        refuse_foreign(path for stage in stages if stage.is_wanted() for path in stage.files())
+        left = stages_left(stages)
+        if calibrates in left and job.corpus:
+            job.engine()
+        if not job.settings.overwrite:
+            refuse_conflicts(stages, left)
+        return left
+
+    def _begin(self, job: Job, stats: Path) -> None:
+        """Start the workers, and check that every node sees what they will read and write."""
+        workers = self._shared.workers
+        workers.begin(self._name, job.settings.cluster)
+        files = [job.source.folder / name for name in ("config.json", *job.weights.shards.files)]
+        files += [path for path in stats.glob("*.*") if path.is_file()]
+        workers.check_storage({path: path.stat().st_size for path in files}, self._output.root)
+
+    def _run_stages(self, stages: Sequence[Stage], store: Output) -> None:
+        workers, wanted = self._shared.workers, [stage for stage in stages if stage.is_wanted()]
+        for stage in wanted:
+            entry = self._times.setdefault(stage.name, {"seconds": 0.0, "reused": True})
+            if stage in stages_left(stages):
+                start, retries = time.monotonic(), workers.retries
+                with collecting() as notes:
+                    if stage.saved:
+                        stage.saved.notes = notes
+                    stage.run(workers)
+                self._retries += workers.retries - retries
+                entry["seconds"] = round(entry["seconds"] + time.monotonic() - start, 2)
+                entry["reused"] = False
+            elif stage.saved and stage.is_saved() and (record := stage.saved.load()):
+                note(*record.notes)
+            stage.enforce()
+        for place in {self._output, store}:
+            place.discard_journals([*(one.name for one in wanted if one.is_saved()), "publish"])
 
 
 def _text_urls(settings: Settings) -> list[str]:
@@ -168,106 +251,14 @@ def _remote_source(
         headers = model.download(stack.enter_context(scratch("headers")), hollow=True)
         if settings.stage == "plan":
             return headers
-        plan(headers)
+        with collecting(silent=True):
+            plan(headers)
     return model.download(downloads)
 
 
-def _rotated(job: Job, output: Output, shared: Shared, history: History, stack: ExitStack) -> Job:
-    """Run the stage that comes before all others. Returns the job on the rotated model."""
-    store = output
-    if shared.calibration:
-        store = Output(rotate.sweep_folder(job, shared.calibration), job.source.folder)
-        stack.enter_context(store.locked())
-    stage = rotate.Rotate(job, store)  # weights -> rotated/
-    refuse_foreign(stage.files())
-    if not stage.is_saved():
-        if job.corpus:
-            job.engine()  # refuses an engine that cannot run
-        if not job.settings.overwrite:
-            refuse_conflicts([stage], [stage])
-        if not stage.has_shards:
-            check_disk(store.root, job.size - store.staged_size())
-        _begin(shared.workers, history.run, job, output, output.stats.folder)
-    _run_stages([stage], shared.workers, history)
-    store.discard_journals([stage.name])
-    history.notes += stage.notes
-    return stage.rotated_job()
-
-
-def _flow(
-    job: Job,
-    output: Output,
-    store: Output,
-    shared: Shared,
-    history: History,
-    unrotated: Rival | None,
-) -> FinishedRun:
-    """The stages in their order. `store` holds the statistics, and differs only in a sweep."""
-    stats = Calibrate(job, store)  # weights + text -> stats/
-    scales = Search(job, output, stats)  # stats -> scales.safetensors
-    levels = Round(job, output, scales)  # stats + scales -> levels/, for 4 bits or GPTQ
-    target = Target(job, output, levels)  # levels + text -> the modules that get more bits
-    shards = Convert(job, output, target)  # weights + scales + levels -> gated shards
-    evaluation = Evaluate(job, output, shards, shared.baselines, unrotated)  # + text -> figures
-    blame = Sensitivity(job, output, target, evaluation)  # the same -> each block's part of them
-    check = Check(job, output, evaluation, shards)  # scales + text -> the same model, or an error
-    publication = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
-    server = Serve(job, output, target, evaluation, publication)  # quantized/ -> vLLM's figures
-
-    stages = [stats, scales, levels, target, evaluation, blame, shards, check, publication, server]
-    ours = [output.plan, output.summary, *([output.report] if job.settings.stage == "all" else [])]
-    refuse_foreign(ours + [path for stage in stages if stage.is_wanted() for path in stage.files()])
-    left = stages_left(stages)
-    if stats in left and job.corpus:
-        job.engine()  # refuses an engine that cannot run
-    if not job.settings.overwrite:
-        refuse_conflicts(stages, left)
-    if left:
-        folders = [result.folder.name for result in shards.missing()] if shards in left else []
-        folders += [name for name, stage in (("stats", stats), ("levels", levels)) if stage in left]
-        staged = sum(place.staged_size() for place in {output, store})
-        check_disk(output.root, sum(disk(job, folders).values()) - staged)
-        output.write_architecture(job.discovered)
-        _begin(shared.workers, history.run, job, output, stats.folder)
-    _run_stages(stages, shared.workers, history)
-    if store is not output:
-        output.link_stats(stats.folder)
-    for place in {output, store}:
-        done = [stage.name for stage in stages if stage.is_wanted() and stage.is_saved()]
-        place.discard_journals([*done, "publish"])
-    return FinishedRun(
-        job, output, stats, scales, levels, target, evaluation, blame, shards, publication, server
-    )
-
-
-def _begin(workers: Workers, run: str, job: Job, output: Output, stats: Path) -> None:
-    """Start the workers, and check that every node sees what they will read and write."""
-    workers.begin(run, job.settings.cluster)
-    files = [job.source.folder / name for name in ("config.json", *job.weights.shards.files)]
-    files += [path for path in stats.glob("*.*") if path.is_file()]
-    workers.check_storage({path: path.stat().st_size for path in files}, output.root)
-
-
-def _run_stages(stages: Sequence[Stage], workers: Workers, history: History) -> None:
-    """Run the stages that are left."""
-    for stage in stages:
-        if not stage.is_wanted():
-            continue
-        entry = history.times.setdefault(stage.name, {"seconds": 0.0, "reused": True})
-        if stage in stages_left(stages):
-            start, retries = time.monotonic(), workers.retries
-            stage.run(workers)
-            history.retries += workers.retries - retries
-            entry["seconds"] = round(entry["seconds"] + time.monotonic() - start, 2)
-            entry["reused"] = False
-        stage.enforce()
-
-
 def _dry_run(job: Job, output: Output | None) -> Result:
-    sections, summary = (
-        [plan_table(job.plan), needs(job, find_gpus(job.settings.cluster))],
-        {"plan": job.plan.record()},
-    )
+    sections = [plan_table(job.plan), needs(job, find_gpus(job.settings.cluster))]
+    summary = {"plan": job.plan.record()}
     if job.corpus:
         description = job.texts.describe()
         sections.insert(1, data_lines(description))

@@ -11,6 +11,7 @@ from ray_smooth.modeling.loading import load_config
 from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.settings.schema import compose
 from tests import tiny
+from tests.stages import with_notes
 
 TEMPLATES = {p.stem: p.read_text() for p in Path(__file__).with_name("templates").glob("*.jinja")}
 
@@ -66,7 +67,8 @@ class Reader:
 
     def texts(self, records, evaluates=False, **settings):
         options = compose({"data.length": 2048, **settings})
-        return Texts(options, lambda: self.tokenizer, self.config, True, evaluates, records)
+        arguments = options, lambda: self.tokenizer, self.config, True, evaluates, records
+        return with_notes(Texts, *arguments)
 
     def ids(self, record):
         return sequences(self.texts([record]).calibration)[0]

@@ -22,7 +22,9 @@ from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.target import Target
+from ray_smooth.stages.tasks import run_chunks
 from ray_smooth.stats.reduction import Reduction
+from ray_smooth.utils.notes import collecting
 from ray_smooth.utils.records import read_record
 from tests.device import DEVICE
 
@@ -77,13 +79,21 @@ class InProcess:
                 reduction.add(task.args[0].number, 0, task.function(rank, *task.args))
                 done(task, None)
 
-        calibration.run_chunks(self, reduction.resume(), execute)
+        run_chunks(self, calibration, reduction.resume(), execute)
         return reduction.save(folder, calibration.manifest)
+
+
+def with_notes(make, *arguments):
+    """What `make` returns, with the notes that it made as its `notes`."""
+    with collecting() as notes:
+        made = make(*arguments)
+    vars(made)["notes"] = notes
+    return made
 
 
 def plan(model, config=None, **settings):
     options = compose({"model": model, **SMALL, **QUICK, **settings}, config)
-    return prepare(options, find_source(str(model), options.trust_remote_code))
+    return with_notes(prepare, options, find_source(str(model), options.trust_remote_code))
 
 
 def run(model, folder, config=None, workers=None, **settings):

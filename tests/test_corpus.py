@@ -19,6 +19,7 @@ from ray_smooth.corpus import json_values, tables
 from ray_smooth.corpus.load import Texts
 from ray_smooth.settings.schema import compose
 from tests import tiny
+from tests.stages import with_notes
 
 TOKENIZER, PLAIN = tiny.tokenizer(), tiny.tokenizer()
 TOKENIZER.chat_template = (
@@ -73,7 +74,8 @@ def texts(path, samples=100, length=200, seed=0, tokenizer=TOKENIZER, settings=N
     defaults = {"is_encoder_decoder": False, "vocab_size": 264, "decoder_start_token_id": 258}
     given = {"data.path": path, "data.samples": samples, "data.length": length, "seed": seed}
     chosen, model = compose(given | (settings or {})), SimpleNamespace(**defaults | config)
-    return Texts(chosen, lambda: tokenizer, model, evaluates="evaluate.samples" in (settings or {}))
+    evaluates = "evaluate.samples" in (settings or {})
+    return with_notes(Texts, chosen, lambda: tokenizer, model, True, evaluates)
 
 
 def load(*args, **options):

@@ -1,26 +1,34 @@
-"""Seeded damage to each kind of file. A reader gives a result or our own error, and no other."""
+"""Seeded damage to each kind of file. A reader gives the right result or our own error."""
 
+import ast
+import csv
+import io
 import json
+import pickle
 import shutil
-from contextlib import suppress
+from types import SimpleNamespace
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from ray_smooth import SmoothError, SmoothQuantConfig, load_stats
 from ray_smooth.checkpoint.legacy import as_safetensors
-from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import find_source
-from ray_smooth.smoothing.saved import SavedStats
-from ray_smooth.stages.search import Searcher
+from ray_smooth.corpus.load import Texts
+from ray_smooth.settings.schema import compose
 from tests import stages, test_corpus, tiny
+from tests.chats import sequences
 from tests.test_angelslim import their_stats
 from tests.test_rules import RULES
 
 CHANCE = st.randoms(use_true_random=True)
-ACCEPTED = set()  # the undamaged controls that have passed
+UNDAMAGED = {}  # the result of each reader on each file
 ODD = [None, True, -1, 0, 1.5, 10**30, "", "x", "\ud800", [], [None], [[1]], {}, {"a": None}]
 
 
@@ -58,12 +66,16 @@ def mutate(value, chance):
     return value
 
 
-def survives_damage(read, path, chance):
-    """`read` must accept the file as it is. Damaged, it gives a result or our own error."""
+def survives_damage(read, path, chance, oracle=None):
+    """Damage the file. `read` must then raise our error, or give the undamaged file's result.
+
+    Damage can also turn one valid file into another. `read` may then give what the `oracle` does,
+    which reads the file with other code.
+    """
     whole = path.read_bytes()
-    if (control := (read.__code__, path.name, whole)) not in ACCEPTED:
-        read()
-        ACCEPTED.add(control)
+    if (control := (read.__code__, path.name, whole)) not in UNDAMAGED:
+        UNDAMAGED[control] = read()
+        assert oracle is None or oracle() == UNDAMAGED[control]
     as_json = path.suffix == ".json" and chance.random() < 0.7
     path.write_bytes(
         json.dumps(mutate(json.loads(whole), chance)).encode()
@@ -71,10 +83,18 @@ def survives_damage(read, path, chance):
         else scramble(whole, chance)
     )
     try:
-        with suppress(SmoothError):
-            read()
+        found = read()
+    except SmoothError:
+        pass
+    else:
+        assert found == UNDAMAGED[control] or (oracle and found == oracle())
     finally:
         path.write_bytes(whole)
+
+
+def values(tensors):
+    """Tensors or arrays by name, in a form that == compares exactly."""
+    return {name: (tuple(x.shape), np.asarray(x).tobytes()) for name, x in tensors.items()}
 
 
 @pytest.fixture(scope="module")
@@ -82,39 +102,81 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("damage")
 
 
+def decoded(data):
+    return data.decode(errors="surrogateescape")  # a bad byte in a key makes it another key
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines() if line.strip()]
+
+
+def table(text, separator):
+    rows = csv.DictReader(io.StringIO(text), delimiter=separator)
+    return [{name: cell(name, one) for name, one in row.items()} for row in rows]
+
+
+def cell(name, text):
+    """A list is spelt as in JSON, or as in Python."""
+    if name not in ("messages", "tools") or not text.startswith("["):
+        return text or None
+    try:
+        return json.loads(text)
+    except ValueError:
+        return ast.literal_eval(text.strip())
+
+
+# How the standard library, or pyarrow, reads each of the formats.
+READERS = {
+    "a.jsonl": lambda data: json_lines(decoded(data)),
+    "a.json": lambda data: json.loads(decoded(data)),
+    "a.csv": lambda data: table(decoded(data), ","),
+    "a.tsv": lambda data: table(decoded(data), "\t"),
+    "a.parquet": lambda data: pq.ParquetFile(io.BytesIO(data)).read().to_pylist(),
+}
+
+
+def tokens(path=None, records=None):
+    given = compose({"data.path": path, "data.length": 200})
+    model = SimpleNamespace(is_encoder_decoder=False, vocab_size=264)
+    return sequences(
+        Texts(given, lambda: test_corpus.TOKENIZER, model, records=records).calibration
+    )
+
+
 @settings(max_examples=800)
 @given(
     CHANCE,
-    *(
-        st.sampled_from(list(x))
-        for x in (test_corpus.SHAPES, test_corpus.FORMATS, test_corpus.COMPRESSIONS)
-    ),
+    *(st.sampled_from(list(x)) for x in (test_corpus.SHAPES, READERS, test_corpus.COMPRESSIONS)),
 )
 def test_damaged_data(folder, chance, shape, name, suffix):
-    records = test_corpus.SHAPES[shape]
     if chance.random() < 0.5:
         name, suffix = "a.json", ""
-    content = test_corpus.FORMATS[name](records)
+    if name.endswith("sv") and shape not in ("text", "prompt", "messages"):
+        shape = "messages"
+    content = test_corpus.FORMATS[name](test_corpus.SHAPES[shape])
     path = folder / (name + suffix)
     path.write_bytes(
         test_corpus.COMPRESSIONS[suffix](content.encode() if isinstance(content, str) else content)
     )
 
-    def read():
-        assert test_corpus.load(path).tokens > 1
+    def oracle():
+        with xopen(path, "rb") as file:
+            records = READERS[name](file.read())
+        return tokens(records=records if isinstance(records, list) else [records])
 
-    survives_damage(read, path, chance)
+    survives_damage(lambda: tokens(path), path, chance, oracle)
 
 
 @settings(max_examples=200)
 @given(CHANCE)
 def test_damaged_rules(folder, chance):
-    (folder / "rules.yaml").write_text(RULES)
+    path = folder / "rules.yaml"
+    path.write_text(RULES)
 
-    def read():
-        assert isinstance(SmoothQuantConfig.from_yaml(folder / "rules.yaml").exclude, tuple)
+    def oracle():
+        return SmoothQuantConfig(**yaml.safe_load(path.read_bytes()))
 
-    survives_damage(read, folder / "rules.yaml", chance)
+    survives_damage(lambda: SmoothQuantConfig.from_yaml(path), path, chance, oracle)
 
 
 @pytest.fixture(scope="module")
@@ -130,16 +192,15 @@ def stats(model, folder):
     return job, folder / "out/stats"
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(CHANCE)
 def test_damaged_statistics(stats, folder, chance):
     job, path = stats
-    taps, applied = {tap.name: tap for tap in job.plan.taps}, job.plan.applied[-2:]
 
     def read():
-        assert "Worst outliers" in str(load_stats(path))
-        stage = Searcher(job.weights, SavedStats.open(path), job.settings.search, job.site_schemes)
-        stage.search(applied, taps, folder / "search", torch.device("cpu"))
+        """The statistics have digests, so no damage gives other ones."""
+        scales = stages.search(job, path.parent)
+        return values(scales), pickle.dumps(load_stats(path))
 
     survives_damage(read, chance.choice(sorted(path.rglob("*.*"))), chance)
 
@@ -160,11 +221,21 @@ def angelslim(model, folder):
 @given(CHANCE, st.sampled_from(["stats", "scales"]))
 @pytest.mark.usefixtures("angelslim")
 def test_damaged_files_of_angelslim(model, folder, chance, setting):
+    path, key = folder / f"{setting}.json", {"stats": "absmax", "scales": "smooth_weight"}[setting]
 
     def read():
-        assert stages.plan(model, **{setting: folder / f"{setting}.json"}).sites
+        given = stages.plan(model, **{setting: path}).imported
+        found = [one.absmax for one in (given.stats or {}).values() if one.tokens]
+        return sorted(x.tobytes() for x in found or (one.scale for one in given.scales.values()))
 
-    survives_damage(read, folder / f"{setting}.json", chance)
+    def oracle():
+        content = json.loads(path.read_bytes())
+        entries = (
+            one for one in content.get("results", content).values() if one.get("call_count", 1)
+        )
+        return sorted(np.float32(one[key]).tobytes() for one in entries if one[key] is not None)
+
+    survives_damage(read, path, chance, oracle)
 
 
 @settings(max_examples=300)
@@ -173,13 +244,12 @@ def test_damaged_checkpoints(model, chance):
 
     def read():
         find_source(str(model)).check_config()
-        job = stages.plan(model, **{"data.samples": 1})
-        job.weights.require_all_finite()
-        assert job.sites
+        weights = stages.plan(model, **{"data.samples": 1}).weights
+        weights.require_all_finite()
+        return values({name: weights.read(name) for name in weights.dtypes})
 
-    survives_damage(
-        read, chance.choice([*sorted(model.iterdir()), *[model / "config.json"] * 4]), chance
-    )
+    path = chance.choice([*sorted(model.iterdir()), *[model / "config.json"] * 4])
+    survives_damage(read, path, chance, lambda: values(tiny.tensors(model)))
 
 
 @settings(max_examples=60)
@@ -188,12 +258,11 @@ def test_damaged_bin_weights(model, folder, chance, zipped):
     old = shutil.copytree(
         model, folder / "old", dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*")
     )
-    torch.save(
-        tiny.tensors(model), old / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
-    )
+    path = old / "pytorch_model.bin"
+    torch.save(tiny.tensors(model), path, _use_new_zipfile_serialization=zipped)
 
     def read():
         with as_safetensors(find_source(str(old)), folder / "converted") as source:
-            assert Shards.open(source).entries
+            return values(tiny.tensors(source.folder))
 
-    survives_damage(read, old / "pytorch_model.bin", chance)
+    survives_damage(read, path, chance, lambda: values(torch.load(path, weights_only=True)))

@@ -27,7 +27,7 @@ def held_out(job, stream="source"):
 @torch.no_grad()
 def test_the_streamed_original_has_the_whole_models_perplexity(name, checkpoint, tmp_path):
     job = stages.plan(checkpoint(name), **HELD_OUT)
-    stage = Evaluator(job.layered, job.layout.layers, job.base, job.held_out, recipes={})
+    stage = Evaluator(job.layered, job.held_out, recipes={})
     states = stage.run("original", DEVICE).states
     found = stage.compare(dict.fromkeys(VARIANTS, states), None, False, DEVICE)["original"]
 
@@ -95,7 +95,7 @@ def test_the_streaming_engine_holds_one_layer_and_gives_the_same_statistics(
 
     def watched(self, *args):
         held.add(sum(not next(m.parameters()).is_meta for m in self.layers.values()))
-        advance(self, *args)
+        return advance(self, *args)
 
     monkeypatch.setattr(StreamedModel, "advance", watched)
     jobs = {

@@ -404,7 +404,7 @@ def test_first_tokens_count_more_where_experts_give_them_a_spike(checkpoint, tmp
     stats = stages.calibrate(job, tmp_path)
     calm = stages.search(job, tmp_path)
     stats["model.layers.1.mlp.experts.0.down_proj.input"].absmax[3] = 1e5
-    save_stats(tmp_path / "stats", stats, read_manifest(tmp_path / "stats"))
+    save_stats(tmp_path / "stats", stats, read_manifest(tmp_path / "stats").model_dump())
     spiking = stages.search(job, tmp_path)
     moved = [
         name for name in calm if "ln_to" in name and not calm[name].allclose(spiking[name], 0.01)

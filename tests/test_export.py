@@ -210,7 +210,7 @@ def test_static_fp8_gets_the_headroom_that_costs_no_precision(
     absmax, squares = x.abs().amax(0).numpy(), x.square().mean(0).numpy()
     absmax[0] += spike
     stats[tap] = replace(stats[tap], absmax=absmax, later_mean_square=squares)
-    save_stats(tmp_path / "stats", stats, read_manifest(tmp_path / "stats"))
+    save_stats(tmp_path / "stats", stats, read_manifest(tmp_path / "stats").model_dump())
 
     found = static_ranges(job.selection, tmp_path / "stats", Folds())[tap]
 

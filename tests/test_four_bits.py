@@ -12,11 +12,13 @@ from compressed_tensors import compressors
 from benchmarks.divergence import Judge
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
 from ray_smooth.checkpoint import shards
-from ray_smooth.export import formats, ranges
+from ray_smooth.export import ranges
+from ray_smooth.numbers.formats import NumberFormat
+from ray_smooth.numbers.steps import Fp8UnderGlobalScale
 from ray_smooth.plan import experts
 from ray_smooth.rounding import batches
+from ray_smooth.run.saved import Saved
 from ray_smooth.smoothing import results
-from ray_smooth.stages.round import Round
 from ray_smooth.stats import store
 from ray_smooth.streaming.model import StreamedModel
 from tests import stages, tiny
@@ -155,16 +157,16 @@ def transposed(x):
     [
         ("nvfp4", swap_nibbles),
         ("w4a16", swap_nibbles),
-        ("nvfp4", spoil(formats._PackedNvfp4, "encode", "weight_global_scale", lambda x: x * 1.01)),
+        ("nvfp4", spoil(NumberFormat, "pack", "weight_global_scale", lambda x: x * 1.01)),
         (
             "nvfp4",
-            spoil(formats.StoredFormat, "input_scale", "input_global_scale", torch.reciprocal),
+            spoil(Fp8UnderGlobalScale, "pack_input", "input_global_scale", torch.reciprocal),
         ),
-        ("nvfp4", spoil(formats._PackedNvfp4, "encode", "weight_scale", transposed)),
-        ("w4a8", spoil(formats.StoredFormat, "encode", "weight_scale", transposed)),
+        ("nvfp4", spoil(NumberFormat, "pack", "weight_scale", transposed)),
+        ("w4a8", spoil(NumberFormat, "pack", "weight_scale", transposed)),
         (
             "int8_dynamic",
-            spoil(formats.StoredFormat, "encode", "weight_scale", lambda x: x.flip(0)),
+            spoil(NumberFormat, "pack", "weight_scale", lambda x: x.flip(0)),
         ),
     ],
 )
@@ -207,7 +209,7 @@ def finished(checkpoint, tmp_path_factory):
     )
     settings = JUDGED | {"quant": "w4a16", "evaluate.samples": 1}
     assert redone(stages.run(source, folder, **settings | {"stage": "round"}))[-1] == "round"
-    assert redone(stages.run(source, folder, **settings)) == ["convert", "evaluate"]
+    assert redone(stages.run(source, folder, **settings)) == ["evaluate", "convert"]
     return folder, lambda out, **more: stages.run(source, out, **settings | more)
 
 
@@ -222,8 +224,8 @@ def test_the_levels_are_made_again_only_if_something_reads_them(finished, tmp_pa
         run(out, **{"quant.rounding": "nearest"})
     assert redone(run(out, overwrite=True, **{"quant.rounding": "nearest"})) == [
         "round",
-        "convert",
         "evaluate",
+        "convert",
     ]
 
 
@@ -280,7 +282,7 @@ def test_a_kill_just_after_the_levels_are_published_blocks_no_later_run(
 
     settings = SETTINGS | {"quant": "w4a16", "stage": "round"}
     with monkeypatch.context() as patch:
-        patch.setattr(Round, "_unsampled", killed)
+        patch.setattr(Saved, "look_again", killed)
         with pytest.raises(KeyboardInterrupt):
             stages.run(checkpoint(), tmp_path, **settings)
     expected = contents(tmp_path / "levels")

@@ -24,7 +24,7 @@ from ray_smooth.actors import replicas, waiting
 from ray_smooth.actors.collector import engine_environment
 from ray_smooth.cli import selftest
 from ray_smooth.engines.vllm_options import llm_options
-from ray_smooth.export.hardware import serving
+from ray_smooth.export.serving import serving
 from ray_smooth.patches.check import NEWEST, OLDEST
 from ray_smooth.plan.sizes import kv_bytes, searcher_memory
 from ray_smooth.report.needs import disk

@@ -6,12 +6,18 @@ import shutil
 import pytest
 import torch
 import transformers
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.compressors import ModelCompressor, pack_to_int32
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationConfig,
+    apply_quantization_config,
+    dequantize,
+)
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import save_file
 
 from ray_smooth import SmoothError, SmoothQuantConfig
+from ray_smooth.checkpoint.encodings import declared_encodings
 from ray_smooth.checkpoint.source import find_source
 from ray_smooth.checkpoint.weights import Weights
 from tests import stages, tiny
@@ -284,3 +290,21 @@ def test_a_source_that_cannot_be_decoded_is_refused_while_planning(
     damage(shutil.copytree(source, tmp_path / "damaged"))
     with pytest.raises(SmoothError, match=message):
         stages.plan(tmp_path / "damaged")
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_zero_points_and_reordered_groups_decode_as_in_compressed_tensors(bits, ordered):
+    torch.manual_seed(bits)
+    weights = {"num_bits": bits, "type": "int", "strategy": "group", "group_size": 16}
+    groups = {"all": {"weights": weights | {"symmetric": False}, "format": "pack-quantized"}}
+    (encoding,) = declared_encodings(
+        {"quant_method": "compressed-tensors", "config_groups": groups}
+    )
+    half, steps = 2 ** (bits - 1), torch.rand(21, 4)
+    levels, zeros = (torch.randint(-half, half, (21, n), dtype=torch.int8) for n in (64, 4))
+    order = torch.randperm(64).int() // 16 if ordered else torch.full((64,), -1).int()
+    stored = {"weight_packed": pack_to_int32(levels, bits), "weight_scale": steps}
+    stored |= {"weight_zero_point": pack_to_int32(zeros, bits, 0), "weight_g_idx": order}
+    expected = dequantize(levels, steps, zeros, QuantizationArgs(**weights), g_idx=order)
+    assert torch.equal(encoding.decode(stored), expected)

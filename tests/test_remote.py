@@ -9,11 +9,15 @@ import os
 import re
 import signal
 import sys
+import threading
 import uuid
+from contextlib import contextmanager
+from pathlib import Path
 
 import boto3
 import pytest
-from moto.server import ThreadedMotoServer
+from moto.server import DomainDispatcherApplication, ThreadedMotoServer, create_backend_app
+from werkzeug.serving import make_server
 
 from ray_smooth import SmoothError
 from ray_smooth.remote import download, store
@@ -40,7 +44,6 @@ def variables():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in values.items():
             patch.setenv(name, value)
-        patch.setattr(store, "_FIRST_WAIT_SECONDS", 0.01)
         yield values
     if server:
         server.stop()
@@ -214,33 +217,44 @@ def test_a_new_result_replaces_the_old_one_and_nothing_of_others(
 
 def test_a_download_is_retried_resumed_and_renewed(bucket, tmp_path, monkeypatch, calls):
     monkeypatch.setattr(download, "_PIECE_BYTES", 100)
-    monkeypatch.setattr(store, "THREADS", 1)
-    url, failures, real = bucket.put("d/a.jsonl", lines(RECORDS)), {}, store._file_system
+    url, failures = bucket.put("d/a.jsonl", lines(RECORDS)), {}
+    moto = DomainDispatcherApplication(create_backend_app)
 
-    class Flaky:
-        def __init__(self, files):
-            self.files, self.get_file_info = files, files.get_file_info
+    def flaky(request, respond):
+        """Answers the reads of some pieces with an error, as a busy store does."""
+        if not (statuses := failures.get(request.get("HTTP_RANGE"))):
+            return moto(request, respond)
+        body = f"<Error><Code>SlowDown</Code><Message>Wait, {KEY}</Message></Error>".encode()
+        respond(statuses.pop(), [("Content-Length", str(len(body)))])
+        return [body]
 
-        def open_input_file(self, path):
-            if failures.get(start := calls[-1][2]):
-                failures[start] -= 1
-                raise OSError(f"the connection of {KEY} was reset")
-            return self.files.open_input_file(path)
+    monkeypatch.setattr(store, "_TRIES", 2)
+    failures |= {"bytes=100-199": ["503 Busy"], "bytes=500-599": ["503 Busy"] * 2}
+    with serving(flaky) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        with pytest.raises(SmoothError, match=r"Cannot read .*a.jsonl: .*UNAVAILABLE"):
+            download.download_data(url, tmp_path)
+        assert not any([*failures.values(), *tmp_path.rglob("a.jsonl")])
 
-    monkeypatch.setattr(store, "_file_system", lambda *args: (Flaky(real(*args)[0]), args[1]))
-    failures |= {100: 2, 500: 99}
-    with pytest.raises(SmoothError, match=r"Cannot read .*a.jsonl: .* of \$AWS_ACCESS_KEY_ID was"):
-        download.download_data(url, tmp_path)
-    assert not list(tmp_path.rglob("a.jsonl"))
+        calls.clear()
+        assert Path(download.download_data(url, tmp_path)).read_text() == lines(RECORDS)
+        assert min(call[2] for call in calls) == 500
+        bucket.put("d/a.jsonl", lines(RECORDS[:2]))
+        assert Path(download.download_data(url, tmp_path)).read_text() == lines(RECORDS[:2])
 
-    failures.clear()
-    calls.clear()
-    with open(download.download_data(url, tmp_path)) as file:  # noqa: PTH123
-        assert file.read() == lines(RECORDS)
-    assert min(call[2] for call in calls) == 500
-    bucket.put("d/a.jsonl", lines(RECORDS[:2]))
-    download.download_data(url, tmp_path)
-    assert next(tmp_path.rglob("a.jsonl")).read_text() == lines(RECORDS[:2])
+        failures[None] = ["503 Busy"] * 2
+        with pytest.raises(SmoothError, match=r"Cannot list .*Wait, \$AWS_ACCESS_KEY_ID"):
+            Store(bucket.url).list()
+
+
+@contextmanager
+def serving(application):
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.port}"
+    finally:
+        server.shutdown()
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_two_fine_tunes_whose_files_have_one_time_are_told_apart(fresh):
     with pytest.raises(SmoothError, match=r"other settings \(changed: weights\)"):
         run()
     result = run(overwrite=True)
-    assert redone(result) == ["calibrate", "search", "convert", "evaluate"]
+    assert redone(result) == ["calibrate", "search", "evaluate", "convert"]
     assert outcome(result, OUT) == outcome(run("again"), Path("again")) != fresh
 
 
@@ -173,7 +173,7 @@ def test_static_fp8_from_before_it_had_headroom_is_exported_and_evaluated_again(
 
     result = run(folder, quant="fp8_static")
 
-    assert redone(result) == ["convert", "evaluate"]
+    assert redone(result) == ["evaluate", "convert"]
     assert outcome(result, folder) == outcome(run("new", quant="fp8_static"), Path("new")) != old
     assert redone(run(folder, quant="fp8_static")) == []
 

@@ -7,10 +7,10 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_smooth.export.formats import Rounded, format_of
+from ray_smooth.export.kernels import stored_format
 from ray_smooth.export.schemes import scheme_of
-from ray_smooth.numbers.groups import grouped
-from ray_smooth.numbers.quantizers import Quantizer, fake_quantize, global_scale, plain_steps
+from ray_smooth.numbers.quantizers import Quantizer, fake_quantize
+from ray_smooth.numbers.steps import global_scale
 from ray_smooth.rounding import gptq
 from ray_smooth.rounding.steps import search_steps
 from ray_smooth.settings.schema import compose
@@ -25,8 +25,8 @@ SEEDS = st.integers(0, 10_000)
 def test_fp4_takes_the_nearest_level_and_ties_go_to_even_codes():
     x = torch.linspace(-8, 8, 10_007)
     expected = FP4[(x.abs()[:, None] - FP4).abs().argmin(1)].copysign(x)
-    assert torch.equal(NVFP4.numbers.nearest(x.to(DEVICE, copy=True)).cpu(), expected)
-    ties = NVFP4.numbers.nearest((FP4[1:] + FP4[:-1]) / 2)
+    assert torch.equal(NVFP4.levels.nearest(x.to(DEVICE, copy=True)).cpu(), expected)
+    ties = NVFP4.levels.nearest((FP4[1:] + FP4[:-1]) / 2)
     assert ties.tolist() == [0, 1, 1, 2, 2, 4, 4]
 
 
@@ -35,7 +35,7 @@ def test_fp8_takes_the_level_that_torchs_cast_does():
     x = torch.cat([x, x.nextafter(2 * x), x.nextafter(0 * x)])
     x = x[~x.isnan()]
     expected = x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    assert torch.equal(Quantizer("fp8", "tensor").numbers.nearest(x.to(DEVICE)).cpu(), expected)
+    assert torch.equal(Quantizer("fp8", "tensor").levels.nearest(x.to(DEVICE)).cpu(), expected)
 
 
 @pytest.mark.parametrize(("quantizer", "preset"), [(INT4, "W4A16"), (NVFP4, "NVFP4")])
@@ -44,7 +44,7 @@ def test_plain_steps_are_those_of_compressed_tensors(quantizer, preset):
     scale = global_scale(w.abs().max()) if quantizer == NVFP4 else None
     arguments = preset_name_to_scheme(preset, ["Linear"]).weights
     expected, _ = calculate_qparams(*w.view(8, 4, 16).aminmax(dim=-1), arguments, scale)
-    torch.testing.assert_close(plain_steps(w, quantizer, None), expected / (scale or 1))
+    torch.testing.assert_close(quantizer.format.plain_steps(w, None), expected / (scale or 1))
 
 
 def layer(seed, tokens=512, width=176):
@@ -60,8 +60,8 @@ def layer(seed, tokens=512, width=176):
 def rounded(w, x, quantizer, energy=None):
     energy = x.square().mean(0) if energy is None else energy
     correlations = gptq.correlations(Rows(x[None], x.new_ones(1, len(x))))
-    steps = plain_steps(w, quantizer, None)
-    found = gptq.compensate(w[None], steps[None], energy[None], correlations, quantizer)
+    steps = quantizer.format.plain_steps(w, None)
+    found = gptq.compensate(w[None], steps[None], energy[None], correlations, quantizer.format)
     return (
         found[0],
         steps.repeat_interleave(16, 1),
@@ -81,7 +81,7 @@ def test_the_first_pass_is_the_textbooks_gptq(quantizer, seed):
     factor = torch.linalg.cholesky(h[order][:, order].double().inverse(), upper=True)
     expected = w[:, order].double()
     for j, step in enumerate(steps[:, order].T):
-        level = quantizer.numbers.nearest((expected[:, j] / step).float())
+        level = quantizer.levels.nearest((expected[:, j] / step).float())
         expected -= (expected[:, j] - level * step).outer(factor[j] / factor[j, j])
     same_rows = torch.isclose(found[:, order].double(), expected, atol=1e-4).all(1)
     assert same_rows.sum() >= len(w) - 1  # a near tie may tip one
@@ -96,7 +96,7 @@ def test_gptq_beats_nearest_on_unseen_rows_and_refining_never_hurts(quantizer, s
         patch.setattr(gptq, "_REFINEMENTS", 0)
         once = rounded(w, x, quantizer)[0]
 
-    torch.testing.assert_close(quantizer.numbers.nearest(found / steps) * steps, found)
+    torch.testing.assert_close(quantizer.levels.nearest(found / steps) * steps, found)
     errors = [(unseen @ (q - w).T).square().sum() for q in (found, fake_quantize(w, quantizer))]
     assert errors[0] < 0.8 * errors[1]
     refined, first = (((q - w) @ h * (q - w)).sum(1) for q in (found, once))
@@ -118,17 +118,15 @@ def test_fewer_rows_fall_back_smoothly_to_nearest():
 @pytest.mark.parametrize("preset", ["w4a16", "w4a8", "nvfp4"])
 @given(SEEDS)
 def test_searched_steps_lower_the_error_and_are_stored_exactly(preset, dtype, seed):
-    form = format_of(scheme_of(compose({"quant": preset, "quant.group_size": 32}).quant), dtype)
-    (w, x, _), quantizer = layer(seed), form.scheme.weights
+    scheme = scheme_of(compose({"quant": preset, "quant.group_size": 32}).quant)
+    (w, x, _), quantizer, form = layer(seed), scheme.weights, stored_format(scheme, False, dtype)
     w[0], w[1], w[2, 3] = 0, w[1] * 1e-9, 40
     energy, top = x.square().mean(0), w.abs().max() if preset == "nvfp4" else None
 
-    steps = search_steps(w, plain_steps(w, quantizer, top), energy, quantizer, top, form.step_dtype)
+    found = form.nearest(w, top, search_steps(w, energy, form, top))
 
-    levels = quantizer.numbers.nearest(grouped(w, quantizer.columns) / steps[..., None])
-    found = Rounded(levels, steps, w.shape[1], top)
-    stored = form.encode(found)
-    assert torch.equal(form.decode(stored), found.values())
+    stored = form.pack(found)
+    assert torch.equal(form.unpack(stored).values(), found.values())
     described = {key: (spec.dtype, spec.shape) for key, spec in form.describe(*w.shape).items()}
     assert {key: (x.dtype, x.shape) for key, x in stored.items()} == described
     errors = [

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from ray_smooth import SmoothError, api, load_stats, smooth
 from ray_smooth.settings.schema import compose
-from ray_smooth.utils.records import FORMAT_VERSION
+from ray_smooth.utils.upgrade import FORMAT_VERSION
 from tests import command, stages
 from tests.command import contents
 
@@ -42,7 +42,7 @@ def test_the_same_command_finds_every_stage_done(settings, monkeypatch):
     summary = result.summary
     rounded = ["round"] if Path("out/levels").exists() else []
     reused = [name for name, stage in summary["stages"].items() if stage["reused"]]
-    assert reused == ["calibrate", "search", *rounded, "convert", "evaluate"]
+    assert reused == ["calibrate", "search", *rounded, "evaluate", "convert"]
     assert ("Delete evaluation.json to get" in str(result)) != ("intervals" in summary["quality"])
     assert before.items() <= contents(Path("out")).items()
 

@@ -27,16 +27,23 @@ QUICK = ["llama", "gpt2", "mbart", "hy_v3"]
 EVERY = in_ci(QUICK, tiny.FAMILIES)
 
 
+def fixed_choice(scores, k, dim=-1, **_):
+    """A top-k that follows no score. No gradient sees a token that tips to other experts."""
+    lots = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0))
+    indices = lots.argsort(dim).narrow(dim, 0, k).to(scores.device)
+    return torch.return_types.topk((scores.gather(dim, indices), indices))
+
+
 @pytest.mark.parametrize("name", EVERY)
-def test_the_parts_add_up_to_the_divergence(name, checkpoint, tmp_path):
+def test_the_parts_add_up_to_the_divergence(name, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "topk", fixed_choice)
+    monkeypatch.setattr(torch.Tensor, "topk", fixed_choice)
     # In int8, the tiny Cohere loses no more than float32's own noise.
     settings = BLAMED | {"evaluate.length": 256} | (FOUR_BITS if name == "cohere" else {})
     summary = stages.run(checkpoint(name), tmp_path, **settings).summary
     found, kl = summary["sensitivity"], summary["quality"]["smoothed"]["kl"]
     assert sum(found["shares"].values()) == pytest.approx(1)
-    assert 0 < found["kl"] < 1.3 * kl
-    # A gradient does not see a token that tips to other experts.
-    assert any(block.endswith(".experts") for block in found["shares"]) or found["kl"] > 0.8 * kl
+    assert 0 < 0.8 * kl < found["kl"] < 1.3 * kl
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)

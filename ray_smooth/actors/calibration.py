@@ -11,10 +11,10 @@ from ray_smooth.actors.dispatch import dispatch, give_up
 from ray_smooth.actors.reducer import Reducer
 from ray_smooth.actors.replicas import engines
 from ray_smooth.actors.waiting import ActorLost, ReducerLost, results
+from ray_smooth.engines.calibration import Calibration
 from ray_smooth.engines.rank import Rank
 from ray_smooth.settings.schema import Cluster
-from ray_smooth.stages.calibrate import Calibration
-from ray_smooth.stages.tasks import Done, Task, Workers
+from ray_smooth.stages.tasks import Done, Task, Workers, run_chunks
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def collect(
                 # With nothing to resume, the engines need not wait for the reducer to start.
                 resumes = [reducer.resume.remote()] if calibration.totals.exists() else []
                 merged = sum(results(resumes, timeout))
-                calibration.run_chunks(workers, merged, partial(execute, reducer))
+                run_chunks(workers, calibration, merged, partial(execute, reducer))
                 return results([reducer.save.remote(folder, calibration.manifest)], timeout)[0]
             except (ActorLost, ReducerLost) as cause:
                 if (tries := tries + 1) > cluster.retries:

@@ -1,6 +1,5 @@
 """Finds the GPUs that a run would get, for `stage=plan`. It starts no Ray."""
 
-import logging
 import os
 from typing import Any
 
@@ -12,8 +11,7 @@ from ray_smooth.actors.waiting import ActorLost, results
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Cluster
 from ray_smooth.utils.gpus import Gpu, local_gpus
-
-log = logging.getLogger(__name__)
+from ray_smooth.utils.notes import note
 
 _SECONDS = 120
 
@@ -29,7 +27,7 @@ def find_gpus(cluster: Cluster) -> list[Gpu]:
             nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("GPU")]
             found = results([_on(node["NodeID"]).remote() for node in nodes], _SECONDS)
     except (ActorLost, SmoothError) as error:  # the plan is of use without them
-        log.warning("The cluster did not say which GPUs it has: %s", error)
+        note(f"The cluster did not say which GPUs it has: {error}")
         return []
     counts = (int(node["Resources"]["GPU"]) for node in nodes)
     return [gpu for gpus, count in zip(found, counts, strict=True) for gpu in gpus[:count]]

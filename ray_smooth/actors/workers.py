@@ -14,8 +14,8 @@ from ray_smooth.actors.metrics import Metrics
 from ray_smooth.actors.replicas import serve
 from ray_smooth.actors.worker import Worker
 from ray_smooth.engines.base import EngineSpec
+from ray_smooth.engines.calibration import Calibration
 from ray_smooth.settings.schema import Cluster
-from ray_smooth.stages.calibrate import Calibration
 from ray_smooth.stages.tasks import Done, Pool, Task
 
 

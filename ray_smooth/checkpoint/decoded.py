@@ -78,7 +78,7 @@ class DecodedShards(Shards):
         if "weight_shape" in stored and tuple(stored["weight_shape"].tolist()) != entry.shape:
             raise SmoothError(
                 f"{name}_shape says {tuple(stored['weight_shape'].tolist())}, but with "
-                f"{entry.encoding.bits} bits the packed levels give {entry.shape}."
+                f"{entry.encoding.format.levels.bits} bits the packed levels give {entry.shape}."
             )
         if len(entry.shape) == 2:
             return entry.encoding.decode(stored)
@@ -127,7 +127,7 @@ def decoded(source: Source, stored: Shards) -> Shards:
         used.update(beside)
         own = {key: stored.entries[other] for other, key in beside.items()}
         encoding = _fitting(name, entry, own, encodings)
-        own["weight_packed" if encoding.packed else "weight"] = entry
+        own[encoding.format.packing.key] = entry
         shape = encoding.shape(entry.shape)
         size = math.prod(shape) * FLOATS[dtype].itemsize
         entries[matrix] = DecodedEntry(entry.file, entry.start, size, dtype, shape, encoding, own)
@@ -180,4 +180,4 @@ def _fitting(
             f"The scales of {name} have the shape {scale.shape}, and the quantization_config "
             f"gives {whole[0].steps(levels.shape)}."
         )
-    return min(fitting, key=lambda one: one.symmetric)  # zero points are there to be used
+    return max(fitting, key=lambda one: one.format.zero_point)  # zero points are there to be used

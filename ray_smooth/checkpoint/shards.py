@@ -75,6 +75,11 @@ class Shards:
         return cls(source.folder, entries, source.stamp or (source.repo and source.folder.name))
 
     @classmethod
+    def of_files(cls, folder: Path, files: Iterable[str]) -> Self:
+        """Files that a run has written, and that no index lists yet."""
+        return cls(folder, {n: e for file in files for n, e in read_header(folder / file).items()})
+
+    @classmethod
     def on_hub(cls, source: Source) -> Self:
         """The entries of a model that is not downloaded. Its tensors cannot be read."""
         entries = {}
@@ -162,7 +167,7 @@ class Shards:
         return digest([config, headers, [(file, s.st_size, s.st_mtime_ns) for file, s in stats]])
 
     def sample_digest(self) -> str:
-        """A digest of a very little of the weights, which is all that format 1 recorded."""
+        """A digest of a very little of the weights. Every manifest of statistics has it."""
         names = sorted(self.entries)
         sample = hashlib.sha256()
         for name in names[:: len(names) // 256 + 1]:

@@ -1,7 +1,6 @@
 """Finds the user's model, on disk or on the hub, and knows which of its files are weights."""
 
 import json
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,9 +15,8 @@ from huggingface_hub.utils import TensorInfo, validate_repo_id  # type: ignore[a
 from ray_smooth.checkpoint.small_files import QUANTIZATION_KEYS, cleaned, small_files
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.files import matches
+from ray_smooth.utils.notes import note
 from ray_smooth.utils.text import read_json
-
-log = logging.getLogger(__name__)
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -209,7 +207,7 @@ def find_source(model: str, trusted: bool = False) -> Source:
         cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
         if not isinstance(cached, str):
             raise
-        log.warning("The hub did not provide %s, so only its cached files are used.", model)
+        note(f"The hub did not provide {model}, so only its cached files are used.")
         return Source(Path(cached).parent, model, trusted=trusted)
     source = Source(folder, model, files, trusted)
     while missing := [name for name in source.small_remote_files() if not (folder / name).exists()]:

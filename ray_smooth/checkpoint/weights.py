@@ -15,6 +15,7 @@ from ray_smooth.checkpoint.shards import FLOATS, Shards
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.names import may_be_infinite, numbered
+from ray_smooth.utils.grouping import lists_by_key
 
 _BLOCK_VALUES = 1 << 18  # they stay in a CPU's cache
 _INTEGERS = {"I64": torch.int64, "I32": torch.int32}
@@ -68,11 +69,7 @@ class Weights:
 
     @cached_property
     def _numbered(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name in self.dtypes:
-            for above in numbered(name):
-                found.setdefault(above, []).append(name)
-        return found
+        return lists_by_key((above, name) for name in self.dtypes for above in numbered(name))
 
     def read(self, name: str) -> Tensor:
         return self.shards.read_bytes(name).view(self._dtype(name)).view(self.shapes[name])

@@ -15,20 +15,15 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ray_smooth.checkpoint.shards import DTYPES, Shards, read_header
+from ray_smooth.checkpoint.shards import DTYPES, Shards
 from ray_smooth.checkpoint.small_files import cleaned
 from ray_smooth.checkpoint.source import INDEX, SINGLE
 from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.numbers.packing import TensorSpec
 from ray_smooth.plan.stacked import restack, whole_name
 
 _SYNC_BYTES = 1 << 24
 _STORED_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    dtype: torch.dtype
-    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -57,12 +52,6 @@ def create_shards(source: Shards, folder: Path, changes: Changes | None = None) 
         with (folder / file).open("wb") as shard:
             shard.write(len(header).to_bytes(8, "little") + header)
             shard.truncate(8 + len(header) + length)
-
-
-def open_shards(source: Shards, folder: Path, stacked: Container[str]) -> Shards:
-    """The shards that `create_shards` made."""
-    entries = {name: e for file in source.files for name, e in read_header(folder / file).items()}
-    return Shards(folder, entries).unstack([name for name in entries if name in stacked])
 
 
 def _same_headers(source: Shards) -> Iterator[tuple[str, bytes, int]]:
@@ -156,12 +145,12 @@ def copy_tensor(source: Weights, name: str, writers: Sequence[ShardWriter]) -> N
         offset += len(block)
 
 
-def write_index(shards: Shards) -> None:
+def write_index(shards: Shards, folder: Path) -> None:
     """Write the file that says which shard holds each tensor, if loaders need one."""
     if shards.files != [SINGLE]:
         files = {whole_name(name)[0]: entry.file for name, entry in shards.entries.items()}
         index = {"metadata": {"total_size": shards.size()}, "weight_map": files}
-        (shards.folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ from ray_smooth.corpus.json_values import RECORD_CHARACTERS, too_long
 from ray_smooth.corpus.messages import is_chat
 from ray_smooth.corpus.records import has_shape
 from ray_smooth.errors import SmoothError
+from ray_smooth.utils.notes import note
 from ray_smooth.utils.text import open_text
 
 _SEPARATORS, _NO_SEPARATOR = ",;\t|", "\x1f"
@@ -104,10 +105,10 @@ class _Table:
         return isinstance(row.cells, list) and 2 * sum(like_rows) > len(like_rows)
 
 
-def csv_rows(path: Path, known: Callable[[str], bool], quotes: str, notes: list[str]) -> Rows:
+def csv_rows(path: Path, known: Callable[[str], bool], quotes: str) -> Rows:
     """The rows under the first line that names a `known` column. `quotes` is `data.quotes`."""
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
-    if not (table := _find_table(path, known, notes)):
+    if not (table := _find_table(path, known)):
         return
     header: list[str] = []
     for row in table.rows(table.is_quoted() if quotes == "auto" else quotes == "csv"):
@@ -134,7 +135,7 @@ def find_separator(header: str, usual: str, known: Callable[[str], bool]) -> str
     return None
 
 
-def _find_table(path: Path, known: Callable[[str], bool], notes: list[str]) -> _Table | None:
+def _find_table(path: Path, known: Callable[[str], bool]) -> _Table | None:
     """None for an empty file."""
     usual, stated = "\t" if ".tsv" in path.name.lower() else ",", None
     titles: list[tuple[int, str]] = []
@@ -143,9 +144,7 @@ def _find_table(path: Path, known: Callable[[str], bool], notes: list[str]) -> _
             stated = match[1]
         elif separator := find_separator(line, stated or usual, known):
             if titles:
-                notes.append(
-                    f"The header of {path} is on line {number}. What is above is not read."
-                )
+                note(f"The header of {path} is on line {number}. What is above is not read.")
             return _Table(path, number, stated or separator)
         elif line.strip(f" \n{_SEPARATORS}"):
             titles.append((number, line))

@@ -16,6 +16,7 @@ from ray_smooth.corpus.padding import unpadded
 from ray_smooth.corpus.records import Record
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.configs import reasoning_keys
+from ray_smooth.utils.notes import note
 
 _CHARACTERS_PER_TOKEN = 64  # no more of a long text is held or tokenized
 _SHORTEST_TOKEN = 4  # in characters, on average: for sizing ids like text
@@ -50,10 +51,9 @@ class Encoder:
     """Turns records into token ids. It loads the tokenizer at the first text: ids need none."""
 
     def __init__(
-        self, tokenizer: Callable[[], Any], config: Any, length: int, clock: Clock, notes: list[str]
+        self, tokenizer: Callable[[], Any], config: Any, length: int, clock: Clock
     ) -> None:
-        self._tokenizer, self._config, self.length, self._notes = tokenizer, config, length, notes
-        self._clock = clock
+        self._tokenizer, self._config, self.length, self._clock = tokenizer, config, length, clock
 
     @cached_property
     def _frames(self) -> dict[bool, tuple[list[int], list[int]]]:
@@ -69,9 +69,7 @@ class Encoder:
         # A translation model marks the target with its own language, once it is told which.
         knows = getattr(tokenizer, "tgt_lang", True)
         if not knows:
-            self._notes.append(
-                "Targets get the source's language tag: the tokenizer has no tgt_lang."
-            )
+            note("Targets get the source's language tag: the tokenizer has no tgt_lang.")
         own = knows and hasattr(tokenizer, "tgt_lang")
         return {
             False: source,
@@ -189,9 +187,7 @@ class Encoder:
                 'Write the chats out as "text", as the model will see them.',
                 "chats for a model without a template",
             )
-        self._notes.append(
-            "The model has no chat template, so prompts and answers are joined by a line break."
-        )
+        note("The model has no chat template, so prompts and answers are joined by a line break.")
         if record.tools:
             record.remarks.append("The model has no chat template, so tools are left out")
         return Draft(where, "\n".join(message.text for message in record.messages), True)

@@ -8,6 +8,7 @@ from typing import Literal
 from ray_smooth.corpus.csv_table import find_separator
 from ray_smooth.corpus.records import is_known
 from ray_smooth.errors import SmoothError
+from ray_smooth.utils.notes import note
 from ray_smooth.utils.text import COMPRESSED, open_text
 
 Format = Literal["json", "csv", "parquet", "text"]
@@ -34,11 +35,11 @@ def dataset_name(given: str) -> str | None:
     return given if like_a_name and not like_a_file else None
 
 
-def find_files(key: str, given: str, column: str | None, notes: list[str]) -> dict[Path, Format]:
+def find_files(key: str, given: str, column: str | None) -> dict[Path, Format]:
     """The files in the order of their names. Those that are left out get a note."""
     path = Path(given).expanduser()
     if path.is_file():
-        return {path: _format(path, column, notes)}
+        return {path: _format(path, column)}
     if path.exists() and not path.is_dir():
         raise SmoothError(f"{key}={given} is read more than once, so it must be a regular file.")
     pattern = f"{glob.escape(str(path))}/**/*" if path.is_dir() else str(path)
@@ -46,7 +47,7 @@ def find_files(key: str, given: str, column: str | None, notes: list[str]) -> di
     found = [file for file in found if not file.is_dir()]
     if not found:
         raise SmoothError(f"{key}={given}: there is no such file, or the folder is empty.")
-    files = {f: _format(f, column, notes) for f in found if not _METADATA.fullmatch(f.name)}
+    files = {f: _format(f, column) for f in found if not _METADATA.fullmatch(f.name)}
     if not files:
         raise SmoothError(f"{key}={given} holds only {found[0].name} and its like, and no data.")
     texts = [file for file, kind in files.items() if kind == "text"]
@@ -57,7 +58,7 @@ def find_files(key: str, given: str, column: str | None, notes: list[str]) -> di
             "Name one kind with a glob."
         )
     if names := [file.name for file in found if file not in files]:
-        notes.append(f"Left out of {given}: {', '.join(names)}.")
+        note(f"Left out of {given}: {', '.join(names)}.")
     return files
 
 
@@ -66,7 +67,7 @@ def _suffix(path: Path) -> str:
     return Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
 
 
-def _format(path: Path, column: str | None, notes: list[str]) -> Format:
+def _format(path: Path, column: str | None) -> Format:
     """By its name, or else by its start."""
     if _suffix(path) in _UNREAD:
         raise SmoothError(f"{path}: unpack it, or save it as JSON Lines, Parquet, CSV or text.")
@@ -80,7 +81,7 @@ def _format(path: Path, column: str | None, notes: list[str]) -> Format:
     if find_separator(header, ",", lambda name: is_known(name, column)):
         if column:
             return "csv"
-        notes.append(f"{path} is read as plain text. If it is a table, set data.column.")
+        note(f"{path} is read as plain text. If it is a table, set data.column.")
     elif column:
-        notes.append(f"{path} is read as plain text, since its first line names no {column!r}.")
+        note(f"{path} is read as plain text, since its first line names no {column!r}.")
     return "text"

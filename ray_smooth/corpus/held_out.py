@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +13,8 @@ import pyarrow.parquet as pq
 from ray_smooth.corpus import repeats
 from ray_smooth.corpus.encode import Example
 from ray_smooth.errors import SmoothError
-from ray_smooth.utils.records import DATA_VERSION, atomic, check_version
+from ray_smooth.utils.records import atomic
+from ray_smooth.utils.upgrade import DATA_METADATA, check_data, upgrade_text
 
 _COMMON = 3  # a context that so many sequences have is a template's, and proves no copy
 _END = 4  # tokens. At a window's very end, a word may be cut into other tokens
@@ -66,8 +66,7 @@ class CalibrationText:
             "target": pa.array([one.target for one in every], ids),
             "where": [one.where for one in every],
         }
-        about = {"format_version": DATA_VERSION, "length": self.length, "origin": self.origin}
-        metadata = {key: json.dumps(value) for key, value in about.items()}
+        metadata = DATA_METADATA | {"length": str(self.length), "origin": json.dumps(self.origin)}
         with atomic(path) as temporary:
             pq.write_table(pa.table(columns, metadata=metadata), temporary)
 
@@ -77,13 +76,12 @@ class CalibrationText:
             with pq.ParquetFile(path) as file:
                 table = file.read()
             about = {key.decode(): json.loads(text) for key, text in table.schema.metadata.items()}
-            check_version(about.get("format_version"), path, DATA_VERSION)
+            check_data(about, path)
             found: dict[bool, list[Example]] = {False: [], True: []}
-            places = table["where"].to_pylist() if "where" in table.column_names else repeat("")
-            for held_out, source, target, where in zip(*table.columns[:3], places, strict=False):
-                decoded = target.values.to_numpy() if target.is_valid else None
-                example = Example(source.values.to_numpy(), decoded, where=where)
-                found[held_out.as_py()].append(example)
+            for row in map(upgrade_text, table.to_pylist()):
+                target = None if row["target"] is None else np.array(row["target"], np.int32)
+                example = Example(np.array(row["source"], np.int32), target, where=row["where"])
+                found[row["held_out"]].append(example)
             return cls(found[False], about["length"], found[True], about["origin"])
         except (OSError, LookupError, ValueError, pa.ArrowException) as error:
             raise SmoothError(f"{path} is damaged ({error}). Calibrate again.") from None

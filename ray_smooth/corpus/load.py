@@ -1,7 +1,7 @@
 """The text of one run, as corpora for one model: to calibrate on, and held out from that."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from ray_smooth.corpus.repeats import repeated_share
 from ray_smooth.corpus.sample import Request, sample
 from ray_smooth.corpus.turns import assistant_tokens
 from ray_smooth.errors import SmoothError
+from ray_smooth.plan.configs import unswitched_length
 from ray_smooth.settings.schema import Data, Settings
+from ray_smooth.utils.notes import collecting, note
 
 SHIPPED = Path(__file__).with_name("sample.jsonl")
 SHIPPED_HELD_OUT = Path(__file__).with_name("held_out.jsonl")
@@ -58,7 +60,6 @@ class Texts:
     ) -> None:
         self.clock = clock or Clock()
         self._settings, self._tokenizer, self._config = settings, tokenizer, config
-        self._notes: list[str] = []
         self._samples = settings.evaluate.samples or _STORED_SAMPLES
         if settings.quant.target_kl:
             self._samples = _TARGET_PARTS * max(self._samples, _TARGET_SAMPLES)
@@ -77,14 +78,10 @@ class Texts:
             if settings.quant.target_kl:
                 self._split_for_target(examples, origin)
         elif calibrates:  # for a later run, which will meet any fault in evaluate.path itself
-            with self._without_notes(), suppress(SmoothError):
+            with collecting(silent=True), suppress(SmoothError):
                 examples, origin = self._hold_out(spare, shipped=False)
         if calibrates and origin != _SHIPPED_ORIGIN:
             self.seen = replace(self.seen, held_out=examples, origin=origin)
-
-    @property
-    def notes(self) -> list[str]:
-        return list(dict.fromkeys(self._notes))
 
     def decode(self, ids: list[int]) -> str:
         """The text of some tokens, or their ids if the model has come without a tokenizer."""
@@ -113,11 +110,11 @@ class Texts:
         if own := self.held_out or self.calibration:
             return excerpt(own, _CHECK_TOKENS, _CHECK_LENGTH)
         try:
-            with self._without_notes():  # how a shipped text is read is no news to the user
+            with collecting(silent=True):  # how a shipped text is read is no news to the user
                 examples = self._other_text(str(SHIPPED_HELD_OUT), 4, _CHECK_LENGTH)[0]
                 text = self._corpus(examples, _SHIPPED_ORIGIN)
         except SmoothError as error:  # the model may have come with token ids alone
-            self._notes.append(f"The whole-model check runs on random tokens. {error}")
+            note(f"The whole-model check runs on random tokens. {error}")
             length = min(_CHECK_LENGTH, self._longest or _CHECK_LENGTH)
             ids = np.random.default_rng(0).integers(self._config.vocab_size, size=(2, length))
             text = self._corpus([Example(row.astype(np.int32)) for row in ids], "random tokens")
@@ -127,21 +124,11 @@ class Texts:
     def _longest(self) -> int | None:
         return getattr(self._config, "max_position_embeddings", None)
 
-    @contextmanager
-    def _without_notes(self) -> Iterator[None]:
-        notes = list(self._notes)
-        try:
-            yield
-        finally:
-            self._notes = notes
-
     def _calibrate(self, records: Sequence[Any] | None) -> list[Example]:
         """Draw the calibration text, and return the spare examples of its data."""
         settings, data = self._settings, self._settings.data
         if not self._origin:
-            self._notes.append(
-                "Calibrating on the small shipped corpus. Set data.path to text like your own."
-            )
+            note("Calibrating on the small shipped corpus. Set data.path to text like your own.")
             data = data.model_copy(update={"path": str(SHIPPED), "column": None})
         spare = self._samples if self._origin and not settings.evaluate.path else 0
         used, others = self._sample(Request("data", data, settings.seed, spare, records))
@@ -149,7 +136,7 @@ class Texts:
         self.seen = CalibrationText(used, self._length(data))
         self._repeated = repeated_share([one.source for one in used])
         if self._repeated > _MOSTLY:
-            self._notes.append(
+            note(
                 f"{self._repeated:.0%} of the calibration tokens repeat an earlier sequence, so "
                 "they teach the scales little. Bring more varied data, or raise data.length."
             )
@@ -162,7 +149,7 @@ class Texts:
         if len(examples) < wanted // 2:
             raise SmoothError(found)
         if len(examples) < wanted:
-            self._notes.append(found)
+            note(found)
         self.held_out, ranking, sizing = (
             self._corpus(examples[first::_TARGET_PARTS], origin) for first in range(_TARGET_PARTS)
         )
@@ -174,7 +161,7 @@ class Texts:
             return None
         longest = max(len(one.source) for one in stored.held_out)
         if len(stored.held_out) < self._samples or longest < evaluate.length:
-            self._notes.append(
+            note(
                 f"The statistics came with {len(stored.held_out):,} held-out sequences of up to "
                 f"{longest:,} tokens. For more, set evaluate.path. It may be the calibration's "
                 "own data."
@@ -188,7 +175,7 @@ class Texts:
         evaluate, used, unseen = self._settings.evaluate, self.seen.used, self.seen.unseen
         if examples := unseen(spare, evaluate.length, apart=True):
             if len(examples) < len(spare):
-                self._notes.append(
+                note(
                     f"{len(spare) - len(examples):,} of {len(spare):,} sequences that were to be "
                     "held out repeat calibration or are too short, and are left out."
                 )
@@ -197,7 +184,7 @@ class Texts:
             return [], _SHIPPED_ORIGIN
         if not evaluate.path and self._origin and self.calibration:
             why = f"Within evaluate.length, the rest of {self._origin} only repeats calibration"
-            self._notes.append(
+            note(
                 f"{why if spare else f'Calibration takes all of {self._origin}'}, so evaluation "
                 "uses a shipped text. Set evaluate.path to text like your own."
             )
@@ -226,19 +213,13 @@ class Texts:
 
     def _sample(self, request: Request) -> tuple[list[Example], list[Example]]:
         length = self._length(request.data)
-        encoder = Encoder(self._tokenizer, self._config, length, self.clock, self._notes)
-        return sample(request, encoder, self._notes)
+        return sample(request, Encoder(self._tokenizer, self._config, length, self.clock))
 
     def _length(self, data: Data) -> int:
         length = min(data.length, self._longest or data.length)
         if length < data.length:
-            self._notes.append(
-                f"The model takes at most {length} tokens, so sequences are cut to that."
-            )
-        # vLLM makes room for one more token, and would then switch to LongRoPE's long factors.
-        rope = getattr(self._config, "rope_parameters", None) or {}
-        original = rope.get("original_max_position_embeddings")
-        return length - 1 if rope.get("rope_type") == "longrope" and length == original else length
+            note(f"The model takes at most {length} tokens, so sequences are cut to that.")
+        return unswitched_length(self._config, length)
 
     def _corpus(self, examples: Sequence[Example], origin: str) -> Corpus:
         config, sources = self._config, [one.source for one in examples]
@@ -247,7 +228,7 @@ class Texts:
         streams = {"source": sources}
         if config.is_encoder_decoder:
             if any(one.target is None for one in examples):
-                self._notes.append('Where the data has no "target", the decoder reads the source.')
+                note('Where the data has no "target", the decoder reads the source.')
             targets = (one.source if one.target is None else one.target for one in examples)
             streams["target"] = [_shift(target, config) for target in targets]
         highest = max(int(ids.max()) for stream in streams.values() for ids in stream)

@@ -15,6 +15,7 @@ from ray_smooth.corpus.files import Format
 from ray_smooth.corpus.json_values import json_values
 from ray_smooth.corpus.records import has_shape, is_known
 from ray_smooth.settings.schema import Data
+from ray_smooth.utils.notes import note
 
 _USUAL_WRAPPERS = ("data", "records", "rows", "examples", "samples", "items", "train")
 
@@ -34,13 +35,13 @@ def _as_json(value: Any, depth: int = 0) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def file_rows(files: Mapping[Path, Format], data: Data, notes: list[str]) -> Rows:
+def file_rows(files: Mapping[Path, Format], data: Data) -> Rows:
     column = data.column
     for path, kind in files.items():
         if kind == "csv":
-            yield from csv_rows(path, partial(is_known, column=column), data.quotes, notes)
+            yield from csv_rows(path, partial(is_known, column=column), data.quotes)
         elif kind == "parquet":
-            yield from tables.parquet_rows(path, column, notes)
+            yield from tables.parquet_rows(path, column)
         else:
             values = json_values(path)
             first = list(islice(values, 2))
@@ -51,7 +52,7 @@ def file_rows(files: Mapping[Path, Format], data: Data, notes: list[str]) -> Row
                 if frame and has_shape(frame[0], column):
                     yield from _numbered(where, frame)
                 else:
-                    yield from _unwrapped(where, value, column, alone, notes)
+                    yield from _unwrapped(where, value, column, alone)
 
 
 def _data_frame(value: Any, whole_file: bool) -> list[dict[str, Any]]:
@@ -78,7 +79,7 @@ def _numbered(where: str, records: Sequence[Any]) -> Rows:
 
 
 def _unwrapped(
-    where: str, value: Any, column: str | None, alone: bool, notes: list[str]
+    where: str, value: Any, column: str | None, alone: bool
 ) -> Iterator[tuple[str, Any]]:
     """Take the records out of an object that wraps their list, such as {"data": [...]}.
 
@@ -96,7 +97,7 @@ def _unwrapped(
         yield where, value
         return
     if is_record:
-        notes.append(
+        note(
             f"{where} has the keys of a record, and lists records under {keys[0]!r}. Only those "
             "in the list are read."
         )

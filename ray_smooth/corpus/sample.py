@@ -17,6 +17,8 @@ from ray_smooth.corpus.rows import file_rows, listed_rows
 from ray_smooth.corpus.windows import windows
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data
+from ray_smooth.utils.grouping import lists_by_key
+from ray_smooth.utils.notes import note
 
 _REACHES = (1, 8, 64)  # how much of each record to hold. A long shared prefix takes another pass
 
@@ -32,39 +34,36 @@ class Request:
     records: Sequence[Any] | None = None
 
 
-def sample(
-    request: Request, encoder: Encoder, notes: list[str]
-) -> tuple[list[Example], list[Example]]:
+def sample(request: Request, encoder: Encoder) -> tuple[list[Example], list[Example]]:
     """At most `data.samples` examples, and at most `spare` others."""
     data, records = request.data, request.records
     if records is not None:
-        return _from_records(lambda _: listed_rows(records), request, encoder, notes)
+        return _from_records(lambda: listed_rows(records), request, encoder)
     assert data.path
     if name := dataset_name(data.path):
         return _from_records(
-            lambda own: tables.dataset_rows(name, data, request.seed, own), request, encoder, notes
+            lambda: tables.dataset_rows(name, data, request.seed), request, encoder
         )
-    files = find_files(f"{request.section}.path", data.path, data.column, notes)
+    files = find_files(f"{request.section}.path", data.path, data.column)
     if "text" not in files.values():
-        return _from_records(lambda own: file_rows(files, data, own), request, encoder, notes)
+        return _from_records(lambda: file_rows(files, data), request, encoder)
     parts = windows(list(files), data.samples, request.spare, encoder.room, encoder.each)
     first, second = ([encoder.window(*one) for one in some if one.ids] for some in parts)
     return first, second
 
 
 def _from_records(
-    read: Callable[[list[str]], Rows], request: Request, encoder: Encoder, notes: list[str]
+    read: Callable[[], Rows], request: Request, encoder: Encoder
 ) -> tuple[list[Example], list[Example]]:
     for reach in _REACHES:
-        own: list[str] = []
-        chosen, others = _Draw(request, encoder, reach).run(read(own), own)
+        chosen, others = _Draw(request, encoder, reach).run(read())
         first = fit(chosen, encoder)
         if not first.needs_more:
             break
-    notes += own + _remarks(chosen)
+    note(*_remarks(chosen))
     if first.longest_prefix:
         section, crowded = request.section, sum(bool(one.prefix) for one in first.examples)
-        notes.append(
+        note(
             f"{crowded:,} of {len(chosen):,} sequences start with up to {first.longest_prefix:,} "
             f"tokens that others repeat, which would crowd out their turns at "
             f"{section}.length={encoder.length}. Each keeps a part of that prefix, and then its "
@@ -91,7 +90,7 @@ class _Draw:
         self._skipped: Counter[str] = Counter()
         self._first: dict[str, tuple[str, str]] = {}  # by cause: a place, and its fault
 
-    def run(self, rows: Rows, notes: list[str]) -> tuple[list[Draft], list[Draft]]:
+    def run(self, rows: Rows) -> tuple[list[Draft], list[Draft]]:
         """The sample and the spare drafts, each in the data's order."""
         data, chance = self._request.data, random.Random(self._request.seed)
         room, empty, first_empty = data.samples + self._request.spare, 0, ""
@@ -119,8 +118,8 @@ class _Draw:
             push = heapq.heappush if len(self._kept) < room else heapq.heappushpop
             push(self._kept, (lot, number, draft))
         if empty:
-            notes.append(f"Left out {empty:,} empty records, the first at {first_empty}.")
-        notes += self._skipped_notes()
+            note(f"Left out {empty:,} empty records, the first at {first_empty}.")
+        note(*self._skipped_notes())
         best = sorted(self._kept, reverse=True)
         chosen, others = (
             [draft for _, _, draft in sorted(some, key=lambda entry: entry[1])]
@@ -130,7 +129,7 @@ class _Draw:
             if isinstance(draft, _Refused):
                 self._reject(draft.where, BadRecord(draft.fault))
         if refused := [draft.where for draft in others if isinstance(draft, _Refused)]:
-            notes.append(f"Not held out: {len(refused):,} bad records, the first at {refused[0]}.")
+            note(f"Not held out: {len(refused):,} bad records, the first at {refused[0]}.")
         return _drafts(chosen), _drafts(others)
 
     def _reject(self, where: str, error: BadRecord) -> None:
@@ -156,10 +155,7 @@ def _drafts(entries: Iterable[Draft | _Refused]) -> list[Draft]:
 
 def _remarks(drafts: Sequence[Draft]) -> list[str]:
     """One note for each kind of thing that is left out of the sample."""
-    places: dict[str, list[str]] = {}
-    for draft in drafts:
-        for remark in draft.remarks:
-            places.setdefault(remark, []).append(draft.where)
+    places = lists_by_key((remark, draft.where) for draft in drafts for remark in draft.remarks)
     return [
         f"{remark}: in {len(found):,} of {len(drafts):,} sampled records, the first at {found[0]}."
         for remark, found in places.items()

@@ -14,12 +14,13 @@ from ray_smooth.corpus.fields import BadRecord, Rows, without_nulls
 from ray_smooth.corpus.records import is_read
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data
+from ray_smooth.utils.notes import note
 from ray_smooth.utils.text import COMPRESSED, DAMAGE, open_bytes
 
 DATASET_RECORDS = 200_000  # of a streamed dataset, which may be terabytes long
 
 
-def parquet_rows(path: Path, column: str | None, notes: list[str]) -> Rows:
+def parquet_rows(path: Path, column: str | None) -> Rows:
     try:
         with ExitStack() as stack:
             source: Any = path
@@ -29,7 +30,7 @@ def parquet_rows(path: Path, column: str | None, notes: list[str]) -> Rows:
             file = stack.enter_context(
                 pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             )
-            read, absent = _columns(path, file.schema_arrow, column, notes)
+            read, absent = _columns(path, file.schema_arrow, column)
             schema = pa.schema([_without_times(file.schema_arrow.field(name)) for name in read])
             batches = (batch.cast(schema) for batch in file.iter_batches(64, columns=read))
             rows = (row for batch in batches for row in batch.to_pylist())
@@ -40,7 +41,7 @@ def parquet_rows(path: Path, column: str | None, notes: list[str]) -> Rows:
 
 
 def _columns(
-    origin: Path | str, schema: pa.Schema, column: str | None, notes: list[str]
+    origin: Path | str, schema: pa.Schema, column: str | None
 ) -> tuple[list[str], dict[str, Any]]:
     """The columns to decode, and what stands in a row for some of the others."""
     read = [name for name in schema.names if is_read(name, column)]
@@ -50,7 +51,7 @@ def _columns(
     others = [field for field in schema if field.name not in read]
     if texts := [f.name for f in others if "string" in str(f.type) or is_media(f.name)]:
         more = f" and {len(texts) - 10:,} more" if len(texts) > 10 else ""
-        notes.append(f"These columns of {origin} are not read: {texts[:10]}{more}.")
+        note(f"These columns of {origin} are not read: {texts[:10]}{more}.")
     # An error lists a row's keys, so it needs the names of the columns that may hold its text.
     absent: dict[str, Any] = dict.fromkeys(texts[:10])
     return read, absent | {name: UNDECODED for name in texts if is_media(name)}
@@ -78,7 +79,7 @@ def _unpadded(where: str, row: dict[str, Any]) -> tuple[str, Any]:
         return where, error
 
 
-def dataset_rows(name: str, data: Data, seed: int, notes: list[str]) -> Rows:
+def dataset_rows(name: str, data: Data, seed: int) -> Rows:
     try:
         import datasets
     except ImportError:
@@ -97,13 +98,11 @@ def dataset_rows(name: str, data: Data, seed: int, notes: list[str]) -> Rows:
                 rows = rows.shuffle(seed=seed, buffer_size=1)  # the order of its files
         absent: dict[str, Any] = {}
         if rows.features:
-            read, absent = _columns(name, rows.features.arrow_schema, data.column, notes)
+            read, absent = _columns(name, rows.features.arrow_schema, data.column)
             rows = rows.select_columns(read)
         for number, row in enumerate(rows, 1):
             if number > DATASET_RECORDS and isinstance(rows, datasets.IterableDataset):
-                notes.append(
-                    f"Only {DATASET_RECORDS:,} records of {name} are read and sampled from."
-                )
+                note(f"Only {DATASET_RECORDS:,} records of {name} are read and sampled from.")
                 return
             yield _unpadded(f"{name}, row {number}", absent | row)
     except SmoothError:

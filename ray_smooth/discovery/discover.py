@@ -20,6 +20,7 @@ from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.names import find_prefix, layer_of, stacks_of
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.utils.grouping import lists_by_key
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +125,5 @@ def _blocks(layers: Sequence[Description], config: Any, index: int) -> Sequence[
 
 
 def _kinds(layers: Sequence[Description]) -> Kinds:
-    indices: dict[str, list[int]] = {}
-    for index, layer in enumerate(layers):
-        indices.setdefault(repr(layer.blocks), []).append(index)
+    indices = lists_by_key((repr(layer.blocks), index) for index, layer in enumerate(layers))
     return [(some, layers[some[0]].blocks) for some in indices.values()]

@@ -1,28 +1,30 @@
 """The transformers engine: one process runs the model, whole or layer by layer."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
-from torch import Tensor
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from ray_smooth.checkpoint.layered import LayeredWeights
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import INPUT_NAMES, Chunk, runs
 from ray_smooth.engines.base import Engine, EngineSpec
-from ray_smooth.modeling.hooks import Modules, StopForward, attach
+from ray_smooth.modeling.hooks import Find, Modules, StopForward, attach
 from ray_smooth.modeling.loading import load_config, model_class, quiet
 from ray_smooth.modeling.one_layer import require_whole
 from ray_smooth.plan.configs import attention_kernel
-from ray_smooth.plan.site import Layer, Tap
+from ray_smooth.plan.site import Layer
 from ray_smooth.plan.sizes import engine_memory
 from ray_smooth.stats.recorder import Recorder
-from ray_smooth.streaming.model import State, StreamedModel
+from ray_smooth.streaming.layered import LayeredModel
+from ray_smooth.streaming.model import Form, StreamedModel
+from ray_smooth.streaming.states import Batch, model_inputs
+from ray_smooth.streaming.walk import Forward, walk
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _WEIGHTS_SHARE = 0.7  # of the free memory, at most
@@ -60,8 +62,9 @@ class TransformersEngine:
 
     @torch.inference_mode()
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
-        with attach(self._modules.get, self._taps, recorder.feed, recorder.feed_experts):
-            for inputs in _batches(chunk, recorder, self.device):
+        hooks = attach(self._modules.get, self._taps, recorder.feed, recorder.feed_experts)
+        with hooks, _announcing(self._model, recorder):
+            for inputs in _batches(chunk, self.device):
                 with suppress(StopForward):
                     self._model(**inputs, use_cache=False)
 
@@ -70,44 +73,42 @@ class StreamingEngine:
     """Runs the model one layer at a time, and reads the weights once for each chunk."""
 
     def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
-        self.device, self._weights = device, weights
-        dtype = getattr(torch, spec.dtype)
-        layered = LayeredWeights.of(weights, spec.layers)
-        self._model = StreamedModel(layered, spec.layers, spec.base, dtype, device, spec.head)
-        last = spec.layers.index(spec.taps[-1].layer)
-        self._taps: dict[Layer, list[Tap]] = {layer: [] for layer in spec.layers[: last + 1]}
-        for tap in spec.taps:
-            self._taps[tap.layer].append(tap)
+        self.device, self._taps, dtype = device, spec.taps, getattr(torch, spec.dtype)
+        layered = LayeredModel.of(weights, spec.layers, spec.base, spec.head)
+        self._model = StreamedModel(layered, dtype, device, groups_experts=False)
 
-    @torch.no_grad()
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
-        model = self._model
-        states: dict[int, State] = {}
-        for layer, taps in self._taps.items():
+        def observe(find: Find, layer: Layer) -> AbstractContextManager[object]:
             recorder.rewind()
-            with (
-                model.loaded(layer, self._weights.read_layer(layer.name)),
-                attach(model.modules.get, taps, recorder.feed, recorder.feed_experts),
-            ):
-                for number, inputs in enumerate(_batches(chunk, recorder, self.device)):
-                    model.advance(layer, inputs, states.setdefault(number, {}))
+            taps = [tap for tap in self._taps if tap.layer.name == layer.name]
+            return attach(find, taps, recorder.feed, recorder.feed_experts)
+
+        forward = Forward(list(_batches(chunk, self.device)), lambda _: Form(hooks=observe))
+        with _announcing(self._model.model, recorder):
+            walk(self._model, [forward], last=self._taps[-1].layer)
 
 
 def _stop(*_: Any) -> None:
     raise StopForward
 
 
-def _batches(chunk: Chunk, recorder: Recorder, device: torch.device) -> Iterator[dict[str, Tensor]]:
-    """Announces each batch and gives its inputs. Its sequences have one length: none is padded."""
+def _announcing(model: nn.Module, recorder: Recorder) -> RemovableHandle:
+    """Within this, the recorder is told of each batch that the model is given."""
+
+    def announce(_: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
+        for stream, name in INPUT_NAMES.items():
+            if name in inputs:
+                count, length = inputs[name].shape
+                positions_T = torch.arange(length, device=inputs[name].device).repeat(count)
+                recorder.begin_batch(stream, inputs[name].flatten(), positions_T, [length] * count)
+
+    return model.register_forward_pre_hook(announce, with_kwargs=True)
+
+
+def _batches(chunk: Chunk, device: torch.device) -> Iterator[Batch]:
+    """A batch's sequences have one length, so none is padded."""
     sizes = list(zip(*chunk.lengths.values(), strict=True))
     for size, equal in groupby(sorted(range(len(sizes)), key=sizes.__getitem__), sizes.__getitem__):
         members = list(equal)
         for run in runs([sum(size)] * len(members), _BATCH_TOKENS[device.type]):
-            inputs = {}
-            for stream, sequences in chunk.streams.items():
-                ids_BT = torch.from_numpy(np.stack([sequences[i] for i in members[run]])).long()
-                ids_BT, (count, length) = ids_BT.to(device), ids_BT.shape
-                positions_T = torch.arange(length, device=device).repeat(count)
-                recorder.begin_batch(stream, ids_BT.flatten(), positions_T, [length] * count)
-                inputs[INPUT_NAMES[stream]] = ids_BT
-            yield inputs
+            yield model_inputs(chunk, members[run], device)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.plan.configs import has_latent, language_config, vllm_needs_tokenizer
+from ray_smooth.plan.configs import KEPT_KEYS, has_latent, language_config, vllm_needs_tokenizer
 from ray_smooth.plan.sizes import kv_bytes, state_bytes
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
@@ -78,7 +78,7 @@ def _on_gpu(spec: EngineSpec, language: Any, capability: int) -> dict[str, Any]:
         options["enable_flashinfer_autotune"] = False
         if not has_latent(language):
             options["attention_backend"] = "TRITON_ATTN"
-        elif not getattr(language, "index_topk", None):
+        elif not getattr(language, KEPT_KEYS, None):
             options["attention_backend"] = "TRITON_MLA"
         elif capability == _BLACKWELL:  # later ones have sparse attention only in FlashInfer
             options["attention_backend"] = "FLASHMLA_SPARSE"

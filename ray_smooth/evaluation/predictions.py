@@ -10,7 +10,9 @@ from torch import Tensor
 from ray_smooth.errors import SmoothError
 from ray_smooth.evaluation.intervals import bounded_exp, half_width, positive_interval
 from ray_smooth.plan.sizes import LOGITS_BLOCK
-from ray_smooth.streaming.model import State, StreamedModel
+from ray_smooth.streaming.model import StreamedModel
+from ray_smooth.streaming.states import State
+from ray_smooth.utils.records import Record, StageRecord
 
 VARIANTS = ORIGINAL, QUANTIZED, SMOOTHED = "original", "quantized", "smoothed"
 NOISE = 1.1  # KL figures within this factor count as equal
@@ -18,6 +20,19 @@ _NO_LOSS = 1e-7  # what float32's own rounding can add to a KL divergence
 
 # What is summed over a sequence's positions. Its last one predicts no token of the text.
 _SUMS = _POSITIONS, _PREDICTED, _KL, _SURPRISE, _SAME = range(5)
+
+
+class EvaluationRecord(StageRecord):
+    tokens: int
+    original: Record
+    quantized: Record
+    smoothed: Record
+    sequences: list[Record] | None = None
+    log_probs: dict[str, list[float]] | None = None  # only with `evaluate.served`
+
+    def figures(self) -> Record:
+        others = {*StageRecord.model_fields, "checksum", "log_probs"}
+        return self.model_dump(exclude=others, exclude_unset=True)
 
 
 class NonFinitePredictions(SmoothError):

@@ -5,117 +5,85 @@ quadratic in the gains and is 0 where all are 0. So at a = 1 it equals `Σ a ∂
 theorem, and each term of that sum is one module's part.
 """
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ray_smooth.evaluation.evaluator import Evaluator
 from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED, blocks, predict, predicted_ids
 from ray_smooth.export.selection import Selection
-from ray_smooth.export.served import Overflow, loaded_quantized
+from ray_smooth.export.served import Overflow, as_served
 from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.plan.site import Layer
-from ray_smooth.streaming.model import State
-
-Gradients = list[Tensor | None]  # for each floating-point tensor of a state
+from ray_smooth.streaming.model import Form, StreamedModel
+from ray_smooth.streaming.states import State, States, moved
+from ray_smooth.streaming.walk import Forward, LoadedLayer, gradients_in, tracked, walk
 
 
 def attribute(evaluator: Evaluator, device: torch.device) -> dict[str, float]:
     """Each `Projection.unit`'s part of the KL divergence, summed over the text's positions."""
-    original = evaluator.run(ORIGINAL, device).states
-    passes = _Passes(evaluator, device)
-    history = passes.forward()
-    gradients = passes.through_head(original, history.pop())
-    for layer in reversed(evaluator.layers):
-        gradients = passes.through_layer(layer, history.pop(), gradients)
-    return passes.parts
+    original, model = evaluator.run(ORIGINAL, device).states, evaluator.model(SMOOTHED, device)
+    forward = Forward(
+        evaluator.batches(device),
+        lambda layer: as_served(_rounded(evaluator, layer), Overflow(), device),
+        keeps_inputs=True,
+    )
+    walk(model, [forward])
+    head = evaluator.model(ORIGINAL, device) if evaluator.unrotated else model
+    gradients = States(forward.states.batches, _through_head(head, original, model, forward.states))
+    backward = _Backward(evaluator, model.twin(), forward.inputs, gradients)
+    walk(model, [backward], reverse=True)
+    return backward.parts
 
 
-class _Passes:
-    """The quantized model gives the values, and its unquantized twin carries the gradients."""
-
-    def __init__(self, evaluator: Evaluator, device: torch.device) -> None:
-        self._evaluator, self._device, self._batches = evaluator, device, evaluator.batches(device)
-        self._quantized = evaluator.model(SMOOTHED, device)
-        self._exact = self._quantized.twin()
-        self.parts: dict[str, float] = {}  # by unit
-
-    @torch.no_grad()
-    def forward(self) -> list[list[State]]:
-        """Each sequence's state before each layer, and after the last. They wait on the CPU."""
-        states: list[State] = [{} for _ in self._batches]
-        model, history = self._quantized, [_copied(states, "cpu")]
-        for layer in self._evaluator.layers:
-            with loaded_quantized(
-                model, layer, model.read(layer), self._rounded(layer), Overflow()
-            ):
-                for inputs, state in zip(self._batches, states, strict=True):
-                    model.advance(layer, inputs, state)
-            history.append(_copied(states, "cpu"))
-        return history
-
-    @torch.enable_grad()
-    def through_head(self, original: list[State], last: list[State]) -> list[Gradients]:
-        """The gradient of the KL divergence in each sequence's last state."""
-        head, found = self._exact, []
-        if self._evaluator.unrotated:
-            head = self._evaluator.model(ORIGINAL, self._device)
-        for inputs, expected, saved in zip(self._batches, original, last, strict=True):
-            expected, state = _copied(expected, self._device), self._tracked(saved)
+def _through_head(
+    head: StreamedModel, original: list[State], model: StreamedModel, last: States
+) -> Iterator[State]:
+    """The gradient of the KL divergence in each sequence's last state."""
+    for expected, (inputs, state) in zip(original, last, strict=True):
+        expected, state = moved(expected, model.device), tracked(state)
+        with torch.enable_grad():
             for block in blocks(head, len(predicted_ids(inputs))):
                 chance_TV = predict(head, inputs, expected, block).exp()
-                (-(chance_TV * predict(self._exact, inputs, state, block)).sum()).backward()
-            found.append([x.grad for x in _floats(state)])
-        return found
+                (-(chance_TV * predict(model, inputs, state, block)).sum()).backward()
+        yield gradients_in(state)
 
-    @torch.enable_grad()
-    def through_layer(
-        self, layer: Layer, before: list[State], gradients: list[Gradients]
-    ) -> list[Gradients]:
-        """Take the gradients back through a layer, and find its units' parts."""
-        model, rounded, device = self._quantized, self._rounded(layer), self._device
+
+class _Backward:
+    """The `twin` gives the quantized values, and the walk's own model carries the gradients."""
+
+    def __init__(
+        self, evaluator: Evaluator, twin: StreamedModel, inputs: dict[Layer, States], last: States
+    ) -> None:
+        self._evaluator, self._twin, self._inputs, self._gradients = evaluator, twin, inputs, last
+        self.parts: dict[str, float] = {}  # by unit
+
+    def visit(self, loaded: LoadedLayer) -> None:
+        layer, twin, device = loaded.layer, self._twin, self._twin.device
+        rounded = _rounded(self._evaluator, layer)
         gains = {
             unit: torch.ones((), device=device, requires_grad=True)
             for unit in rounded.selection.units
         }
-
-        def unrounded(name: str, tensor: Tensor) -> Tensor:
-            return rounded.unrounded(name, tensor.to(device))
-
-        tensors, found = self._exact.read(layer), []
         with ExitStack() as stack:
-            stack.enter_context(loaded_quantized(model, layer, tensors, rounded, Overflow()))
-            stack.enter_context(self._exact.loaded(layer, tensors, unrounded))
+            stack.enter_context(loaded.built(as_served(rounded, Overflow(), device), twin))
             for address, unit in _units_by_module(rounded.selection).items():
-                blend = partial(_blend, model.modules.get(layer, address), gains[unit])
-                module = self._exact.modules.get(layer, address)
+                blend = partial(_blend, twin.modules.get(layer, address), gains[unit])
+                module = loaded.model.modules.get(layer, address)
                 stack.enter_context(module.register_forward_hook(blend, with_kwargs=True))
-            for inputs, saved, later in zip(self._batches, before, gradients, strict=True):
-                state = self._tracked(saved)
-                leaves = _floats(state)
-                self._exact.advance(layer, inputs, state)
-                pairs = zip(_floats(state), later, strict=True)
-                terms = [(x * g).sum() for x, g in pairs if g is not None and x.requires_grad]
-                if terms:
-                    torch.stack(terms).sum().backward()
-                found.append([x.grad for x in leaves])
+            exact = Form(lambda name, x: rounded.unrounded(name, x.to(device)))
+            self._gradients = loaded.backward(self._inputs.pop(layer), self._gradients, exact)
         parts = {unit: 0.0 if a.grad is None else float(a.grad) / 2 for unit, a in gains.items()}
         self.parts = parts | self.parts  # in the model's order
-        return found
 
-    def _rounded(self, layer: Layer) -> QuantizedModel:
-        # A quantized KV cache belongs to no module, and its rounding would stop the gradients.
-        return self._evaluator.quantized(layer, SMOOTHED, caches=False)
 
-    def _tracked(self, saved: State) -> State:
-        state = _copied(saved, self._device)
-        for x in _floats(state):
-            x.requires_grad_()
-        return state
+def _rounded(evaluator: Evaluator, layer: Layer) -> QuantizedModel:
+    # A quantized KV cache belongs to no module, and its rounding would stop the gradients.
+    return evaluator.quantized(layer, SMOOTHED, caches=False)
 
 
 def _units_by_module(selection: Selection) -> dict[str, str]:
@@ -132,11 +100,3 @@ def _blend(
     with torch.no_grad():
         error = quantized(*args, **kwargs) - exact
     return exact + gain * error
-
-
-def _copied(tree: Any, device: torch.device | str) -> Any:
-    return tree_map_only(Tensor, lambda x: x.detach().to(device), tree)
-
-
-def _floats(state: State) -> list[Tensor]:
-    return [x for x in tree_leaves(state) if isinstance(x, Tensor) and x.is_floating_point()]

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-import torch
-
-from ray_smooth.export.formats import StoredFormat
 from ray_smooth.export.selection import Selection
-from ray_smooth.numbers.quantizers import KV_CACHE, Quantizer
+from ray_smooth.numbers.quantizers import KV_CACHE, Quantizer, Scheme
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.site import Projection
 from ray_smooth.plan.spellings import ignore_list, target_list
@@ -17,20 +14,20 @@ def quantization_config(selection: Selection, layout: Layout, shapes: Shapes) ->
     from compressed_tensors import __version__
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 
-    members: dict[StoredFormat, list[Projection]] = {}
+    members: dict[tuple[Scheme, str], list[Projection]] = {}
     # transformers decodes the experts by the first group that names any, so they go first.
     for projection in sorted(selection.projections, key=lambda p: p.expert is None):
-        members.setdefault(selection.format(projection), []).append(projection)
-    usual = max(members, key=lambda form: sum(p.expert is None for p in members[form]))
+        kind = selection.schemes[projection.module], selection.format(projection).packing.name
+        members.setdefault(kind, []).append(projection)
+    usual = max(members, key=lambda kind: sum(p.expert is None for p in members[kind]))
     groups = [
         QuantizationScheme(
-            targets=["Linear"] if form == usual else target_list(own),
-            weights=arguments(form.scheme.weights),
-            input_activations=(inputs := form.scheme.activations)
-            and arguments(inputs, inputs=True),
-            format=form.name,
+            targets=["Linear"] if (scheme, packing) == usual else target_list(own),
+            weights=arguments(scheme.weights),
+            input_activations=scheme.activations and arguments(scheme.activations, inputs=True),
+            format=packing,
         )
-        for form, own in members.items()
+        for (scheme, packing), own in members.items()
     ]
     formats = {group.format for group in groups}
     config = QuantizationConfig.model_validate(
@@ -51,15 +48,15 @@ def arguments(quantizer: Quantizer, inputs: bool = False) -> Any:
 
     kind, size = quantizer.granularity, quantizer.group_size
     fields: dict[str, Any] = {
-        "num_bits": quantizer.numbers.bits,
+        "num_bits": quantizer.levels.bits,
         "symmetric": True,
-        "type": "int" if quantizer.numbers.integer else "float",
+        "type": "int" if quantizer.levels.integer else "float",
         "strategy": kind,
         "dynamic": inputs and kind != "tensor",
         "group_size": size if kind == "group" else None,
         "block_structure": [size, size] if kind == "block" else None,
     }
-    if quantizer.numbers.global_scale:
+    if (steps := quantizer.format.steps).has_global_scale:
         fields |= {"strategy": "tensor_group", "dynamic": inputs and "local"}
-        fields |= dict.fromkeys(("scale_dtype", "zp_dtype"), torch.float8_e4m3fn)
+        fields |= dict.fromkeys(("scale_dtype", "zp_dtype"), steps.dtype)
     return QuantizationArgs.model_validate(fields)

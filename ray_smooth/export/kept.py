@@ -8,6 +8,7 @@ from ray_smooth.checkpoint.shards import DTYPES, Entry
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection
+from ray_smooth.utils.grouping import lists_by_key
 
 
 def keepable(
@@ -17,15 +18,13 @@ def keepable(
 
     vLLM gives fused matrices the scale of one of them, so those must have the same.
     """
-    fused: dict[str, list[Projection]] = {}
-    for projection in selection.projections:
-        fused.setdefault(projection.fused, []).append(projection)
+    fused = lists_by_key((p.fused, p) for p in selection.projections)
 
     def has_one_scale(some: list[Projection]) -> bool:
         quantizer = selection.schemes[some[0].module].weights
-        if len(some) == 1 or not quantizer.has_one_range or weights is None:
+        if len(some) == 1 or not quantizer.format.has_one_range or weights is None:
             return True
-        key = "weight_global_scale" if quantizer.numbers.global_scale else "weight_scale"
+        key = "weight_global_scale" if quantizer.format.steps.has_global_scale else "weight_scale"
         return len({float(weights().read_stored(p.tensor, [key])[key]) for p in some}) == 1
 
     return [
@@ -42,7 +41,7 @@ def best_unsmoothed(selection: Selection, keepable: Collection[Projection]) -> s
     Only integer activations gain enough from smoothing to pay for that.
     """
     inputs = {p.tensor: selection.schemes[p.module].activations for p in keepable}
-    return {tensor for tensor, own in inputs.items() if not (own and own.numbers.integer)}
+    return {tensor for tensor, own in inputs.items() if not (own and own.levels.integer)}
 
 
 def with_kept(
@@ -56,11 +55,10 @@ def with_kept(
 def _has_format(selection: Selection, projection: Projection, entry: Entry) -> bool:
     if not isinstance(entry, DecodedEntry) or projection.rows or projection.transposed:
         return False
-    encoding, wanted = entry.encoding, selection.schemes[projection.module].weights
-    steps = encoding.numbers, encoding.rows, encoding.columns
-    if steps != (wanted.type, wanted.rows, wanted.columns):
+    found, wanted = entry.encoding.format, selection.format(projection, DTYPES[entry.dtype])
+    if replace(found, steps=wanted.steps) != wanted:
         return False
-    tensors = selection.format(projection, DTYPES[entry.dtype]).describe(*entry.shape)
+    tensors = wanted.describe(*entry.shape)
     return tensors.keys() == entry.stored.keys() and all(
         spec.dtype == (stored := DTYPES[entry.stored[key].dtype])
         or spec.dtype.itemsize > stored.itemsize  # a wider float holds the same step

@@ -1,6 +1,5 @@
 """The round stage's result on disk: each module's tensors, as the export will hold them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -11,16 +10,22 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from ray_smooth.checkpoint.shards import Shards, read_header
+from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.formats import Stored
-from ray_smooth.utils.records import DATA_VERSION, atomic, read_record
+from ray_smooth.numbers.packing import Stored
+from ray_smooth.utils.grouping import lists_by_key
+from ray_smooth.utils.records import Listing, StageRecord, atomic, load_record
+from ray_smooth.utils.upgrade import DATA_METADATA
 
 RECORD, SUMS = "levels.json", "row_sums"
 FILES = (RECORD, "*.safetensors")
-RECORD_KEYS = {"inputs": dict, "files": dict, "modules": dict}
 
 _OPEN_FILES = 4  # neighbouring tensors of a shard lie in only a few
+
+
+class LevelsRecord(StageRecord):
+    files: Listing
+    modules: dict[str, list[str]]  # by file
 
 
 def row_sums(w_OC: Tensor) -> Tensor:
@@ -32,7 +37,7 @@ def row_sums(w_OC: Tensor) -> Tensor:
 def save_levels(path: Path, modules: Mapping[str, Stored]) -> None:
     tensors = {f"{module}.{key}": x for module, own in modules.items() for key, x in own.items()}
     with atomic(path) as temporary:
-        temporary.write_bytes(save(tensors, {"format_version": str(DATA_VERSION)}))
+        temporary.write_bytes(save(tensors, DATA_METADATA))
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class LevelReader:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        modules = read_record(folder / RECORD, RECORD_KEYS)["modules"]
+        modules = load_record(folder / RECORD, LevelsRecord).modules
         return cls(folder, {module: file for file, some in modules.items() for module in some})
 
     def only(self, modules: Iterable[str]) -> Self:
@@ -65,12 +70,9 @@ class LevelReader:
 
 def _open(folder: Path, name: str) -> tuple[Shards, dict[str, list[str]]]:
     """A file and each module's keys in it. Its header may list thousands of tensors."""
-    path, keys = folder / name, defaultdict(list)
     try:
-        file = Shards(folder, read_header(path))
+        file = Shards.of_files(folder, [name])
     except SmoothError:
-        raise SmoothError(f"{path} is missing or damaged. Run again.") from None
-    for tensor in file.entries:
-        module, _, key = tensor.rpartition(".")
-        keys[module].append(key)
-    return file, keys
+        raise SmoothError(f"{folder / name} is missing or damaged. Run again.") from None
+    names = (tensor.rpartition(".") for tensor in file.entries)
+    return file, lists_by_key((module, key) for module, _, key in names)

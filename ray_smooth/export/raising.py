@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ray_smooth.export.schemes import scheme_of
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.size import stored_bytes
-from ray_smooth.plan.site import Projection
+from ray_smooth.plan.experts import must_stay_quantized
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.settings.schema import Quant, read_preset
 
@@ -30,7 +30,7 @@ def apply(selection: Selection, quant: Quant, raised: Raised) -> Selection:
 
 def to_eight_bits(selection: Selection) -> Raised:
     """All the units that have fewer."""
-    narrow = (p for p in selection.projections if selection.has_4_bits(p))
+    narrow = (p for p in selection.projections if selection.is_coarse(p))
     return {projection.unit: EIGHT_BITS for projection in narrow}
 
 
@@ -70,9 +70,3 @@ def in_order(
 
 def taken(raises: Iterable[Raise]) -> Raised:
     return {one.unit: one.preset for one in raises}
-
-
-def must_stay_quantized(projection: Projection) -> bool:
-    """vLLM loads Llama 4 only if all its routed experts are quantized, or none."""
-    experts = projection.layer.experts
-    return bool(experts and experts.weighs_input and projection.expert is not None)

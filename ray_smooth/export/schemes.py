@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.numbers.levels import NUMBER_TYPES
+from ray_smooth.numbers.formats import FORMATS
+from ray_smooth.numbers.packing import INTEGER_BYTES
 from ray_smooth.numbers.quantizers import Quantizer, Scheme
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
@@ -15,7 +16,7 @@ def scheme_of(quant: Quant, preset: Preset | None = None) -> Scheme:
     """The scheme of the settings, or that of another preset with their group size."""
 
     def quantizer(side: ActivationQuant | WeightQuant) -> Quantizer:
-        size = NUMBER_TYPES[side.type].group_size or quant.group_size
+        size = FORMATS[side.type].columns or quant.group_size
         return Quantizer(side.type, side.granularity, size)
 
     sides = preset or quant
@@ -52,7 +53,7 @@ def module_schemes(layout: Layout, quant: Quant) -> dict[str, Scheme | None]:
         scheme = schemes[name, projection.expert is not None]
         # vLLM finds an absorbed module's weights by running it on an identity matrix, which a
         # static scale would distort. It also casts the cache to int8 if the weights are.
-        unsafe = scheme.needs_range or scheme.weights.type == "int8"
+        unsafe = scheme.needs_range or scheme.weights.format.packing == INTEGER_BYTES
         return None if projection.absorbed and unsafe else scheme
 
     return {projection.module: choose(projection) for projection in layout.projections}
@@ -65,6 +66,6 @@ def site_schemes(layout: Layout, quant: Quant, sites: Iterable[Site]) -> Mapping
 
     def coarsest(site: Site) -> Scheme:
         own = filter(None, (by_tensor.get(sink.tensor) for sink in site.sinks))
-        return min(own, key=lambda scheme: scheme.weights.numbers.bits, default=usual)
+        return min(own, key=lambda scheme: scheme.weights.levels.bits, default=usual)
 
     return {site.name: coarsest(site) for site in sites}

@@ -1,6 +1,6 @@
 """Chooses the modules to quantize, and how each is rounded."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,22 +8,24 @@ from typing import Self
 import torch
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.formats import StoredFormat, format_of
+from ray_smooth.export.kernels import Kernel, find_kernel, stored_format
 from ray_smooth.export.schemes import module_schemes, scheme_of
+from ray_smooth.numbers.formats import NumberFormat
 from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
 from ray_smooth.plan.site import Layer, Projection, Tap
 from ray_smooth.settings.schema import Quant
+from ray_smooth.utils.grouping import lists_by_key
 
 
 @dataclass(frozen=True)
 class Selection:
     scheme: Scheme  # the preset's
     schemes: Mapping[str, Scheme]  # by each quantized module
-    projections: tuple[Projection, ...]
+    projections: Sequence[Projection]
     ignored: tuple[Projection, ...]
-    caches: tuple[Tap, ...]  # q, k and v, where the KV cache is quantized
+    caches: Sequence[Tap]  # q, k and v, where the KV cache is quantized
     shared_ranges: tuple[tuple[str, ...], ...]  # the taps of each layer's experts, if static
     rounding: str
     kept: frozenset[str] = frozenset()  # modules that a quantized source has in their format
@@ -37,13 +39,18 @@ class Selection:
 
     @cached_property
     def static_fp8_taps(self) -> list[str]:
-        """The inputs whose range serves static FP8 and no other type."""
-        types: dict[str, set[str]] = {}
+        """The inputs whose range serves only uneven levels, which lose nothing by a wider one."""
+        even: dict[str, list[bool]] = {}
         for projection in self.projections:
             scheme = self.schemes[projection.module]
             if scheme.activations and scheme.needs_range:
-                types.setdefault(projection.tap, set()).add(scheme.activations.type)
-        return [tap for tap, own in types.items() if own == {"fp8"}]
+                even.setdefault(projection.tap, []).append(scheme.activations.levels.even)
+        return [tap for tap, own in even.items() if not any(own)]
+
+    @cached_property
+    def kernels(self) -> set[Kernel]:
+        kinds = {(self.schemes[p.module], p.expert is not None) for p in self.projections}
+        return {kernel for kind in kinds if (kernel := find_kernel(*kind))}
 
     @cached_property
     def exceptions(self) -> dict[str, str]:
@@ -54,30 +61,21 @@ class Selection:
     def rounded(self) -> list[Projection]:
         """Those that the round stage takes. The others go to the nearest level as they are read."""
         fresh = (p for p in self.projections if p.module not in self.kept)
-        return [p for p in fresh if self.compensates(p) or self.has_4_bits(p)]
+        return [p for p in fresh if self.compensates(p) or self.is_coarse(p)]
 
     @cached_property
     def by_tensor(self) -> dict[str, list[Projection]]:
-        found: dict[str, list[Projection]] = {}
-        for projection in self.projections:
-            found.setdefault(projection.tensor, []).append(projection)
-        return found
+        return lists_by_key((p.tensor, p) for p in self.projections)
 
     @cached_property
     def fused_tensors(self) -> dict[str, list[str]]:
         """The tensors of each set of matrices that vLLM runs as one, by its `Projection.fused`."""
-        found: dict[str, list[str]] = {}
-        for projection in self.projections:
-            found.setdefault(projection.fused, []).append(projection.tensor)
-        return found
+        return lists_by_key((p.fused, p.tensor) for p in self.projections)
 
     @cached_property
     def units(self) -> dict[str, list[Projection]]:
         """The projections by their `Projection.unit`."""
-        found: dict[str, list[Projection]] = {}
-        for projection in self.projections:
-            found.setdefault(projection.unit, []).append(projection)
-        return found
+        return lists_by_key((p.unit, p) for p in self.projections)
 
     def with_raised(self, units: Mapping[str, Scheme | None]) -> Self:
         """These units in other schemes and rounded to nearest, or with None unquantized."""
@@ -108,15 +106,11 @@ class Selection:
 
     def by_layer(self, layers: Iterable[Layer]) -> dict[Layer, Self]:
         """What it takes to quantize each layer."""
-        projections: dict[Layer, list[Projection]] = {layer: [] for layer in layers}
-        for projection in self.projections:
-            projections[projection.layer].append(projection)
-        return {
-            layer: self._part(tuple(own), tuple(tap for tap in self.caches if tap.layer == layer))
-            for layer, own in projections.items()
-        }
+        projections = lists_by_key((p.layer, p) for p in self.projections)
+        caches = lists_by_key((tap.layer, tap) for tap in self.caches)
+        return {one: self._part(projections.get(one, ()), caches.get(one, ())) for one in layers}
 
-    def _part(self, projections: tuple[Projection, ...], caches: tuple[Tap, ...]) -> Self:
+    def _part(self, projections: Sequence[Projection], caches: Sequence[Tap]) -> Self:
         return replace(
             self,
             schemes={p.module: self.schemes[p.module] for p in projections},
@@ -127,16 +121,16 @@ class Selection:
             kept=self.kept.intersection(p.module for p in projections),
         )
 
-    def format(self, projection: Projection, dtype: torch.dtype = torch.bfloat16) -> StoredFormat:
+    def format(self, projection: Projection, dtype: torch.dtype = torch.bfloat16) -> NumberFormat:
         """How a module is stored. `dtype` is the model's."""
-        return format_of(self.schemes[projection.module], dtype, projection.expert is not None)
+        return stored_format(self.schemes[projection.module], projection.expert is not None, dtype)
 
     def compensates(self, projection: Projection) -> bool:
         """Whether a module is rounded with GPTQ."""
         if projection.unit in self.raised:
             return False
         if self.rounding == "gptq_4bit":
-            return self.has_4_bits(projection)
+            return self.is_coarse(projection)
         return self.rounding != "nearest"
 
     def unobserved(self, observed: Collection[str]) -> str | None:
@@ -149,8 +143,9 @@ class Selection:
             )
         return None
 
-    def has_4_bits(self, projection: Projection) -> bool:
-        return self.schemes[projection.module].weights.numbers.bits == 4
+    def is_coarse(self, projection: Projection) -> bool:
+        """Whether a module's weights have so few levels that their steps are searched."""
+        return self.schemes[projection.module].weights.format.steps.searched
 
 
 def select(layout: Layout, quant: Quant) -> Selection:
@@ -182,10 +177,8 @@ def select(layout: Layout, quant: Quant) -> Selection:
         )
     quantized = tuple(p for p in layout.projections if p.module in schemes)
     static = {p.tap for p in quantized if schemes[p.module].needs_range}
-    shared: dict[str, list[str]] = {}
-    for tap in layout.taps:
-        if tap.expert is not None and tap.name in static:
-            shared.setdefault(tap.layer.name, []).append(tap.name)
+    routed = (tap for tap in layout.taps if tap.expert is not None and tap.name in static)
+    shared = lists_by_key((tap.layer.name, tap.name) for tap in routed)
     return Selection(
         scheme=scheme_of(quant),
         schemes=schemes,

@@ -1,36 +1,17 @@
 """Refuses an export that vLLM could not load, and names a setting that works."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.export.kernels import Kernel, find_kernel
 from ray_smooth.export.selection import Selection
 from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.configs import loads_only_stacked_experts
+from ray_smooth.plan.experts import must_stay_quantized
 from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.plan.stacked import Shapes
-
-# What vLLM has kernels for: the type and granularity of the activations, and of the weights.
-_FOUR_BITS = {
-    (None, "int4 group"),
-    ("int8 token", "int4 group"),
-    (None, "nvfp4 group"),
-    ("nvfp4 group", "nvfp4 group"),
-}
-_EXPERTS = _FOUR_BITS | {
-    ("int8 token", "int8 channel"),
-    ("fp8 token", "fp8 channel"),
-    ("fp8 tensor", "fp8 tensor"),
-    ("fp8 group", "fp8 block"),
-}
-_LINEAR = _EXPERTS | {
-    (f"{kind} {activations}", f"{kind} {weights}")
-    for kind in ("int8", "fp8")
-    for activations in ("token", "tensor")
-    for weights in ("channel", "tensor")
-}
-_INT4_GROUPS = (32, 64, 128)
 
 
 def check_exportable(
@@ -40,10 +21,9 @@ def check_exportable(
     _check_llama4(selection, taps)
     for projection in selection.projections:
         scheme, inputs = schemes[projection.module], projection.shape(shapes)[1]
-        _check_kernel(projection, scheme)
-        size = scheme.weights.columns
-        if scheme.weights.type == "int4" and (size not in _INT4_GROUPS or inputs % size):
-            raise _wrong_int4_group(selection, shapes, projection)
+        sizes, size = _kernel(projection, scheme).group_sizes, scheme.weights.columns
+        if sizes and size and (size not in sizes or inputs % size):
+            raise _wrong_group(selection, shapes, projection, sizes)
         if size and inputs % size:
             raise SmoothError(
                 f"{projection.module} has {inputs} inputs, which vLLM cannot cut into groups of "
@@ -63,23 +43,21 @@ def check_exportable(
 def loader_warnings(selection: Selection, config: Any) -> list[str]:
     """The loaders that cannot take the export's experts. `config` is the language model's."""
     routed = {selection.schemes[p.module] for p in selection.projections if p.expert is not None}
-    warnings = []
-    if any(scheme.weights.type == "int4" and scheme.activations for scheme in routed):
-        warnings.append(
-            "vLLM 0.32 runs experts in w4a8 only on Arm CPUs. For GPUs, add quant.experts=w4a16."
-        )
+    warnings = [kernel.warning for kernel in selection.kernels if kernel.warning]
     unquantized = any(p.expert is not None for p in selection.ignored)
     if len(routed) > 1 or (routed and unquantized):
         warnings.append(
             "Serve this export with vLLM. Its layers' experts differ in scheme, and transformers "
             "5.19 loads them all in one way, or fills them with random values."
         )
-    elif any(scheme.weights.type == "nvfp4" for scheme in routed):
+    elif any(scheme.weights.format.steps.has_global_scale for scheme in routed):
         warnings.append(
             "Serve this export with vLLM. transformers 5.19 ignores the global scales of NVFP4 "
             "experts, and so computes with wrong weights."
         )
-    elif (routed and loads_only_stacked_experts(config)) or _weighing(selection.ignored):
+    elif (routed and loads_only_stacked_experts(config)) or any(
+        map(must_stay_quantized, selection.ignored)
+    ):
         warnings.append(
             "Serve this export with vLLM. transformers 5.19 looks for this family's experts under "
             "other names, and fills them with random values."
@@ -87,16 +65,11 @@ def loader_warnings(selection: Selection, config: Any) -> list[str]:
     return warnings
 
 
-def _weighing(projections: Iterable[Projection]) -> list[Projection]:
-    """Those of Llama 4's routed experts."""
-    routed = (p for p in projections if p.expert is not None)
-    return [p for p in routed if p.layer.experts and p.layer.experts.weighs_input]
-
-
 def _check_llama4(selection: Selection, taps: Iterable[Tap]) -> None:
-    if (ignored := _weighing(selection.ignored)) and _weighing(selection.projections):
+    ignored = next(filter(must_stay_quantized, selection.ignored), None)
+    if ignored and any(map(must_stay_quantized, selection.projections)):
         raise SmoothError(
-            f"{ignored[0].module} stays unquantized, while other experts do not. vLLM loads "
+            f"{ignored.module} stays unquantized, while other experts do not. vLLM loads "
             "Llama 4 only if all its routed experts are quantized, or none."
         )
     reordered = (tap.projected_by for tap in taps if tap.vllm and tap.vllm.unzipped)
@@ -108,13 +81,11 @@ def _check_llama4(selection: Selection, taps: Iterable[Tap]) -> None:
             )
 
 
-def _check_kernel(projection: Projection, scheme: Scheme) -> None:
-    sides = scheme.activations, scheme.weights
-    kernel = tuple(side and f"{side.type} {side.granularity}" for side in sides)
-    if kernel not in _LINEAR:
+def _kernel(projection: Projection, scheme: Scheme) -> Kernel:
+    if not find_kernel(scheme, routed=False):
         raise SmoothError(f"vLLM cannot load {scheme}. Export one of the quant= presets.")
     routed = projection.expert is not None
-    if routed and kernel not in _EXPERTS:
+    if not (kernel := find_kernel(scheme, routed)):
         raise SmoothError(
             f"vLLM cannot load experts with {scheme}. Use quant=int8_dynamic or an FP8 preset, "
             "or leave the experts out with 'quant.ignore=[*.experts]'."
@@ -129,18 +100,22 @@ def _check_kernel(projection: Projection, scheme: Scheme) -> None:
             f"compressed-tensors has no form for transposed weights such as {projection.tensor}"
             ". Give model/ to another quantizer."
         )
+    return kernel
 
 
-def _wrong_int4_group(selection: Selection, shapes: Shapes, projection: Projection) -> SmoothError:
+def _wrong_group(
+    selection: Selection, shapes: Shapes, projection: Projection, allowed: Sequence[int]
+) -> SmoothError:
     weights = selection.schemes[projection.module].weights
     alike = (p for p in selection.projections if selection.schemes[p.module].weights == weights)
     widths = {p.shape(shapes)[1] for p in alike}
-    sizes = [size for size in _INT4_GROUPS if not any(width % size for width in widths)]
+    sizes = [size for size in allowed if not any(width % size for width in widths)]
     cure = "Leave such modules out with quant.ignore, or use quant=fp8_dynamic."
     if sizes:
         cure = f"Set quant.group_size={min(sizes, key=lambda n: abs(n - weights.group_size))}."
     return SmoothError(
-        "vLLM's int4 kernels take groups of 32, 64 or 128 that divide a module's inputs. "
-        f"{projection.module} has {projection.shape(shapes)[1]} inputs, and quant.group_size is "
-        f"{weights.group_size}. {cure}"
+        f"vLLM's {weights.type} kernels take groups of {', '.join(map(str, allowed[:-1]))} or "
+        f"{allowed[-1]} that divide a module's inputs. {projection.module} has "
+        f"{projection.shape(shapes)[1]} inputs, and quant.group_size is {weights.group_size}. "
+        f"{cure}"
     )

@@ -1,7 +1,7 @@
 """Runs a layer as a quantized server would: with rounded weights and activations."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from ray_smooth.modeling.experts import run_experts
 from ray_smooth.modeling.hooks import Find, at_logits
 from ray_smooth.numbers.quantizers import KV_CACHE, Quantizer, fake_quantize
 from ray_smooth.plan.site import Layer, Projection, Span
-from ray_smooth.streaming.model import StreamedModel
+from ray_smooth.streaming.model import Form
 from ray_smooth.utils.patching import replaced
 
 
@@ -27,7 +27,7 @@ class Overflow:
 
     def count(self, tap: str, x: Tensor, top: float, quantizer: Quantizer) -> None:
         """A value counts once it is half a step beyond the range, where clipping starts to cost."""
-        beyond = x.abs().amax(-1) > top * (1 + 0.5 / quantizer.numbers.largest)
+        beyond = x.abs().amax(-1) > top * (1 + 0.5 / quantizer.levels.largest)
         counts = torch.stack([torch.ones_like(beyond).sum(), beyond.sum()])
         self._counts[tap] = self._counts.get(tap, 0) + counts
 
@@ -41,22 +41,10 @@ class Overflow:
         return {"share": beyond / tokens, "worst_tap": worst, "worst_share": worst_share}
 
 
-@contextmanager
-def loaded_quantized(
-    model: StreamedModel,
-    layer: Layer,
-    tensors: Mapping[str, Tensor],
-    quantized: QuantizedModel,
-    overflow: Overflow,
-) -> Iterator[None]:
-    """Fill a layer's shell with its served weights, and round its activations."""
+def as_served(quantized: QuantizedModel, overflow: Overflow, device: torch.device) -> Form:
+    """The form of one layer that has its served weights, and rounds its activations."""
     rounding = _ActivationRounding(quantized.selection, quantized.ranges, overflow)
-    with (
-        rounding.attach(model.modules.get, layer),
-        model.loaded(layer, tensors, lambda name, x: quantized.served(name, x.to(model.device))),
-    ):
-        del tensors
-        yield
+    return Form(lambda name, x: quantized.served(name, x.to(device)), rounding.attach)
 
 
 class _ActivationRounding:
@@ -93,7 +81,7 @@ class _ActivationRounding:
             return hooks.pop_all()
 
     def _round(self, tap: str, x: Tensor, quantizer: Quantizer) -> Tensor:
-        is_static = quantizer.has_one_range and tap in self._ranges
+        is_static = quantizer.format.has_one_range and tap in self._ranges
         absmax = x.new_tensor(self._ranges[tap]) if is_static else None
         return fake_quantize(x.reshape(-1, x.shape[-1]), quantizer, absmax).reshape(x.shape)
 

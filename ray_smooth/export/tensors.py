@@ -2,20 +2,29 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights
-from ray_smooth.checkpoint.writer import TensorSpec
-from ray_smooth.export.formats import ONE_SCALE, Rounded, StoredFormat, in_module
 from ray_smooth.export.levels import LevelReader, row_sums
 from ray_smooth.export.selection import Selection
-from ray_smooth.numbers.quantizers import KV_CACHE, step_for
-from ray_smooth.plan.site import Projection, Tap
+from ray_smooth.numbers.formats import NumberFormat, Rounded
+from ray_smooth.numbers.packing import TensorSpec
+from ray_smooth.numbers.quantizers import KV_CACHE
+from ray_smooth.numbers.steps import ONE_SCALE
+from ray_smooth.plan.site import Projection
+from ray_smooth.utils.grouping import lists_by_key
 
 Lazy = Callable[[], Tensor]  # computes a tensor if it is needed
+Value = TypeVar("Value")
+
+
+def in_module(module: str, own: Mapping[str, Value]) -> dict[str, Value]:
+    """The same tensors, under their full names."""
+    return {f"{module}.{key}": value for key, value in own.items()}
 
 
 def own_rows(projection: Projection, tensor: Tensor) -> Tensor:
@@ -42,43 +51,40 @@ class QuantizedModel:
         self._folds, self.ranges = folds, ranges
         self._levels = levels
         self.projections, self._fused = selection.by_tensor, selection.fused_tensors
-        self._caches: dict[str | None, list[Tap]] = {}
-        for tap in selection.caches:
-            self._caches.setdefault(tap.projected_by, []).append(tap)
+        self._caches = lists_by_key((tap.projected_by, tap) for tap in selection.caches)
         self._absmax: dict[str, float] = {}
 
     def __contains__(self, name: object) -> bool:
         """Whether the tensor is quantized."""
         return name in self.projections
 
-    def format(self, projection: Projection) -> StoredFormat:
+    def format(self, projection: Projection) -> NumberFormat:
         return self.selection.format(projection, self._weights.dtypes[projection.tensor])
 
     def describe(self, name: str) -> dict[str, TensorSpec]:
         """The tensors that `cache_scales` and `encode` give for a tensor of the source."""
         found = {f"{tap.name}_scale": ONE_SCALE for tap in self._caches.get(name, ())}
         for projection in self.projections.get(name, ()):
-            form = self.format(projection)
-            own = form.describe(*projection.shape(self._weights.shapes))
-            own |= dict.fromkeys(form.input_scale(torch.ones(1)), ONE_SCALE)
+            own = self.format(projection).describe(*projection.shape(self._weights.shapes))
+            own |= dict.fromkeys(self._input_scale(projection), ONE_SCALE)
             found |= in_module(projection.module, own)
         return found
 
     def cache_scales(self, name: str) -> dict[str, Tensor]:
         """The KV cache's scales for the q, k or v that this tensor projects."""
+        step = KV_CACHE.format.steps.plain
         return {
-            f"{tap.name}_scale": step_for(torch.tensor([self.ranges[tap.name]]), KV_CACHE)
+            f"{tap.name}_scale": step(torch.tensor([self.ranges[tap.name]]), KV_CACHE.levels)
             for tap in self._caches.get(name, ())
         }
 
     def encode(self, projection: Projection, folded: Lazy) -> tuple[dict[str, Tensor], Lazy]:
         """The tensors that take a module's place, and a function for its values' `row_sums`."""
-        form = self.format(projection)
-        inputs = form.input_scale(torch.tensor([self.ranges.get(projection.tap, 0.0)]))
+        inputs = self._input_scale(projection)
         if ready := self._ready(projection):
             return ready[0] | inputs, ready[1]
         rounded = self._nearest(projection, folded())
-        return form.encode(rounded) | inputs, lambda: row_sums(rounded.values())
+        return self.format(projection).pack(rounded) | inputs, lambda: row_sums(rounded.values())
 
     def served(self, name: str, original: Tensor) -> Tensor:
         """The values that a server computes with in place of `original`."""
@@ -89,7 +95,7 @@ class QuantizedModel:
         for projection in self.projections[name]:
             if ready := self._ready(projection):
                 stored = {key: x.to(original.device) for key, x in ready[0].items()}
-                w_OC = self.format(projection).decode(stored)
+                w_OC = self.format(projection).unpack(stored).values()
             else:
                 w_OC = self._nearest(projection, folded()).values()
             own_rows(projection, values).copy_(w_OC)
@@ -98,6 +104,14 @@ class QuantizedModel:
     def unrounded(self, name: str, original: Tensor) -> Tensor:
         """The values that a server would compute with, if the tensor were not quantized."""
         return self._folds.apply(name, original).to(original.dtype)
+
+    def _input_scale(self, projection: Projection) -> dict[str, Tensor]:
+        """The tensor that holds the static range of the module's input, if its scheme has one."""
+        inputs = self.selection.schemes[projection.module].activations
+        if not (inputs and inputs.format.has_one_range):
+            return {}
+        absmax = torch.tensor([self.ranges.get(projection.tap, 0.0)])
+        return inputs.format.steps.pack_input(absmax, inputs.levels)
 
     def _ready(self, projection: Projection) -> tuple[dict[str, Tensor], Lazy] | None:
         """A module's tensors and `row_sums`, if the levels or the source hold them already."""
@@ -111,7 +125,7 @@ class QuantizedModel:
         form, own = self.format(projection), self._weights.read_stored(projection.tensor)
         specs = form.describe(*projection.shape(self._weights.shapes))
         kept = {key: own[key].to(spec.dtype).view(spec.shape) for key, spec in specs.items()}
-        return kept, lambda: row_sums(form.decode(kept))
+        return kept, lambda: row_sums(form.unpack(kept).values())
 
     def _nearest(self, projection: Projection, folded: Tensor) -> Rounded:
         shared_absmax = self._shared_absmax(projection, folded)
@@ -121,7 +135,7 @@ class QuantizedModel:
 
     def _shared_absmax(self, projection: Projection, folded: Tensor) -> Tensor | None:
         """The range that fused matrices share, if the scheme has one. vLLM keeps only one."""
-        if not self.selection.schemes[projection.module].weights.has_one_range:
+        if not self.selection.schemes[projection.module].weights.format.has_one_range:
             return None
         for name in self._fused[projection.fused]:
             if name not in self._absmax:

@@ -5,11 +5,10 @@ import torch
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.errors import GateError
 from ray_smooth.export.config import arguments
-from ray_smooth.export.formats import in_module
 from ray_smooth.export.levels import row_sums
-from ray_smooth.export.tensors import Lazy, QuantizedModel
+from ray_smooth.export.tensors import Lazy, QuantizedModel, in_module
 from ray_smooth.gate.verify import verify_written
-from ray_smooth.numbers.quantizers import HEADROOM
+from ray_smooth.numbers.steps import HEADROOM
 
 _TOLERANCE = 1e-4  # of a row's length
 
@@ -24,9 +23,9 @@ def verify_quantized(written: Shards, model: QuantizedModel, name: str, folded: 
         expected, sums = model.encode(projection, folded)
         stored = {key: written.read(f"{module}.{key}") for key in expected}
         w_OC = dequantize(
-            form.unpack(stored),
+            form.packing.unpack(stored),
             stored["weight_scale"].float(),
-            args=arguments(form.scheme.weights),
+            args=arguments(model.selection.schemes[module].weights),
             global_scale=stored.get("weight_global_scale"),
         )
         verify_written(written, in_module(module, expected))

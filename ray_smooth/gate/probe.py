@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ray_smooth.gate.layer import Outputs, observe
-from ray_smooth.plan.configs import spreads_positions
+from ray_smooth.plan.configs import SHARED_CHOICE, SHARED_KV, borrowed_kv_shape, spreads_positions
 from ray_smooth.plan.site import Layer
 
 TOKENS = 48
@@ -35,14 +35,11 @@ def probing(model: Any, layer: Layer, basis: Basis | None = None) -> Iterator[Ca
         inputs["encoder_outputs"] = (memory_BTC,)
 
     def give(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if "prev_topk_indices" in kwargs:  # for a layer that shares an earlier one's indexer
-            kwargs["prev_topk_indices"] = (
-                torch.arange(TOKENS).to(x_BTC.device).expand(1, TOKENS, -1)
-            )
-        if getattr(config, "num_kv_shared_layers", 0):  # it reads an earlier layer's k and v
-            shape = 2, 1, config.num_key_value_heads, TOKENS, config.head_dim
-            shared = torch.randn(shape, generator=random).to(weight).unbind()
-            kwargs["shared_kv_states"] = dict.fromkeys(config.layer_types, shared)
+        if SHARED_CHOICE in kwargs:
+            kwargs[SHARED_CHOICE] = torch.arange(TOKENS).to(x_BTC.device).expand(1, TOKENS, -1)
+        if shape := borrowed_kv_shape(config, TOKENS):
+            shared = torch.randn((2, *shape), generator=random).to(weight).unbind()
+            kwargs[SHARED_KV] = dict.fromkeys(config.layer_types, shared)
         x, usual = x_BTC, args[0] if args else kwargs["hidden_states"]
         if usual.shape != x.shape:  # such as several residual streams
             x = torch.randn(usual.shape, generator=random).to(weight)

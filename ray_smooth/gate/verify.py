@@ -18,7 +18,7 @@ from ray_smooth.modeling.one_layer import build_layer
 from ray_smooth.plan.configs import language_config, one_layer
 from ray_smooth.plan.experts import in_groups, renumbered
 from ray_smooth.plan.site import Layer
-from ray_smooth.streaming.model import Form
+from ray_smooth.streaming.model import Values
 
 
 def verify_layer(
@@ -60,7 +60,7 @@ class LayerGroup:
     experts: range | None
 
     def run(
-        self, form: Form, dtype: torch.dtype, device: torch.device, basis: Basis | None = None
+        self, form: Values, dtype: torch.dtype, device: torch.device, basis: Basis | None = None
     ) -> gate.Outputs:
         """Its outputs on the probe, with what `form` makes of each tensor."""
         layer, experts = self.layer, self.experts

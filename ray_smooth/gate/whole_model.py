@@ -8,20 +8,18 @@ Three forward passes go through the layers together, so that each layer is read 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint.fold import Folds
-from ray_smooth.checkpoint.layered import LayeredWeights
 from ray_smooth.checkpoint.weights import all_finite, require_finite
-from ray_smooth.corpus.chunks import INPUT_NAMES, Corpus
+from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import keep_all_keys
 from ray_smooth.modeling.paused import PausedPass
@@ -29,7 +27,11 @@ from ray_smooth.modeling.widening import WideProducts
 from ray_smooth.plan.names import may_be_infinite
 from ray_smooth.plan.site import Layer
 from ray_smooth.smoothing.results import SavedFolds
-from ray_smooth.streaming.model import Form, StreamedModel
+from ray_smooth.streaming.layered import LayeredModel
+from ray_smooth.streaming.model import Form, StreamedModel, Values
+from ray_smooth.streaming.states import model_inputs
+from ray_smooth.streaming.walk import LoadedLayer, walk
+from ray_smooth.utils.notes import note
 
 NOISE_FACTOR = 3.0  # folded weights are rounded once more, which adds about as much noise again
 _LEAST_LIMIT = 1e-4
@@ -67,76 +69,66 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class WholeModelCheck:
-    source: LayeredWeights
-    layers: Sequence[Layer]
-    base: str
-    head: bool  # whether the outputs are logits, or else the last hidden states
+    source: LayeredModel
     text: Corpus
     folds: Mapping[Layer, SavedFolds]
-    unrotated: LayeredWeights | None = None  # the original, if `source` is a rotation of it
+    unrotated: LayeredModel | None = None  # the original, if `source` is a rotation of it
 
     def run(self, device: torch.device, dtype: torch.dtype | None = None) -> CheckResult:
         """Run the check by itself, in the stored dtype unless another is given."""
-        wide = self.streamed(torch.float32, device)
+        wide = StreamedModel(self.source, torch.float32, device)
         with self.passes(wide, dtype) as passes:
-            for layer in self.layers:
-                passes.run_layer(layer, wide.read(layer))
+            walk(wide, [passes])
             return passes.result()
 
     @contextmanager
     def passes(self, wide: StreamedModel, dtype: torch.dtype | None = None) -> Iterator["Passes"]:
-        """Start the passes, for a caller that reads the layers anyway and has a float32 model."""
-        first = self.source.layers[self.layers[0].name]
+        """Start the passes, for a caller that walks through a float32 model anyway."""
+        first = self.source.weights[self.source.layers[0].name]
         stored = first.dtypes[max(first.dtypes, key=lambda name: math.prod(first.shapes[name]))]
         with ExitStack() as stack:
             yield Passes(
                 self, wide, dtype or (stored if stored.itemsize < 4 else wide.dtype), stack
             )
 
-    def streamed(
-        self, dtype: torch.dtype, device: torch.device, weights: LayeredWeights | None = None
-    ) -> StreamedModel:
-        return StreamedModel(
-            weights or self.source, self.layers, self.base, dtype, device, self.head
-        )
-
 
 class Passes:
-    """The three passes, each waiting before the same layer."""
+    """The three passes, each waiting before the same layer. It is a visitor of the walk."""
 
     def __init__(
         self, check: WholeModelCheck, wide: StreamedModel, dtype: torch.dtype, stack: ExitStack
     ) -> None:
         self._check, self._dtype, self._device = check, dtype, wide.device
-        narrow = wide.twin() if dtype == wide.dtype else check.streamed(dtype, wide.device)
+        narrow = (
+            wide.twin() if dtype == wide.dtype else StreamedModel(check.source, dtype, wide.device)
+        )
         self._models = [wide.twin(), narrow.twin(), narrow]
         if check.unrotated:
             dtypes = wide.dtype, dtype
-            self._models[:2] = [check.streamed(one, wide.device, check.unrotated) for one in dtypes]
+            self._models[:2] = [StreamedModel(check.unrotated, one, wide.device) for one in dtypes]
         self._routings: dict[Layer, tuple[Tensor, ...]] = {}
         self._routed, self._tipped = 0, [0, 0, 0]
-        inputs = {
-            INPUT_NAMES[stream]: torch.from_numpy(np.stack(ids)).to(wide.device, torch.long)
-            for stream, ids in check.text.chunks[0].streams.items()
-        }
+        chunk = check.text.chunks[0]
+        inputs = model_inputs(chunk, range(len(chunk.streams["source"])), wide.device)
         self._passes = []
         for number, model in enumerate(self._models):
             # Rounding would tip an indexer's choice of keys, which the gate has checked already.
             keep_all_keys(model.model, check.text.longest)
-            for layer in check.layers:
+            for layer in check.source.layers:
                 if layer.experts:
                     experts = model.modules.get(layer, layer.experts.module)
                     experts.register_forward_pre_hook(partial(self._route, number, layer))
             paused = PausedPass(model.layers, partial(_forward, model.model, inputs))
             self._passes.append(stack.enter_context(closing(paused)))
 
-    def run_layer(self, layer: Layer, tensors: Mapping[str, Tensor]) -> None:
+    def visit(self, loaded: LoadedLayer) -> None:
+        layer, tensors = loaded.layer, loaded.tensors
         folds = self._check.folds[layer].load()
-        forms: list[Form] = [self._as_reference, self._as_baseline, partial(_as_published, folds)]
+        forms: list[Values] = [self._as_reference, self._as_baseline, partial(_as_published, folds)]
         original = self._models[0].read(layer) if self._check.unrotated else tensors
         sides = zip(self._models, self._passes, (original, original, tensors), forms, strict=True)
         for model, paused, own, form in sides:
-            with model.loaded(layer, own, form):
+            with model.loaded(layer, own, Form(form)):
                 paused.run_layer(layer)
 
     def result(self) -> CheckResult:
@@ -145,7 +137,8 @@ class Passes:
             self._check.source.require_all_finite()
             raise SmoothError("The original model's outputs are not finite, even in float32.")
         if not all_finite(baseline) and self._dtype == torch.float16:
-            return self._check.run(self._device, torch.bfloat16)  # it cannot be served in float16
+            note("The original model overflows in float16, so it is checked in bfloat16.")
+            return self._check.run(self._device, torch.bfloat16)
         noise, error = (self._error(reference, outputs) for outputs in (baseline, candidate))
         if not math.isfinite(noise):
             raise SmoothError(f"The original model's outputs are not finite in {self._dtype}.")
@@ -196,7 +189,7 @@ class Passes:
         errors = []
         for reference_TV, found_TV in zip(reference_BTV, found_BTV, strict=True):
             sides = [found_TV.float() - reference_TV, reference_TV]
-            if self._check.head:  # a shift of all the logits changes no prediction
+            if self._check.source.head:  # a shift of all the logits changes no prediction
                 sides = [side - side.mean(-1, keepdim=True) for side in sides]
             distance_T, size_T = (side.norm(dim=-1) for side in sides)
             errors.append(distance_T / size_T.clamp(min=1e-30))

@@ -18,6 +18,7 @@ from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import Recorder, Sampling
 from ray_smooth.stats.rows import ExpertRows, Sample
 from ray_smooth.stats.table import Stats
+from ray_smooth.utils.patching import replaced
 
 Batch = Tensor | Mapping[str, Any]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -117,28 +118,18 @@ def observe(
 @contextmanager
 def evaluating(module: Any) -> Iterator[None]:
     """Turn off dropout, and the fused attention kernels that hooks and float32 cannot enter."""
-    modes = {part: part.training for part in module.modules()}
-    fused = {
-        part: part.onnx_trace
-        for part in modes
-        if hasattr(part, "onnx_trace") and hasattr(part, "q_proj")
-    }
     kernel = module.config._attn_implementation if is_transformers(module) else None
-    swap = kernel not in (None, "sdpa", "eager")
-    module.eval()
-    try:
-        if swap:
+    with ExitStack() as undo:
+        for part in module.modules():
+            undo.callback(setattr, part, "training", part.training)
+            if hasattr(part, "onnx_trace") and hasattr(part, "q_proj"):
+                # fairseq then calls its projections as modules
+                undo.enter_context(replaced(part, "onnx_trace", True))
+        module.eval()
+        if kernel not in (None, "sdpa", "eager"):
+            undo.callback(module.set_attn_implementation, kernel)
             module.set_attn_implementation("eager")
-        for part in fused:
-            part.onnx_trace = True  # fairseq then calls its projections as modules
         yield
-    finally:
-        if swap:
-            module.set_attn_implementation(kernel)
-        for part, training in modes.items():
-            part.training = training
-        for part, value in fused.items():
-            part.onnx_trace = value
 
 
 def is_transformers(module: nn.Module) -> bool:

@@ -1,7 +1,6 @@
 """Plans, searches and checks first, and changes the module only when every layer has passed."""
 
 import copy
-import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -25,8 +24,6 @@ from ray_smooth.settings.schema import compose
 from ray_smooth.smoothing.activations import SearchData, taps_read
 from ray_smooth.smoothing.choose import search_sites
 from ray_smooth.stats.recorder import FIRST_ROWS, Sampling
-
-log = logging.getLogger(__name__)
 
 _SETTINGS = ("quant", "search", "smooth", "seed", "calibrate.rows", "calibrate.expert_rows")
 
@@ -58,8 +55,6 @@ def smooth_module(
     layout = layout_of(module, options.smooth.architecture)
     kv_cache = options.quant.kv_cache is not None
     plan = make_plan(layout, options.smooth, groups=options.calibrate.groups, kv_cache=kv_cache)
-    for warning in plan.warnings:
-        log.warning(warning)
     tensors = _tensors(module, "", layout.stacked)
     layers = plan.by_layer()
     edits = {

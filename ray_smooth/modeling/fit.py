@@ -13,6 +13,7 @@ from ray_smooth.plan.experts import expert_of, renumbered
 from ray_smooth.plan.names import layer_of, stacks_of
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.utils.grouping import lists_by_key
 
 _DTYPE = torch.bfloat16
 
@@ -20,9 +21,7 @@ _DTYPE = torch.bfloat16
 def check_fit(config: Any, layers: Sequence[Layer], shapes: Shapes, head: bool) -> None:
     """Raise if the class misses a tensor, expects another shape, or ignores a layer's weight."""
     stacks, language = stacks_of(layers), language_config(config)
-    names: dict[str | None, list[str]] = {}
-    for name in shapes:
-        names.setdefault(layer_of(name, stacks), []).append(name)
+    names = lists_by_key((layer_of(name, stacks), name) for name in shapes)
     seen = set()
     try:
         build_ends(config, _hollow(names.get(None, ()), shapes), _DTYPE, head)

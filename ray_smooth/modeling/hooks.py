@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ray_smooth.checkpoint.channels import as_matrix
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.experts import given_routing, run_experts
+from ray_smooth.plan.configs import KEPT_KEYS
 from ray_smooth.plan.names import find_prefix
 from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.stats.experts import RoutedRows
@@ -77,10 +78,9 @@ def usual_experts(find: Find, layer: Layer) -> AbstractContextManager[None]:
 
 def keep_all_keys(model: nn.Module, tokens: int) -> None:
     """Make any sparse attention dense, for sequences of up to this length."""
-    module: Any
     for module in model.modules():
-        if hasattr(module, "index_topk"):
-            module.index_topk = max(module.index_topk, tokens)
+        if hasattr(module, KEPT_KEYS):
+            setattr(module, KEPT_KEYS, max(getattr(module, KEPT_KEYS), tokens))
 
 
 def hooked_taps(taps: Sequence[Tap]) -> list[Tap]:

@@ -8,7 +8,12 @@ from torch import Tensor
 
 from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.modeling.loading import layer_class, model_class, quiet
-from ray_smooth.plan.configs import is_transposed_by_wrapper, language_config, without_layers
+from ray_smooth.plan.configs import (
+    embeds_for_each_layer,
+    is_transposed_by_wrapper,
+    language_config,
+    without_layers,
+)
 from ray_smooth.plan.names import is_buffer, is_token_table
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import restack
@@ -59,7 +64,7 @@ def build_layer(
 def build_ends(config: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype, head: bool) -> Any:
     """The model without its layers: embeddings, last norm, head and any other towers."""
     model, report = _load(model_class(config, head), without_layers(config), tensors, dtype)
-    if getattr(language_config(config), "hidden_size_per_layer_input", 0):
+    if embeds_for_each_layer(language_config(config)):
         layers = model.get_decoder().layers  # stand-ins, which gave the embeddings their size
         path = next(name for name, module in model.named_modules() if module is layers)
         missing = [name for name in report["missing_keys"] if not name.startswith(f"{path}.")]

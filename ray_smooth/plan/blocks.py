@@ -23,6 +23,9 @@ class Block(Protocol):
         """The block's activations and folds, in order. `blocks` are all those of its layer."""
 
 
+Blocks = Callable[[Any, int], Sequence[Block]]  # from a config and a layer's number
+
+
 @dataclass(frozen=True)
 class NoNorm:
     """Stands where a block has no norm to fold into."""
@@ -217,7 +220,7 @@ class Stack:
     """A list of layers at `path` in the base model. `blocks(config, index)` describes one."""
 
     path: str
-    blocks: Callable[[Any, int], Sequence[Block]]
+    blocks: Blocks
     depth: str = "num_hidden_layers"  # the config field that counts the layers
     stream: Stream = "source"
     # From the beginnings of the checkpoint's names within a layer to transformers'. The first wins.

@@ -9,6 +9,9 @@ from ray_smooth.plan.site import Layer, Site
 
 _VOCABULARY = _NARROW = 8
 _PROBED_KEYS = 16  # that an indexer keeps in the gate, whose input is shorter than a real top-k
+# The arguments in which a layer gets an earlier one's keys and values, or its indexer's choice.
+SHARED_KV, SHARED_CHOICE = "shared_kv_states", "prev_topk_indices"
+KEPT_KEYS = "index_topk"  # the field, of a config or an indexer, that says how many keys it keeps
 ALIASES = {"kimi_k2": "deepseek_v3"}  # model types that transformers knows by another name
 # The file of its own code that each of these still ships, though transformers has adopted it.
 _ADOPTED = {
@@ -106,6 +109,24 @@ def borrows_kv(config: Any, index: int) -> bool:
     return bool(index >= config.num_hidden_layers - config.num_kv_shared_layers)
 
 
+def borrowed_kv_shape(config: Any, tokens: int) -> tuple[int, ...] | None:
+    """The shape of the keys that a model of one layer takes under SHARED_KV, if it takes any."""
+    borrows = getattr(config, "num_kv_shared_layers", 0)
+    return (1, config.num_key_value_heads, tokens, config.head_dim) if borrows else None
+
+
+def embeds_for_each_layer(config: Any) -> bool:
+    """Whether a language model's embeddings have a part for each layer, as in Gemma 4."""
+    return bool(getattr(config, "hidden_size_per_layer_input", 0))
+
+
+def unswitched_length(config: Any, length: int) -> int:
+    """vLLM makes room for one more token, which must not switch LongRoPE to its long factors."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings")
+    return length - 1 if rope.get("rope_type") == "longrope" and length == original else length
+
+
 def suits_any_vllm(config: Any) -> bool:
     """False where CPU vLLM runs a language model only at some sizes or dtypes, or not at all."""
     mixers = has_latent(config) or has_delta_nets(config) or has_mamba(config)
@@ -180,7 +201,7 @@ def one_layer(config: Any, index: int, experts: int | None = None) -> Any:
     small.vocab_size = _VOCABULARY
     if hasattr(small, "vocab_size_per_layer_input"):
         small.vocab_size_per_layer_input = _VOCABULARY
-    if getattr(small, "index_topk", None):
+    if getattr(small, KEPT_KEYS, None):
         small.index_topk = min(small.index_topk, _PROBED_KEYS)
     if experts is not None:
         changes = dict.fromkeys(_EXPERT_COUNTS, experts) | dict.fromkeys(_ROUTING_COUNTS, 1)
@@ -196,7 +217,7 @@ def without_layers(config: Any) -> Any:
     Where its embeddings have a part for each layer, the layers stay, and are made very narrow.
     """
     language = language_config(config)
-    if getattr(language, "hidden_size_per_layer_input", 0):
+    if embeds_for_each_layer(language):
         bare = copy.deepcopy(layer_configs(language)[0])
         bare.head_dim = bare.intermediate_size = _NARROW
         bare.enable_moe_block = False

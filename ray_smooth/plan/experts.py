@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.parts import ExpertLinear
-from ray_smooth.plan.site import Experts, Span
+from ray_smooth.plan.site import Experts, Projection, Span
 from ray_smooth.plan.stacked import Shapes, part_name, whole_name
 from ray_smooth.plan.tensors import DISAGREES, LayerTensors
 
@@ -146,3 +146,9 @@ def renumbered(tensors: Mapping[str, Any], experts: Experts, kept: range) -> dic
         else:
             found[name] = tensor
     return found
+
+
+def must_stay_quantized(projection: Projection) -> bool:
+    """vLLM loads Llama 4 only if all its routed experts are quantized, or none."""
+    experts = projection.layer.experts
+    return bool(experts and experts.weighs_input and projection.expert is not None)

@@ -10,6 +10,8 @@ from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
 from ray_smooth.plan.site import APPLIERS, Layer, Site, Skipped, Slice, Tap
 from ray_smooth.settings.rules import Alpha, SmoothQuantConfig
+from ray_smooth.utils.grouping import lists_by_key
+from ray_smooth.utils.notes import note
 
 _SPARED = "the source has the export's format here, and a fold would round it again"
 
@@ -33,7 +35,6 @@ class Plan:
     taps: tuple[Tap, ...]
     applied: tuple[PlannedSite, ...]  # in the order in which they apply
     skipped: tuple[Skipped, ...]
-    warnings: tuple[str, ...]
 
     def by_layer(self) -> dict[Layer, list[PlannedSite]]:
         return by_layer(self.applied)
@@ -58,10 +59,7 @@ class Plan:
 
 
 def by_layer(applied: Iterable[PlannedSite]) -> dict[Layer, list[PlannedSite]]:
-    layers: dict[Layer, list[PlannedSite]] = {}
-    for planned in applied:
-        layers.setdefault(planned.site.layer, []).append(planned)
-    return layers
+    return lists_by_key((planned.site.layer, planned) for planned in applied)
 
 
 def make_plan(
@@ -81,7 +79,7 @@ def make_plan(
     model has no exact fold. The `spared` tensors are folded only where a rule asks for it.
     """
     policy = _Policy(layout, rules, kv_cache)
-    warnings = policy.check()
+    policy.check()
     unobserved = {}
     for tap in layout.taps:
         if saved_taps is not None and tap.name not in saved_taps:
@@ -123,13 +121,13 @@ def make_plan(
                 f"the job makes no export. Skipped:{reasons}"
             )
         if not is_spared:
-            warnings.append("ray-smooth knows no exact fold in this model, so it only rounds it.")
+            note("ray-smooth knows no exact fold in this model, so it only rounds it.")
     # An indexer's taps are wide, and serve only an applier that is off by default.
     used = {tap for planned in applied for tap in planned.site.taps}
     unused = {tap.name for tap in layout.taps if tap.role == "output"} - used
     left_out = unobserved.keys() | unused
     taps = tuple(tap for tap in layout.taps if tap.name not in left_out)
-    return Plan(taps, tuple(applied), tuple(skipped), tuple(warnings))
+    return Plan(taps, tuple(applied), tuple(skipped))
 
 
 class _Policy:
@@ -139,8 +137,8 @@ class _Policy:
         self.sinks = _modules(p for s in layout.sites if isinstance(s, Site) for p in s.sinks)
         self.appliers = list(dict.fromkeys([*APPLIERS, *(site.applier for site in layout.sites)]))
 
-    def check(self) -> list[str]:
-        """Refuse unknown appliers and patterns that match nothing. Returns the warnings."""
+    def check(self) -> None:
+        """Refuse unknown appliers and patterns that match nothing."""
         for field, name in self.rules._named_appliers():
             if name not in self.appliers:
                 raise SmoothError(
@@ -156,11 +154,10 @@ class _Policy:
             raise SmoothError("\n".join([*problems, hint]))
         selectors = [("include", pattern) for pattern in self.rules.include or ()]
         selectors += [("per_module", rule.match) for rule in self.rules.per_module]
-        return problems + [
-            f"smooth.{field}: {pattern!r} covers no sink, so it selects no site."
-            for field, pattern in selectors
-            if not unmatched[pattern] and not self.patterns.first((pattern,), self.sinks)
-        ]
+        note(*problems)
+        for field, pattern in selectors:
+            if not unmatched[pattern] and not self.patterns.first((pattern,), self.sinks):
+                note(f"smooth.{field}: {pattern!r} covers no sink, so it selects no site.")
 
     def why_unobserved(self, tap: Tap) -> str | None:
         rules, first = self.rules, self.patterns.first

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from ray_smooth.utils.grouping import lists_by_key
+
 APPLIERS = (
     *("ln_to_qkv", "q_latent", "kv_latent", "index_qk", "qk", "vo", "ln_to_delta", "delta_out"),
     *("ln_to_mamba", "mamba_out", "ln_to_mlp", "latent_to_experts", "down", "relu_bridge"),
@@ -149,10 +151,7 @@ class Site:
 
 
 def sites_by_layer(sites: Iterable[Site]) -> dict[Layer, list[Site]]:
-    found: dict[Layer, list[Site]] = {}
-    for site in sites:
-        found.setdefault(site.layer, []).append(site)
-    return found
+    return lists_by_key((site.layer, site) for site in sites)
 
 
 @dataclass(frozen=True)

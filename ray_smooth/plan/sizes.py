@@ -108,10 +108,10 @@ def evaluator_memory(
     )  # each is rounded in two more copies
     if eager:
         activations += 12 * getattr(config, "num_attention_heads", 0) * longest**2
-    states = 4 * config.hidden_size * sum(lengths)  # one variant's; the comparison holds three
+    states = 4 * config.hidden_size * sum(lengths)  # a layer has two sets, the comparison three
     logits = 20 * min(LOGITS_BLOCK, max(lengths, default=0) * config.vocab_size)
     checked_logits = 16 * checked * config.vocab_size
-    return int(weights + max(states + max(activations, checked_logits), 3 * states + logits))
+    return int(weights + max(2 * states + max(activations, checked_logits), 3 * states + logits))
 
 
 def attribution_memory(layout: Layout, config: Any, longest: int) -> int:

@@ -1,16 +1,18 @@
 """The place that `upload_to` names, and the record there of what our uploads put into it."""
 
+import json
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.remote.store import Content, Store, Stored, opened, size_of
 from ray_smooth.settings.schema import Settings
 from ray_smooth.settings.urls import is_url
 from ray_smooth.utils.records import bytes_digest
+from ray_smooth.utils.upgrade import DATA_METADATA, check_data
 
 CHECKPOINTS = ("model", "quantized")
 LEDGER = ".ray-smooth-upload.json"
@@ -22,7 +24,6 @@ _END_BYTES = 1 << 20
 class Ledger(BaseModel):
     """The objects that one output folder's uploads have written, or were about to."""
 
-    format_version: int = 1
     sender: str  # a random name for that folder
     objects: dict[str, Stored] = {}
     pending: dict[str, str] = {}  # the `fingerprint` of each that may have arrived since
@@ -58,15 +59,18 @@ class Destination:
         if not (stored := self.store.find(LEDGER)):
             return None
         try:
-            return Ledger.model_validate_json(self.store.read(LEDGER, 0, stored.size))
-        except ValidationError:
+            content = json.loads(self.store.read(LEDGER, 0, stored.size))
+            ledger = Ledger.model_validate(content)
+        except ValueError:
             raise SmoothError(
                 f"{self.url}/{LEDGER} is not the record of an upload of ray-smooth's. "
                 "Choose another URL, or delete it."
             ) from None
+        check_data(content, f"{self.url}/{LEDGER}")
+        return ledger
 
     def write_ledger(self, ledger: Ledger) -> None:
-        self.store.write(LEDGER, ledger.model_dump_json(indent=1).encode())
+        self.store.write(LEDGER, json.dumps(DATA_METADATA | ledger.model_dump(), indent=1).encode())
 
     def is_recorded(self, name: str, stored: Stored, ledger: Ledger) -> bool:
         """Whether an object is the one that was sent, and has not been replaced by another."""

@@ -6,14 +6,14 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
 
 from ray_smooth.checkpoint.source import INDEX, SINGLE, Source
 from ray_smooth.errors import SmoothError
-from ray_smooth.remote.store import Store, Stored, in_parallel
-from ray_smooth.run.journal import Journal
+from ray_smooth.remote.store import THREADS, Store, Stored, in_parallel
 from ray_smooth.utils.progress import Progress, size
 from ray_smooth.utils.records import digest
 
@@ -121,49 +121,46 @@ def _is_copy(path: Path, stored: Stored | None) -> bool:
 def _fetch(store: Store, objects: Mapping[str, Stored], folder: Path, root: Path) -> None:
     """A file takes its name only when it is whole, and has its object's time."""
     folder.mkdir(parents=True, exist_ok=True)
+    (root / ".partial").mkdir(exist_ok=True)
     with FileLock(root / ".lock"):
-        journals = {
-            name: Journal(root / ".partial" / digest([store.url, name]), vars(stored), ["file"])
+        parts = {
+            name: root / ".partial" / digest([store.url, name, vars(stored)])
             for name, stored in objects.items()
             if not _is_copy(folder / name, stored)
         }
-        if not journals:
-            return
-        _fetch_pieces(store, objects, journals, root)
-        for name, journal in journals.items():
+        if parts:
+            _complete(store, objects, parts, root)
+        for name, part in parts.items():
             if store.find(name) != objects[name]:
+                part.unlink()
                 raise SmoothError(f"{store.url}/{name} changed while it was read. Run again.")
-            os.utime(journal.folder / "file", ns=(objects[name].time_ns,) * 2)
+            os.utime(part, ns=(objects[name].time_ns,) * 2)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (journal.folder / "file").replace(folder / name)
-            journal.discard()
+            part.replace(folder / name)
 
 
-def _fetch_pieces(
-    store: Store, objects: Mapping[str, Stored], journals: Mapping[str, Journal], root: Path
+def _complete(
+    store: Store, objects: Mapping[str, Stored], parts: Mapping[str, Path], root: Path
 ) -> None:
+    """Append what each part lacks. Pieces come side by side, and are written in their order."""
     pieces = []
-    for name, journal in journals.items():
-        (journal.folder / "file").touch()
-        starts = range(0, objects[name].size, _PIECE_BYTES)
-        left = (start for start in starts if not journal.has(str(start)))
-        pieces += [(name, at, min(_PIECE_BYTES, objects[name].size - at)) for at in left]
-    total, needed = sum(objects[n].size for n in journals), sum(piece[2] for piece in pieces)
+    for name, part in parts.items():
+        part.touch()
+        starts = range(part.stat().st_size, objects[name].size, _PIECE_BYTES)
+        pieces += [(name, at, min(_PIECE_BYTES, objects[name].size - at)) for at in starts]
+    total, needed = sum(objects[name].size for name in parts), sum(piece[2] for piece in pieces)
     if needed > (free := shutil.disk_usage(root).free):
         raise SmoothError(
             f"{store.url} needs {size(needed)} in {root}, which has {size(free)} free. "
             "Make room, or choose another output_dir."
         )
-
-    def fetch(piece: tuple[str, int, int]) -> None:
-        name, start, length = piece
-        data = store.read(name, start, length)
-        with (journals[name].folder / "file").open("r+b") as file:
-            file.seek(start)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        journals[name].mark(str(start))
-
-    with Progress("download", total, "B", total - needed, lambda *_: None) as bar:
-        in_parallel(fetch, pieces, lambda piece, _: bar.advance(piece[2]))
+    bar = Progress("download", total, "B", total - needed, lambda *_: None)
+    with bar, ThreadPoolExecutor(THREADS) as threads:
+        for first in range(0, len(pieces), THREADS):
+            some = pieces[first : first + THREADS]
+            for piece, data in zip(some, threads.map(lambda p: store.read(*p), some), strict=True):
+                with parts[piece[0]].open("ab") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                bar.advance(len(data))

@@ -1,12 +1,12 @@
-"""A place in an object store, through pyarrow's file systems, with retries and our own errors."""
+"""A place in an object store, through pyarrow's file systems, with our own errors."""
 
 import io
-import logging
 import os
 import re
-import time
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -16,16 +16,13 @@ from pyarrow import fs
 
 from ray_smooth.errors import SmoothError
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 Content = Path | bytes
 
 THREADS = 8
-_TRIES, _FIRST_WAIT_SECONDS = 5, 1.0
+_TRIES = 5  # of each request to S3. The other stores' clients have their own rules
 _BLOCK_BYTES = 1 << 24
 _UNFINISHED = ".ray-smooth-unfinished"
-_LASTING = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE|PERMISSION_DENIED")
 _SECRET_NAMES = re.compile("(AWS|AZURE|GOOGLE)_.*(KEY|KEY_ID|TOKEN|SECRET)$")
 
 
@@ -55,46 +52,41 @@ class Store:
 
     def list(self) -> dict[str, Stored]:
         selector = fs.FileSelector(self._root, recursive=True, allow_not_found=True)
-        infos = self._retried("list", "", lambda: self._files.get_file_info(selector))
+        with self._errors("list", ""):
+            infos = self._files.get_file_info(selector)
         files = (info for info in infos if info.is_file and not info.path.endswith(_UNFINISHED))
         return {info.path.removeprefix(f"{self._root}/"): _stored(info) for info in files}
 
     def find(self, name: str) -> Stored | None:
-        info = self._retried("find", name, lambda: self._files.get_file_info(self._path(name)))
+        with self._errors("find", name):
+            info = self._files.get_file_info(self._path(name))
         return _stored(info) if info.is_file else None
 
     def read(self, name: str, start: int, length: int) -> bytes:
-        def attempt() -> bytes:
-            with self._files.open_input_file(self._path(name)) as file:
-                data = file.read_at(length, start)
-            if len(data) != length:
+        with self._errors("read", name), self._files.open_input_file(self._path(name)) as file:
+            if len(data := file.read_at(length, start)) != length:
                 raise OSError(f"{len(data):,} of {length:,} bytes came")
-            return data
-
-        return self._retried("read", name, attempt)
+        return data
 
     def write(self, name: str, content: Content) -> Stored:
         """The object appears only when it is whole."""
         has_folders = self._files.type_name in ("local", "hdfs")  # and shows a file as it grows
         written = f"{name}{_UNFINISHED}" if has_folders else name
-
-        def attempt() -> Stored:
+        with self._errors("write", name):
             if has_folders:
                 self._files.create_dir(self._path(name).rpartition("/")[0])
             with opened(content) as local, self._open_to_write(written) as file:
-                while block := local.read(_BLOCK_BYTES):
-                    file.write(block)
+                shutil.copyfileobj(local, file, _BLOCK_BYTES)
             if has_folders:
                 self._files.move(self._path(written), self._path(name))
             info = self._files.get_file_info(self._path(name))
             if info.size != size_of(content):
                 raise OSError(f"it has {info.size} of {size_of(content)} bytes")
-            return _stored(info)
-
-        return self._retried("write", name, attempt)
+        return _stored(info)
 
     def delete(self, name: str) -> None:
-        self._retried("delete", name, lambda: self._files.delete_file(self._path(name)))
+        with self._errors("delete", name):
+            self._files.delete_file(self._path(name))
 
     def _open_to_write(self, name: str) -> Any:
         return self._files.open_output_stream(self._path(name), compression=None)
@@ -102,21 +94,16 @@ class Store:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    def _retried(self, verb: str, name: str, attempt: Callable[[], T]) -> T:
-        tries, what = 0, f"{self.url}/{name}".rstrip("/")
-        while True:
-            try:
-                return attempt()
-            except (OSError, pa.ArrowException) as error:
-                cause, tries = _without_secrets(error), tries + 1
-                lasting = isinstance(error, FileNotFoundError | PermissionError | pa.ArrowInvalid)
-                if lasting or _LASTING.search(cause) or tries == _TRIES:
-                    raise SmoothError(
-                        f"Cannot {verb} {what}: {cause}\nCheck the URL, and the credentials in the "
-                        "environment. The same command goes on from what has been transferred."
-                    ) from None
-                log.warning("Cannot %s %s (%s). Trying again.", verb, what, cause)
-                time.sleep(_FIRST_WAIT_SECONDS * 2 ** (tries - 1))
+    @contextmanager
+    def _errors(self, verb: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException) as error:
+            raise SmoothError(
+                f"Cannot {verb} {f'{self.url}/{name}'.rstrip('/')}: {_without_secrets(error)}\n"
+                "Check the URL, and the credentials in the environment. The same command goes on "
+                "from what has been transferred."
+            ) from None
 
 
 def opened(content: Content) -> BinaryIO:
@@ -141,11 +128,13 @@ def in_parallel(
 
 
 def _file_system(scheme: str, host: str) -> tuple[Any, str]:
+    if scheme != "s3":
+        return fs.FileSystem.from_uri(f"{scheme}://{host}/")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    if scheme == "s3" and endpoint:  # so that nothing asks Amazon for the bucket's region
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
-        return fs.S3FileSystem(endpoint_override=endpoint, region=region), host
-    return fs.FileSystem.from_uri(f"{scheme}://{host}/")
+    given = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
+    region = given if endpoint else fs.resolve_s3_region(host)  # which asks Amazon
+    retries = fs.AwsStandardS3RetryStrategy(max_attempts=_TRIES)
+    return fs.S3FileSystem(endpoint_override=endpoint, region=region, retry_strategy=retries), host
 
 
 def _stored(info: Any) -> Stored:

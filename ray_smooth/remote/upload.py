@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from ray_smooth.checkpoint.small_files import is_loaded
 from ray_smooth.checkpoint.source import is_weights
 from ray_smooth.errors import SmoothError
@@ -16,6 +18,12 @@ from ray_smooth.utils.progress import Progress
 from ray_smooth.utils.records import digest, saved_record, write_record
 
 _LAST = "config.json"  # no loader takes a folder that lacks it
+
+
+class _Sent(BaseModel):
+    objects: dict[str, list[int]]  # by name: the file's size and time, and then its object's
+    sender: str | None = None
+    unconfirmed: list[str] = []  # objects that may have arrived
 
 
 class Upload:
@@ -30,11 +38,9 @@ class Upload:
         self._destination, self._store = destination, destination.store
         self._overwrite = job.settings.overwrite
         self._record = output.uploads / f"{digest(self._store.url)}.json"
-        saved = saved_record(self._record, {"objects": dict}) or {"objects": {}}
-        # By name: the file's size and time, and then its object's.
-        self._sent: dict[str, list[int]] = {n: one for n, one in saved["objects"].items() if one}
-        self._sender: str = saved.get("sender") or uuid.uuid4().hex
-        self._cut_short = saved["objects"].keys() - self._sent.keys()
+        saved = saved_record(self._record, _Sent) or _Sent(objects={})
+        self._sent, self._unconfirmed = saved.objects, saved.unconfirmed
+        self._sender = saved.sender or uuid.uuid4().hex
         small = job.source.small_files()
         self._look([f"{folder}/{name}" for folder in CHECKPOINTS for name in small])
 
@@ -78,7 +84,7 @@ class Upload:
         """
         there, ledger = self._destination.results(), self._destination.ledger()
         sent = {name: Stored(*entry[2:]) for name, entry in self._sent.items()}
-        sent |= {name: there[name] for name in self._cut_short & there.keys()}
+        sent |= {name: there[name] for name in self._unconfirmed if name in there}
         ledger = ledger or Ledger(sender=self._sender)
         if ledger.sender == self._sender:  # a kill leaves the folder's record ahead of the ledger
             ledger.objects |= sent

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from ray_smooth.export.hardware import most_ranks
 from ray_smooth.export.selection import Selection
+from ray_smooth.export.serving import most_ranks
 from ray_smooth.modeling.tokenizer import uses_tekken
 from ray_smooth.run.job import Job
 

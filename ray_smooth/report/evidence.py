@@ -18,7 +18,7 @@ def evidence(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             _target(target, summary["settings"]["quant"]["target_kl"], quality["sequences"]),
         )
     if "sequences" not in quality:
-        sure = "as an earlier release saved them. Delete evaluation.json to get intervals"
+        sure = "as they were saved. Delete evaluation.json to get intervals"
     elif "intervals" in quality:
         sure = f"with 95% intervals from {quality['sequences']:,} sequences"
     else:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.hardware import serving
+from ray_smooth.export.serving import serving
 from ray_smooth.export.size import stored_bytes
 from ray_smooth.plan import sizes
 from ray_smooth.report.account import serving_line

@@ -1,6 +1,6 @@
 """Gathers what report.html shows, from the files of a run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from statistics import fmean, median
 from typing import Any
@@ -16,9 +16,9 @@ from ray_smooth.report.evidence import figure
 from ray_smooth.report.finished import FinishedRun
 from ray_smooth.report.html import page
 from ray_smooth.report.plan import scheme_rows, skipped_rows
-from ray_smooth.smoothing.results import load_candidates, load_folds
+from ray_smooth.smoothing.results import SavedFolds, load_candidates
 from ray_smooth.stats.store import read_column
-from ray_smooth.utils.records import read_record
+from ray_smooth.utils.grouping import lists_by_key
 
 Winners = Mapping[str, Mapping[str, Any]]
 
@@ -28,8 +28,9 @@ _SEQUENCES, _SHOWN_TOKENS, _BLOCKS = 5, 48, 20
 
 def report(run: FinishedRun, summary: Mapping[str, Any], local: bool = True) -> bytes:
     """Unless it is `local`, the report never quotes text, and gives no file's folder."""
-    job, search, gate = run.job, read_record(run.output.winners), run.gate_errors()
-    winners: Winners = search["sites"]
+    job, search, gate = run.job, run.scales.saved.record, run.gate_errors()
+    assert search
+    winners = search.sites
     measured = [
         s for s in job.sites if winners[s.name]["loss"] and winners[s.name]["unsmoothed_loss"]
     ]
@@ -48,7 +49,7 @@ def report(run: FinishedRun, summary: Mapping[str, Any], local: bool = True) -> 
         schemes=scheme_rows(run.target.selection),
         channels=_channels(run) if run.stats.is_saved() else None,
         errors=_errors(measured, winners, places) if measured else None,
-        alphas=_alphas(run, measured, winners, search["survey"]),
+        alphas=_alphas(run, measured, winners, search.survey),
         coverage=_coverage(run) if "experts" in summary else None,
         worst=[{"site": site.name, **winners[site.name]} for site in worst],
         skipped=skipped[:_SKIPPED],
@@ -59,7 +60,7 @@ def report(run: FinishedRun, summary: Mapping[str, Any], local: bool = True) -> 
 
 
 def _worst_sequences(run: FinishedRun, local: bool) -> list[dict[str, Any]]:
-    text, record = run.job.held_out, run.evaluation.record()
+    text, record = run.job.held_out, run.evaluation.figures()
     if not (text and record and "sequences" in record):
         return []
     rows = []
@@ -83,13 +84,6 @@ def _kind(site: Site) -> str:
     return site.applier if site.expert is None else f"{site.applier} (experts)"
 
 
-def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
-    groups: dict[Any, list[Any]] = {}
-    for key, value in pairs:
-        groups.setdefault(key, []).append(value)
-    return groups
-
-
 def _channels(run: FinishedRun) -> Any:
     """The site of each kind whose largest channel stands furthest above its median one."""
     absmax = read_column(run.stats.folder, "absmax")
@@ -98,20 +92,20 @@ def _channels(run: FinishedRun) -> Any:
         live = (values := absmax.get(site.taps[-1], np.zeros(1)))[values > 0]
         return float(live.max() / np.median(live)) if live.size else 0.0
 
-    kinds = _grouped((_kind(site), site) for site in run.job.sites)
+    kinds = lists_by_key((_kind(site), site) for site in run.job.sites)
     chosen = sorted((max(sites, key=spread) for sites in kinds.values()), key=spread, reverse=True)
-    sides = {}
+    saved, sides = SavedFolds.open(run.output.scales, run.job.sites), {}
     for site in filter(spread, chosen[:_PANELS]):
         tap = site.taps[-1]
-        folds = load_folds(run.output.scales, [s for s in run.job.sites if tap in s.divides])
+        folds = saved.only([s for s in saved.sites if tap in s.divides]).load()
         sides[site.name] = absmax[tap], folds.shrink(tap, torch.from_numpy(absmax[tap])).numpy()
     return plots.channels(sides) if sides else None
 
 
 def _errors(sites: Sequence[Site], winners: Winners, places: Mapping[str, int]) -> Any:
     curves = {}
-    for kind, some in _grouped((_kind(site), site) for site in sites).items():
-        layers = _grouped((places[site.layer.name], winners[site.name]) for site in some)
+    for kind, some in lists_by_key((_kind(site), site) for site in sites).items():
+        layers = lists_by_key((places[site.layer.name], winners[site.name]) for site in some)
         before, after = (
             (list(layers), [fmean(winner[loss] for winner in own) for own in layers.values()])
             for loss in ("unsmoothed_loss", "loss")
@@ -134,8 +128,10 @@ def _alphas(
     losses |= {entry["site"]: entry["losses"] for entry in survey}
     on_grid = [n for n, pairs in losses.items() if n in measured and len(pairs) > 2 and pairs[0][1]]
     curves, chosen = {}, {}
-    for kind, names in _grouped((_kind(measured[name]), name) for name in on_grid).items():
-        points = _grouped((a, loss / losses[n][0][1]) for n in names for a, loss in losses[n][1:])
+    for kind, names in lists_by_key((_kind(measured[name]), name) for name in on_grid).items():
+        points = lists_by_key(
+            (a, loss / losses[n][0][1]) for n in names for a, loss in losses[n][1:]
+        )
         curves[kind] = sorted(points), [median(points[alpha]) for alpha in sorted(points)]
         chosen[kind] = median(winners[n]["loss"] / winners[n]["unsmoothed_loss"] for n in names)
     return plots.alphas(curves, chosen) if curves else None
@@ -143,8 +139,9 @@ def _alphas(
 
 def _coverage(run: FinishedRun) -> Any:
     tokens = read_column(run.stats.folder, "tokens")
-    layers = _grouped((tap.layer, tap) for tap in run.job.plan.taps if tap.expert is not None)
-    tokens_LE = np.full((len(layers), max(layer.experts.count for layer in layers)), np.nan)
+    layers = lists_by_key((tap.layer, tap) for tap in run.job.plan.taps if tap.expert is not None)
+    most = max(layer.experts.count for layer in layers if layer.experts)
+    tokens_LE = np.full((len(layers), most), np.nan)
     for row, taps in enumerate(layers.values()):
-        tokens_LE[row, [tap.expert for tap in taps]] = [tokens[tap.name] for tap in taps]
+        tokens_LE[row, [tap.expert or 0 for tap in taps]] = [tokens[tap.name] for tap in taps]
     return plots.coverage(tokens_LE, [layer.index for layer in layers])

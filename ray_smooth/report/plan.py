@@ -8,6 +8,7 @@ from ray_smooth.export.selection import Selection
 from ray_smooth.plan.names import in_any_layer
 from ray_smooth.plan.policy import Plan
 from ray_smooth.plan.site import Layer, Site, Skipped
+from ray_smooth.utils.grouping import lists_by_key
 
 
 def plan_table(plan: Plan) -> str:
@@ -50,9 +51,9 @@ def _rows(sites: Iterable[tuple[Site | Skipped, tuple[str, ...]]]) -> list[tuple
 
 def _by_fate(parts: Iterable[tuple[str, Layer, tuple[str, ...]]]) -> list[tuple[str, ...]]:
     """One row for all the layers in which a site or a module has the same fate."""
-    layers: dict[tuple[str, ...], list[int]] = {}
-    for name, layer, fate in parts:
-        layers.setdefault((in_any_layer(name, layer), *fate), []).append(layer.index)
+    layers = lists_by_key(
+        ((in_any_layer(n, layer), *fate), layer.index) for n, layer, fate in parts
+    )
     return [
         (name, str(len(indices)), _ranges(sorted(set(indices))), *fate)
         for (name, *fate), indices in layers.items()

@@ -18,6 +18,15 @@ _BASES = {
         "The runs' losses are of different sites, so none wins. Turn evaluation on.",
     ),
 }
+_COLUMNS = {
+    "kl": "KL",
+    "kl_interval": "95% interval",
+    "unsmoothed_kl": "unsmoothed KL",
+    "perplexity": "perplexity",
+    "top1": "top-1",
+    "mean_loss": "mean loss",
+    "seconds": "seconds",
+}
 
 
 def finished(
@@ -70,20 +79,10 @@ def save_page(root: Path, runs: Sequence[Run]) -> str:
 
     measure, runs, warning = ranked(runs)
     label = {"kl": "KL divergence", "mean_loss": "mean loss of the search", None: ""}[measure]
-    header = (
-        "run",
-        "KL",
-        "95% interval",
-        "unsmoothed KL",
-        "perplexity",
-        "top-1",
-        "mean loss",
-        "seconds",
-    )
-    keys = "kl", "kl_interval", "unsmoothed_kl", "perplexity", "top1", "mean_loss", "seconds"
+    header = "run", *_COLUMNS.values()
     names = [" ".join(run["overrides"]) or run["folder"] for run in runs]
     rows = [
-        (name, *(_cell(run.get(key)) for key in keys))
+        (name, *(_cell(run.get(key)) for key in _COLUMNS))
         for name, run in zip(names, runs, strict=True)
         if "error" not in run
     ]

@@ -3,41 +3,36 @@
 import importlib.metadata
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ray_smooth.evaluation.predictions import SMOOTHED, is_worse
-from ray_smooth.export.hardware import serving
-from ray_smooth.export.raising import must_stay_quantized
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.servable import loader_warnings
+from ray_smooth.export.serving import serving
 from ray_smooth.export.size import stored_bytes, weight_count
 from ray_smooth.gate.layer import TOLERANCE
 from ray_smooth.modeling.tokenizer import uses_tekken
-from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.configs import language_config
+from ray_smooth.plan.experts import must_stay_quantized
 from ray_smooth.plan.names import block_of
-from ray_smooth.plan.site import Projection
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.report.account import account
 from ray_smooth.report.commands import serve_command, sparing_setting
-from ray_smooth.report.finished import FinishedRun, History
-from ray_smooth.run.folders import ResultFolder
+from ray_smooth.report.finished import FinishedRun
 from ray_smooth.run.job import Job
 from ray_smooth.run.ownership import is_ours
 from ray_smooth.smoothing.limits import TRUSTED_TOKENS
 from ray_smooth.smoothing.results import NONE
-from ray_smooth.stats.store import read_column, read_manifest
-from ray_smooth.utils.records import read_record, write_bytes, write_record
+from ray_smooth.stats.store import read_column
+from ray_smooth.utils.grouping import lists_by_key
+from ray_smooth.utils.notes import note
+from ray_smooth.utils.records import write_bytes, write_record
 from ray_smooth.utils.version import VERSION
 
-_STAGES = (
-    *("rotate", "calibrate", "search", "round", "target"),
-    *("convert", "evaluate", "unrotated", "sensitivity", "serve"),
-)
 _BLAMED = 5  # blocks, in the sensitivity's setting
 
 
@@ -54,74 +49,60 @@ class Result:
         return self._text
 
 
-def conclude(run: FinishedRun, history: History) -> Result:
+def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
     """Write summary.json and the report, from what the output folder now holds."""
-    job, output, times, selection = run.job, run.output, history.times, run.target.selection
-    ran = {name for name, entry in times.items() if not entry["reused"]}
-    whole = [result for result in run.shards.saved if run.publication.is_whole(result)]
-    logged = [*job.notes, *run.scales.notes]  # as they arose
-    notes = [
-        *history.notes,
-        *run.stats.notes,
-        *run.levels.notes,
-        *run.publication.notes,
-        *_checkpoint_notes(run, whole),
-    ]
+    job, output, times, selection = run.job, run.output, run.times, run.target.selection
+    ran, published = {name for name, entry in times.items() if not entry["reused"]}, run.published()
+    _note_checkpoints(run)
     paths = {"stats": run.stats.folder, "scales": output.scales}
     summary: dict[str, Any] = {
         "settings": job.settings.model_dump(mode="json"),
         "versions": _versions(),
-        "stages": {name: times[name] for name in _STAGES if name in times},
-        "retries": history.retries,
-        "notes": [*logged, *notes],
+        "stages": times,
+        "retries": run.retries,
+        "notes": list(notes),
     }
     if job.rotation:
         paths["rotated"] = job.source.folder
-    if run.stats.is_saved():
-        manifest = read_manifest(run.stats.folder)
-        summary["calibration"] = {key: manifest.get(key) for key in ("tokens", "chunks", "engine")}
-        summary["calibration"] |= {"reused": "calibrate" not in ran}
-        summary["calibration"] |= {"messages": run.stats.messages}
+    if manifest := run.stats.saved.load():
+        summary["calibration"] = manifest.model_dump(include={"tokens", "chunks", "engine"})
+        summary["calibration"] |= {"reused": "calibrate" not in ran, "messages": run.stats.messages}
         if routed := [tap.name for tap in job.plan.taps if tap.expert is not None]:
             tokens = read_column(run.stats.folder, "tokens")
             summary["experts"] = _coverage([tokens[name] for name in routed])
-    if run.scales.is_saved():
-        summary["sites"] = _sites(read_record(output.winners)["sites"], job)
+    if search := run.scales.saved.load():
+        summary["sites"] = _sites(search.sites, job)
     summary["schemes"] = _schemes(selection, job.shapes)
     if job.selection.rounded and run.levels.is_saved():
         paths["levels"] = output.levels.folder
-    for result in whole:
-        record = run.shards.saved[result].record
-        assert record
-        paths[result.folder.name], layers = result.folder, record["layers"]
+    for folder, saved in published.items():
+        assert saved.record
+        paths[folder.name], layers = folder, saved.record.layers
         worst = max((error for found in layers.values() for error in found.values()), default=0.0)
         summary["gate"] = {"layers": len(layers), "worst_error": worst, "tolerance": TOLERANCE}
         summary["left_out"] = job.source.left_out()
-        if "whole_model" in record:
-            summary["whole_model"] = record["whole_model"]
-    if job.held_out and (figures := run.evaluation.record()):
-        origin = ("format_version", "inputs", "built_from", "log_probs")
-        summary["quality"] = {key: value for key, value in figures.items() if key not in origin}
-        summary["quality"]["worse"] = is_worse(figures)
+        if saved.record.whole_model:
+            summary["whole_model"] = saved.record.whole_model
+    if job.held_out and (figures := run.evaluation.figures()):
+        summary["quality"] = figures | {"worse": is_worse(figures)}
         if unrotated := run.evaluation.unrotated:
             summary["quality"]["unrotated"] = unrotated[SMOOTHED]
         if "sequences" in figures:
             summary["quality"]["sequences"] = len(figures["sequences"])
-    if chosen := run.target.record():
-        summary["target"] = {key: chosen[key] for key in ("chosen_kl", "first_kl", "confirmed")}
-        summary["target"]["raised"] = len(chosen["raised"])
-    if run.sensitivity.is_wanted() and (blamed := run.sensitivity.record()):
-        summary["sensitivity"] = _sensitivity(job, blamed["blocks"])
-    if output.quantized in whole:
-        folder = output.quantized.folder
+    if chosen := run.target.saved.load():
+        summary["target"] = chosen.model_dump(include={"chosen_kl", "first_kl", "confirmed"})
+        summary["target"]["raised"] = len(chosen.raised)
+    if run.sensitivity.is_wanted() and (blamed := run.sensitivity.saved.load()):
+        summary["sensitivity"] = _sensitivity(job, blamed.blocks)
+    if (folder := output.quantized.folder) in published:
         summary["size"] = _size(job, selection, folder)
         summary["serving"] = serving(selection, job.layout.taps)
         if not job.config.is_encoder_decoder:  # vLLM needs a plugin for those
             summary["serving"]["command"] = serve_command(job, selection, folder)
-    if run.server.is_wanted() and (served := run.server.record()):
-        summary["served"] = dict(served["agreement"])
+    if run.server.is_wanted() and (served := run.server.saved.load()):
+        summary["served"] = dict(served.agreement)
         if job.settings.evaluate.quote:
-            summary["served"]["generations"] = served["generations"]
+            summary["served"]["generations"] = served.generations
     if job.no_export:
         summary["no_export"] = job.no_export
     if job.settings.stage == "all" and run.scales.is_saved():
@@ -136,24 +117,24 @@ def conclude(run: FinishedRun, history: History) -> Result:
         output.report.unlink(missing_ok=True)  # it describes an earlier run
     output.write_plan(job.plan)
     write_record(output.summary, summary)
-    lines = [*(("Note", note) for note in notes), *account(summary)]
+    lines = [*(("Note", one) for one in notes), *account(summary)]
     text = "\n".join(f"{label + ':':<11} {line}" for label, line in lines)
     return Result(paths.get("model"), paths.get("quantized"), summary, text)
 
 
-def _checkpoint_notes(run: FinishedRun, whole: Sequence[ResultFolder]) -> Iterator[str]:
-    if whole and uses_tekken(run.job.source):
-        yield "This model chats through tekken.json, so serve it with --tokenizer-mode mistral."
-    if run.output.quantized in whole:  # a target may have changed what the plan warned of
-        warnings = loader_warnings(run.target.selection, language_config(run.job.config))
-        yield from (warning for warning in warnings if warning not in run.job.notes)
-    for result, saved in run.shards.saved.items():
-        if result not in whole and result.folder.exists():
-            yield f"{result.folder} is of earlier settings or files until a run replaces it."
-        elif result in whole and saved.is_format_1:
-            yield (
-                f"{result.folder} is from a release that had no whole-model check. Delete it to "
-                "have it written and checked again."
+def _note_checkpoints(run: FinishedRun) -> None:
+    published = run.published()
+    if published and uses_tekken(run.job.source):
+        note("This model chats through tekken.json, so serve it with --tokenizer-mode mistral.")
+    if run.output.quantized.folder in published:  # a target may have changed what the plan noted
+        note(*loader_warnings(run.target.selection, language_config(run.job.config)))
+    for result, saved in run.shards.checkpoints.items():
+        if result.folder not in published and result.folder.exists():
+            note(f"{result.folder} is of earlier settings or files until a run replaces it.")
+        elif saved.record and not saved.record.whole_model:
+            note(
+                f"{result.folder} has had no whole-model check. Delete it to have it written and "
+                "checked again."
             )
 
 
@@ -167,9 +148,9 @@ def _versions() -> dict[str, str]:
 
 def _schemes(selection: Selection, shapes: Shapes) -> list[dict[str, Any]]:
     """How many modules have each scheme and rounding, and their share of the linear weights."""
-    kinds: dict[tuple[Scheme, bool], list[Projection]] = {}
-    for p in selection.projections:
-        kinds.setdefault((selection.schemes[p.module], selection.compensates(p)), []).append(p)
+    kinds = lists_by_key(
+        ((selection.schemes[p.module], selection.compensates(p)), p) for p in selection.projections
+    )
     every = weight_count((*selection.projections, *selection.ignored), shapes)
     return [
         {

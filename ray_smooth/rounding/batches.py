@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ray_smooth.plan.site import Layer, Projection
 from ray_smooth.plan.sizes import ROUNDED_ELEMENTS
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.utils.grouping import lists_by_key
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,9 @@ class Batch:
 
 def batches(projections: Sequence[Projection], shapes: Shapes) -> list[Batch]:
     """The model alone decides them, so more workers give the same bytes."""
-    layers: dict[Layer, dict[int | None, list[Projection]]] = {}
-    for projection in projections:
-        layers.setdefault(projection.layer, {}).setdefault(projection.expert, []).append(projection)
     found = []
-    for layer, by_expert in layers.items():
+    for layer, own in lists_by_key((p.layer, p) for p in projections).items():
+        by_expert = lists_by_key((p.expert, p) for p in own)
         if dense := by_expert.pop(None, None):
             found.append(Batch(layer.name, layer, dense))
         if experts := list(by_expert.values()):

@@ -6,7 +6,7 @@ It lowers e H eᵀ for each row's error e, where H = E[x xᵀ]. docs/rounding.md
 import torch
 from torch import Tensor
 
-from ray_smooth.numbers.quantizers import Quantizer
+from ray_smooth.numbers.formats import NumberFormat
 from ray_smooth.smoothing.problem import Rows
 
 # A wide panel makes the product with all the other columns twice as fast on a CPU. Narrow blocks
@@ -34,7 +34,7 @@ def compensate(
     step_BOG: Tensor,
     energy_BC: Tensor,
     correlation_BCC: Tensor,
-    quantizer: Quantizer,
+    form: NumberFormat,
 ) -> Tensor:
     """The weights, moved onto the levels of these steps. Columns of more energy go first."""
     energy_BC, order_BC = energy_BC.sort(descending=True, stable=True)
@@ -45,7 +45,7 @@ def compensate(
     upper_BCC = torch.linalg.cholesky(correlation_BCC.flip(1, 2)).flip(1, 2)
 
     w_BCO, step_BGO = w_BOC.mT[batch_B1, order_BC], step_BOG.mT.contiguous()
-    group_BC = order_BC // (quantizer.columns or w_BOC.shape[2])
+    group_BC = order_BC // (form.columns or w_BOC.shape[2])
     error_BCO = torch.zeros_like(w_BCO)
     for number, matrix_BCC in enumerate([upper_BCC.mT, *[correlation_BCC] * _REFINEMENTS]):
         share_BCC = _shares(matrix_BCC, energy_BC)
@@ -56,7 +56,7 @@ def compensate(
                 w_BCO[:, panel] - error_BCO[:, panel],
                 step_BGO[batch_B1, group_BC[:, panel]],
                 share_BCC[:, panel, panel],
-                quantizer,
+                form,
             )
     rounded_BCO = torch.empty_like(w_BCO)
     rounded_BCO[batch_B1, order_BC] = w_BCO.sub_(error_BCO)
@@ -73,7 +73,7 @@ def _shares(matrix_BCC: Tensor, energy_BC: Tensor) -> Tensor:
 
 
 def _round_panel(
-    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, quantizer: Quantizer
+    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, form: NumberFormat
 ) -> Tensor:
     """Round a panel's blocks in turn. Returns how much each column's error grows."""
     for start in range(0, target_BcO.shape[1], _BLOCK_COLUMNS):
@@ -83,17 +83,17 @@ def _round_panel(
             now_BcO[:, block],
             step_BcO[:, block],
             share_Bcc[:, block, block],
-            quantizer,
+            form,
         )
     return now_BcO
 
 
 def _round_block(
-    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, quantizer: Quantizer
+    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, form: NumberFormat
 ) -> None:
     """Round a block's columns in turn, and leave in `now_BcO` how much each one's error grows."""
     for j, (target_B1O, now_B1O, step_B1O) in enumerate(
         zip(*(x.split(1, 1) for x in (target_BcO, now_BcO, step_BcO)), strict=True)
     ):
         wanted_B1O = target_B1O.baddbmm(share_Bcc[:, j : j + 1, :j], now_BcO[:, :j])
-        now_B1O.addcmul_(quantizer.numbers.nearest(wanted_B1O.div_(step_B1O)), step_B1O, value=-1)
+        now_B1O.addcmul_(form.levels.nearest(wanted_B1O.div_(step_B1O)), step_B1O, value=-1)

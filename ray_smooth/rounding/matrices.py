@@ -8,15 +8,14 @@ from torch import Tensor
 
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import require_finite
-from ray_smooth.export.formats import Rounded, StoredFormat
 from ray_smooth.export.tensors import own_rows
-from ray_smooth.numbers.groups import grouped
-from ray_smooth.numbers.quantizers import plain_steps
+from ray_smooth.numbers.formats import NumberFormat, Rounded
 from ray_smooth.plan.site import Projection
 from ray_smooth.rounding import gptq
 from ray_smooth.rounding.steps import search_steps
 from ray_smooth.smoothing.activations import SearchData, TapReader
 from ray_smooth.smoothing.problem import Rows, floor, median
+from ray_smooth.utils.grouping import lists_by_key
 
 _ALL_ROWS = 1 << 30
 _PRIOR_TOKENS = 32
@@ -25,7 +24,7 @@ _STACKED_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}  # of the matrices and the H
 
 @dataclass(frozen=True)
 class Method:
-    format: StoredFormat
+    format: NumberFormat
     compensates: bool  # whether with GPTQ
 
 
@@ -37,9 +36,7 @@ class BatchRounder:
 
     def round(self, methods: Mapping[Projection, Method]) -> Iterator[tuple[Projection, Rounded]]:
         """The readers of one tap share their H. Experts' own taps are stacked."""
-        readers: dict[tuple[str, Method], list[Projection]] = {}
-        for projection, method in methods.items():
-            readers.setdefault((projection.tap, method), []).append(projection)
+        readers = lists_by_key(((p.tap, method), p) for p, method in methods.items())
         stacks: dict[tuple[str, Method], list[list[Projection]]] = {}
         for (name, method), some in readers.items():
             tap = self.data.taps.get(name)
@@ -57,32 +54,25 @@ class BatchRounder:
         self, stack: Sequence[Sequence[Projection]], method: Method
     ) -> Iterator[tuple[Projection, Rounded]]:
         """Each entry of `stack` has the readers of one tap, and all have the same shapes."""
-        members, quantizer = [p for some in stack for p in some], method.format.scheme.weights
+        members, form = [p for some in stack for p in some], method.format
         matrices = self._read(members)
         sizes = [len(w_OC) for w_OC in matrices]
         w_BOC = torch.cat(matrices).unflatten(0, (len(stack), -1))
         matrices = list(w_BOC.flatten(0, 1).split(sizes))
         energy_BC, rows = self._inputs([some[0].tap for some in stack], w_BOC, method.compensates)
 
-        ranges = _fused_ranges(members, matrices) if quantizer.has_one_range else {}
+        ranges = _fused_ranges(members, matrices) if form.has_one_range else {}
         energies = [energy_C for energy_C, some in zip(energy_BC, stack, strict=True) for _ in some]
         steps = [
-            _steps(w_OC, energy_C, method.format, ranges.get(projection.fused))
+            search_steps(w_OC, energy_C, form, ranges.get(projection.fused))
             for projection, w_OC, energy_C in zip(members, matrices, energies, strict=True)
         ]
         if rows:
             step_BOG = torch.cat(steps).unflatten(0, (len(stack), -1))
-            moved_BOC = gptq.compensate(
-                w_BOC, step_BOG, energy_BC, gptq.correlations(rows), quantizer
-            )
+            moved_BOC = gptq.compensate(w_BOC, step_BOG, energy_BC, gptq.correlations(rows), form)
             matrices = list(moved_BOC.flatten(0, 1).split(sizes))
         for projection, w_OC, step_OG in zip(members, matrices, steps, strict=True):
-            w_OGc = grouped(w_OC.contiguous(), quantizer.columns)
-            levels_OGc = quantizer.numbers.nearest(w_OGc / step_OG[..., None])
-            yield (
-                projection,
-                Rounded(levels_OGc, step_OG, w_OC.shape[1], ranges.get(projection.fused)),
-            )
+            yield projection, form.nearest(w_OC.contiguous(), ranges.get(projection.fused), step_OG)
 
     def _read(self, projections: Collection[Projection]) -> list[Tensor]:
         folded = {}
@@ -118,11 +108,3 @@ def _fused_ranges(
         own = torch.stack(w_OC.aminmax()).abs().max()
         ranges[projection.fused] = torch.maximum(own, ranges.get(projection.fused, own))
     return ranges
-
-
-def _steps(w_OC: Tensor, energy_C: Tensor, form: StoredFormat, absmax: Tensor | None) -> Tensor:
-    quantizer = form.scheme.weights
-    plain_OG = plain_steps(w_OC, quantizer, absmax).expand(len(w_OC), -1)
-    if quantizer.numbers.bits == 8:
-        return plain_OG
-    return search_steps(w_OC, plain_OG, energy_C, quantizer, absmax, form.step_dtype)

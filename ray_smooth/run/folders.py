@@ -11,7 +11,8 @@ from typing import Any
 
 from ray_smooth.checkpoint.small_files import is_licence
 from ray_smooth.utils.files import is_unchanged, matches
-from ray_smooth.utils.records import read_record, saved_record, write_record
+from ray_smooth.utils.notes import note
+from ray_smooth.utils.records import StageRecord, read_record, saved_record, write_record
 
 SET_ASIDE = "set-aside"
 
@@ -35,12 +36,12 @@ class ResultFolder:
 
     def publish(
         self, staged: Path, record: Mapping[str, Any] | None = None, reuse: Collection[str] = ()
-    ) -> list[str]:
-        """Replace the folder with `staged` and its own `reuse` files. Returns notes for the user.
+    ) -> None:
+        """Replace the folder with `staged` and its own `reuse` files.
 
         The earlier result goes only once its replacement is in place.
         """
-        earlier, notes = self._earlier, []
+        earlier = self._earlier
         if self.folder.is_symlink():
             self.folder.unlink()
         if self.folder.exists():
@@ -52,9 +53,9 @@ class ResultFolder:
             shutil.copyfile(self.record, earlier / self.record.name)
             self.folder.rename(earlier / self.folder.name)
             if stay:
-                notes.append(f"Your own files stay in {self.folder}: {', '.join(stay)}.")
+                note(f"Your own files stay in {self.folder}: {', '.join(stay)}.")
             if aside:
-                notes.append(
+                note(
                     f"These files of {self.folder} were not as ray-smooth writes them, and are now "
                     f"in {self.folder.parent / place}: {', '.join(aside)}."
                 )
@@ -62,12 +63,11 @@ class ResultFolder:
             write_record(self.record, record)
         staged.rename(self.folder)
         self.recover()
-        return notes
 
     def recover(self) -> None:
         """Finish or undo a `publish` that was cut short."""
         folder, record = (self._earlier / path.name for path in (self.folder, self.record))
-        moves = self._earlier / "moves.json"  # release 0.1.0 wrote none
+        moves = self._earlier / "moves.json"
         if folder.exists() and not self.folder.exists():
             if self.record.parent != self.folder:
                 shutil.copyfile(record, self.record)
@@ -82,7 +82,8 @@ class ResultFolder:
 
     def _sort(self, staged: Path, reuse: Collection[str]) -> tuple[list[str], list[str]]:
         """The entries that may be the user's: those that can stay, and those that cannot."""
-        listing = (saved_record(self.record, {"files": dict}) or {}).get("files")
+        record = saved_record(self.record, StageRecord)
+        listing = record.files if record else None
         new = [path.relative_to(staged).as_posix() for path in staged.rglob("*")]
         parents = {
             str(parent)
@@ -93,7 +94,7 @@ class ResultFolder:
         aside: list[str] = []
         for path in self._entries(self.folder, parents):
             name = path.relative_to(self.folder).as_posix()
-            # A record of format 1, or a damaged one, does not say which files are ours.
+            # Without a listing, any file may be ours.
             listed = listing is None or name in listing
             ours = listed if listing else name in new or matches(name, self.usual)
             if name in reuse or path == self.record or (ours and matches(name, self.computed)):

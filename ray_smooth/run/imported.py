@@ -13,6 +13,7 @@ from ray_smooth.settings.schema import Settings
 from ray_smooth.smoothing.results import SiteResult
 from ray_smooth.stats.store import TEXT, read_manifest, require_intact, stats_folder
 from ray_smooth.stats.table import Stats
+from ray_smooth.utils.notes import note
 from ray_smooth.utils.records import file_digest
 
 
@@ -24,11 +25,10 @@ class Imported:
     taps: frozenset[str] = frozenset()
     folder: Path | None = None  # an earlier run's statistics
     stats: Stats | None = None  # AngelSlim's
-    text: CalibrationText | None = None  # that run's, unless its release stored none
+    text: CalibrationText | None = None  # that run's, if it stored any
     has_rows: bool = False
     scales: Mapping[str, SiteResult] = field(default_factory=dict)
     scales_digest: str = ""
-    notes: list[str] = field(default_factory=list)
 
 
 def read_imported(settings: Settings, layout: Layout) -> Imported | None:
@@ -46,18 +46,16 @@ def read_imported(settings: Settings, layout: Layout) -> Imported | None:
             _from_angelslim(path, layout) if path.is_file() else _from_run(path, settings, layout)
         )
         if not found.has_rows:
-            found.notes.append(
+            note(
                 f"{path} has no sampled rows, so nothing is searched: each site that it covers "
                 "takes the formula at smooth.alpha, or 0.5. The other sites are skipped."
             )
     if settings.scales:
         path = Path(settings.scales).expanduser()
         found.scales, found.scales_digest = angelslim.read_scales(path, layout), file_digest(path)
-        found.notes.append(
-            f"{len(found.scales):,} sites take their scales from {path}, as they are."
-        )
+        note(f"{len(found.scales):,} sites take their scales from {path}, as they are.")
     if settings.data.path:
-        found.notes.append("data.path is not read, since there is no calibration.")
+        note("data.path is not read, since there is no calibration.")
     return found
 
 
@@ -80,28 +78,25 @@ def _from_run(path: Path, settings: Settings, layout: Layout) -> Imported:
     folder = stats_folder(path)
     require_intact(folder, rows=False)
     manifest, widths = read_manifest(folder), {tap.name: tap.width for tap in layout.taps}
-    for name, width in manifest["taps"].items():
+    for name, width in manifest.taps.items():
         if widths.get(name) != width:
             has = f"{widths[name]} there" if name in widths else "no such tap"
             raise SmoothError(
                 f"stats={folder} belongs to another model: it has {width} channels at {name}, "
                 f"and this model has {has}."
             )
-    saved = manifest["inputs"]
+    saved = manifest.inputs
     if saved.get("rotation") != rotation_inputs(settings).get("rotation"):
         fits = f"rotate=true seed={saved['rotation']}" if "rotation" in saved else "rotate=false"
         raise SmoothError(f"stats={folder} has its channels in another basis. It needs {fits}.")
-    notes = [
-        f"{key}={value} has no effect: {folder} was collected with {saved[key]}."
-        for key, value in calibration_inputs(settings).items()
-        if saved.get(key, value) != value
-    ]
-    has_rows = bool(manifest["row_chunks"])
-    text = CalibrationText.load(folder / TEXT) if TEXT in manifest.get("files", {}) else None
+    for key, value in calibration_inputs(settings).items():
+        if saved.get(key, value) != value:
+            note(f"{key}={value} has no effect: {folder} was collected with {saved[key]}.")
+    text = CalibrationText.load(folder / TEXT) if TEXT in (manifest.files or {}) else None
     if not text and settings.evaluate.path:
-        notes.append(
+        note(
             f"{folder} does not hold its calibration text, so nothing checks that evaluate.path "
             "has other text."
         )
-    taps = frozenset(manifest["taps"])
-    return Imported(saved, taps, folder, text=text, has_rows=has_rows, notes=notes)
+    taps = frozenset(manifest.taps)
+    return Imported(saved, taps, folder, text=text, has_rows=bool(manifest.row_chunks))

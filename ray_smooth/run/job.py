@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ray_smooth.checkpoint.layered import LayeredWeights
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
@@ -25,6 +24,7 @@ from ray_smooth.plan.site import Site
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported
 from ray_smooth.settings.schema import Settings
+from ray_smooth.streaming.layered import LayeredModel
 from ray_smooth.utils.records import digest, file_digest
 
 
@@ -47,7 +47,6 @@ class Job:
     check_text: Corpus | None  # for the whole-model check; None if nothing is published
     imported: Imported | None
     discovered: str | None  # the text of an architecture file, if no family or file was there
-    notes: tuple[str, ...]
     code: tuple[Path, ...]  # the Python files beside a model that has its own class
     picks_rows: bool  # whether `calibrate.rows` is the job's own choice
     exports: bool
@@ -67,12 +66,13 @@ class Job:
         return self.unrotated or self.weights
 
     @cached_property
-    def layered(self) -> LayeredWeights:
-        return LayeredWeights.of(self.weights, self.layout.layers)
+    def layered(self) -> LayeredModel:
+        return LayeredModel.of(self.weights, self.layout.layers, self.base, self.generates)
 
     @cached_property
-    def layered_unrotated(self) -> LayeredWeights | None:
-        return LayeredWeights.of(self.unrotated, self.layout.layers) if self.unrotated else None
+    def layered_unrotated(self) -> LayeredModel | None:
+        shape = self.layout.layers, self.base, self.generates
+        return LayeredModel.of(self.unrotated, *shape) if self.unrotated else None
 
     @property
     def corpus(self) -> Corpus | None:

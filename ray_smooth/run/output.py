@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
 from ray_smooth.checkpoint.source import INDEX, SINGLE
 from ray_smooth.corpus.clock import Clock
@@ -26,6 +27,15 @@ Inputs = Mapping[str, Any]
 
 _SHARDS = ("model*.safetensors", INDEX)
 _USUAL_SHARDS = (SINGLE, "model-[0-9]*-of-*[0-9].safetensors", INDEX)
+
+
+class _Started(BaseModel):
+    time: str
+
+
+class _Plan(BaseModel):
+    applied: list[Any]
+    skipped: list[Any]
 
 
 class Output:
@@ -111,15 +121,15 @@ class Output:
 
     def clock(self) -> Clock:
         """The time at which the run in this folder first read its data."""
-        if record := saved_record(self._started, {"time": str}):
-            return Clock(datetime.fromisoformat(record["time"]))
+        if record := saved_record(self._started, _Started):
+            return Clock(datetime.fromisoformat(record.time))
         for stats in (self.stats.folder, self.staging / "calibrate/stats"):
             if (stats / TEXT).is_file():  # calibration writes it first
                 return Clock(datetime.fromtimestamp((stats / TEXT).stat().st_mtime))
         return Clock()
 
     def keep_clock(self, clock: Clock) -> None:
-        if clock.was_read and not saved_record(self._started, {"time": str}):
+        if clock.was_read and not saved_record(self._started, _Started):
             write_record(self._started, {"time": clock.time.isoformat()})
 
     def staged_size(self) -> int:
@@ -128,8 +138,8 @@ class Output:
 
     def write_plan(self, plan: Plan) -> None:
         refuse_foreign([self.plan])
-        record, saved = plan.record(), saved_record(self.plan, {}) or {}
-        if digest(record) != digest({key: saved.get(key) for key in record}):
+        record, saved = plan.record(), saved_record(self.plan, _Plan)
+        if not saved or digest(saved.model_dump()) != digest(record):
             write_record(self.plan, record)
 
     def write_architecture(self, code: str | None) -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.records import digest
+from ray_smooth.utils.upgrade import MARK
 
-_RECORD_START = b'{\n "format_version": '
+_RECORD_START = f'{{\n "{MARK}": '.encode()
 _RECORD_KEYS = {"inputs", "applied", "settings", "runs"}  # each of our records has one
 _END_BYTES = 1 << 16
 _CHECKSUM = "# Checksum, so that no run replaces your edits: "
@@ -54,10 +55,10 @@ def is_ours(path: Path) -> bool:
     if path.suffix == ".html":
         return b"<title>ray-smooth" in start
     if path.suffix != ".json":
-        return b"format_version" in start + end  # in the metadata of safetensors or Parquet
+        return MARK.encode() in start + end  # in the metadata of safetensors or Parquet
     if _RECORD_START.startswith(start[: len(_RECORD_START)]):
         return True
     with suppress(ValueError, TypeError, RecursionError):  # another tool may have laid it out anew
         keys = set(json.loads(path.read_bytes()))
-        return "format_version" in keys and bool(keys & _RECORD_KEYS)
+        return MARK in keys and bool(keys & _RECORD_KEYS)
     return False

@@ -30,6 +30,7 @@ from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported, read_imported
 from ray_smooth.run.job import Job, fetched_weights, with_rows
 from ray_smooth.settings.schema import Settings
+from ray_smooth.utils.notes import note
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -92,17 +93,16 @@ def prepare(
     if not obstacle and (spared := best_unsmoothed(selection, as_stored)):
         plan = planned(spared=spared, exports=True)
     selection = with_kept(selection, as_stored, edits_by_tensor(p.site for p in plan.applied))
-    notes = [*plan.warnings, *(imported.notes if imported else ())]
     if discovered:
-        notes += [_discovery_note(settings, config), *unseen_weights(layout, shapes)]
+        note(_discovery_note(settings, config), *unseen_weights(layout, shapes))
     if no_export:
-        notes.append(f"There will be no export. {no_export}")
+        note(f"There will be no export. {no_export}")
     elif exports:
-        notes += loader_warnings(selection, language)
+        note(*loader_warnings(selection, language))
 
     check_fit(config, layout.layers, shapes, head=generates)
     obstacle = selection.unobserved(observed) if generates else "The model predicts no tokens."
-    evaluates = _evaluates(settings, obstacle, notes)
+    evaluates = _evaluates(settings, obstacle)
     if settings.evaluate.served:
         _check_served(language)
     tokenizer = cache(lambda: load_tokenizer(source))
@@ -118,22 +118,21 @@ def prepare(
         clock,
     )
     if imported and records is not None:
-        notes.append("The given records are not read, since there is no calibration.")
+        note("The given records are not read, since there is no calibration.")
     writes = (settings.write_model or exports) and settings.stage in ("plan", "convert", "all")
     check_text = texts.for_check() if writes else None
-    notes += texts.notes
     if own_classes(None, getattr(config, "auto_map", None)) and not own_class_name(config):
-        notes.append(
+        note(
             f"The folds are checked against transformers' {config.model_type}, which has replaced "
             "the code that the model's auto_map names."
         )
     if language is not config:
-        notes.append(
+        note(
             "Only text calibrates this multimodal model, so its scales may not suit image tokens. "
             "The other towers are copied."
         )
     if rotation and rotation.predicts:
-        notes.append(
+        note(
             "The multi-token-prediction layers are rotated too, which cannot be exact for them. "
             "The model's own output stays the same, but fewer of their drafts may be accepted."
         )
@@ -157,7 +156,6 @@ def prepare(
         check_text=check_text,
         imported=imported,
         discovered=discovered.source_code if discovered else None,
-        notes=tuple(notes),
         rotation=rotation,
         code=tuple(sorted(source.folder.glob("*.py"))) if own_class_name(config) else (),
         picks_rows=picks_rows,
@@ -221,7 +219,7 @@ def _why_no_export(
     return None
 
 
-def _evaluates(settings: Settings, obstacle: str | None, notes: list[str]) -> bool:
+def _evaluates(settings: Settings, obstacle: str | None) -> bool:
     # No checkpoint is published before its limit is checked.
     has_limit = (
         settings.evaluate.max_kl or settings.evaluate.require_gain or settings.needs_evaluation
@@ -232,5 +230,5 @@ def _evaluates(settings: Settings, obstacle: str | None, notes: list[str]) -> bo
     if obstacle and settings.needs_evaluation:
         raise SmoothError(f"{settings.needs_evaluation} cannot be checked. {obstacle}")
     if obstacle:
-        notes.append(f"There will be no evaluation. {obstacle}")
+        note(f"There will be no evaluation. {obstacle}")
     return not obstacle

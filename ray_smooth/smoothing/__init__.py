@@ -1,1 +1,1 @@
-"""The search stage: it reads each site's inputs, tries candidates and stores the winners."""
+"""Chooses each site's scales: its inputs, the solver and its losses, and the stored winners."""

@@ -14,6 +14,7 @@ from ray_smooth.plan.site import Layer, Site, Tap
 from ray_smooth.smoothing.problem import Rows, first_token_weight
 from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
+from ray_smooth.utils.grouping import lists_by_key
 
 # The weight of all first tokens, if all later ones count 1. Every later token attends to the first.
 _ATTENDED, _ROUTED, _SPIKING = 0.25, 0.5, 4.0
@@ -130,10 +131,8 @@ def loudest_hidden(
     observed: Mapping[str, Tap], column: Callable[[str], Mapping[str, np.ndarray]]
 ) -> dict[str, set[str]]:
     """For each layer with experts, the one or two taps that show whether they make spikes."""
-    hidden: dict[str, list[str]] = {}
-    for name, tap in observed.items():
-        if tap.layer.experts and tap.group in _HIDDEN:
-            hidden.setdefault(tap.layer.name, []).append(name)
+    taps = (tap for tap in observed.values() if tap.layer.experts and tap.group in _HIDDEN)
+    hidden = lists_by_key((tap.layer.name, tap.name) for tap in taps)
     loudest: dict[str, set[str]] = {layer: set() for layer in hidden}
     for values in map(column, ("absmax", "later_absmax") if hidden else ()):
         for layer, names in hidden.items():

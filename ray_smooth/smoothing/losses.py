@@ -17,13 +17,9 @@ Loss = Callable[[Tensor, float], Tensor]
 
 def output_loss(problem: Problem, scheme: Scheme) -> Loss:
     """The mean squared error of the sinks' output, with allowances for what the rows miss."""
-    x_BRC, counts_BR, w_BOC = (
-        problem.probe.values_BRC,
-        problem.probe.weights_BR,
-        problem.weights_BOC,
-    )
+    x_BRC, counts_BR = problem.probe.values_BRC, problem.probe.weights_BR
+    w_BOC, columns_BC = problem.weights_BOC, problem.columns_BC
     y_BRO = x_BRC @ w_BOC.mT
-    columns_BC = problem.columns_BC
     sampled_BC = (counts_BR[..., None] * x_BRC.square()).sum(1)
     missed_BC = (problem.mean_square_BC - sampled_BC).clamp(min=0)
     energy_B = (y_BRO.square().sum(-1) * counts_BR).sum(-1) + (missed_BC * columns_BC).sum(-1)
@@ -41,11 +37,10 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
         if activations:
             rounded_BRC = fake_quantize(rounded_BRC, activations, static)
         error_B = ((rounded_BRC @ rounded_BOC.mT).sub_(y_BRO).square_().sum(-1) * counts_BR).sum(-1)
-        error_B += (scaled_BOC.sub_(rounded_BOC).square_().sum(1) * missed_BC / s_BC.square()).sum(
-            -1
-        )
-        if activations and activations.numbers.integer and not scheme.static:
-            noise = 1 / (12 * activations.numbers.largest**2)  # step² / 12, per squared absmax
+        lost_BC = scaled_BOC.sub_(rounded_BOC).square_().sum(1)
+        error_B += (lost_BC * missed_BC / s_BC.square()).sum(-1)
+        if activations and activations.levels.integer and not scheme.static:
+            noise = 1 / (12 * activations.levels.largest**2)  # step² / 12, per squared absmax
             ranges_BG, through_BG = (
                 grouped(values, activations.columns).sum(-1)
                 for values in ((spikes_BC / s_BC).square(), noisy_BC * s_BC.square())
@@ -53,9 +48,8 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
             error_B += (ranges_BG * through_BG).sum(-1) * noise / problem.tokens_B
         if problem.source_BCI is not None:
             output_BC = pool(problem.mean_square_BC * columns_BC, problem.ties, "sum")
-            error_B += (
-                _source_error(problem.source_BCI / scale[..., None], scheme) * output_BC
-            ).sum(-1)
+            share_BC = _source_error(problem.source_BCI / scale[..., None], scheme)
+            error_B += (share_BC * output_BC).sum(-1)
         return _relative(error_B, energy_B)
 
     return loss

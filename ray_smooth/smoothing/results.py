@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +15,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from ray_smooth.checkpoint.fold import Folds
-from ray_smooth.checkpoint.shards import Shards, read_header
+from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Site, sites_by_layer
 from ray_smooth.utils.files import changed_files, list_files
-from ray_smooth.utils.records import DATA_VERSION, atomic, check_version, read_record, write_record
+from ray_smooth.utils.grouping import lists_by_key
+from ray_smooth.utils.records import Record, StageRecord, atomic, read_record, write_record
+from ray_smooth.utils.upgrade import DATA_METADATA, check_data
 
 SCALES, CANDIDATES, WINNERS = "scales.safetensors", "search.parquet", "search.json"
 NONE, LEVEL = "none", "level"
@@ -33,8 +35,13 @@ _SCHEMA = pa.schema(
         "loss": pa.float64(),
         "chosen": pa.bool_(),
     },
-    metadata={"format_version": str(DATA_VERSION)},
+    metadata=DATA_METADATA,
 )
+
+
+class SearchRecord(StageRecord):
+    sites: dict[str, Record]  # each one's `SiteResult.winner`
+    survey: list[Record]
 
 
 @dataclass(frozen=True)
@@ -74,15 +81,9 @@ def save_results(
     (folder / WINNERS).unlink(missing_ok=True)
     with atomic(folder / SCALES) as temporary:
         scales = {result.site: result.scale for result in results}
-        temporary.write_bytes(save(scales, {"format_version": str(DATA_VERSION)}))
+        temporary.write_bytes(save(scales, DATA_METADATA))
     rows = [
-        dict(
-            zip(
-                _SCHEMA.names,
-                (o.site, o.applier, c.name, c.parameter, c.loss, i == o.chosen),
-                strict=True,
-            )
-        )
+        dict(zip(_SCHEMA.names, (o.site, o.applier, *astuple(c), i == o.chosen), strict=True))
         for o in results
         for i, c in enumerate(o.candidates)
     ]
@@ -102,16 +103,14 @@ def _by_alpha(result: SiteResult) -> list[tuple[float | None, float]]:
 
 def load_candidates(folder: Path) -> dict[str, list[dict[str, Any]]]:
     """Each site's rows of search.parquet."""
-    found: dict[str, list[dict[str, Any]]] = {}
     with _reading(folder / CANDIDATES):
-        for row in pq.read_table(folder / CANDIDATES).to_pylist():
-            found.setdefault(row["site"], []).append(row)
-    return found
+        rows = pq.read_table(folder / CANDIDATES).to_pylist()
+    return lists_by_key((row["site"], row) for row in rows)
 
 
 def load_results(folder: Path) -> list[SiteResult]:
     """Read back what one task of the search has saved."""
-    for name in changed_files(folder, read_record(folder / WINNERS).get("files", {})):
+    for name in changed_files(folder, read_record(folder / WINNERS)["files"]):
         raise SmoothError(f"{folder / name} is damaged. Delete {folder.parent} to search again.")
     with _reading(folder / SCALES):
         scales = load_file(folder / SCALES)
@@ -129,12 +128,8 @@ def load_results(folder: Path) -> list[SiteResult]:
 
 def load_scales(path: Path, sites: Collection[str]) -> dict[str, torch.Tensor]:
     with _reading(path), safe_open(path, "pt") as file:
-        check_version((file.metadata() or {}).get("format_version"), path, DATA_VERSION)
+        check_data(file.metadata() or {}, path)
         return {site: file.get_tensor(site) for site in sites}
-
-
-def load_folds(path: Path, sites: Sequence[Site]) -> Folds:
-    return Folds(sites, load_scales(path, [site.name for site in sites]))
 
 
 @dataclass(frozen=True)
@@ -147,7 +142,7 @@ class SavedFolds:
     @classmethod
     def open(cls, path: Path, sites: Sequence[Site]) -> Self:
         load_scales(path, ())  # refuses a damaged or a newer file
-        return cls(sites, Shards(path.parent, read_header(path)))
+        return cls(sites, Shards.of_files(path.parent, [path.name]))
 
     def only(self, sites: Sequence[Site]) -> Self:
         return replace(self, sites=sites, scales=self.scales.only(site.name for site in sites))

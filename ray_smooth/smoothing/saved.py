@@ -27,7 +27,7 @@ class SavedStats:
     @classmethod
     def open(cls, folder: Path) -> Self:
         manifest = read_manifest(folder)
-        return cls(folder, manifest["row_chunks"], manifest["ranks"], manifest["expert_rows"])
+        return cls(folder, manifest.row_chunks, manifest.ranks, manifest.expert_rows)
 
     def data(self, weights: Weights, taps: Mapping[str, Tap], device: torch.device) -> SearchData:
         """The weights, and the statistics of these taps. Without taps it reads no file."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ray_smooth.checkpoint.channels import expand, pool
 from ray_smooth.numbers.groups import grouped, ungrouped
-from ray_smooth.numbers.levels import NumberType
+from ray_smooth.numbers.levels import Levels
 from ray_smooth.numbers.quantizers import Quantizer, Scheme
 from ray_smooth.smoothing.formulas import by_alpha, magnitudes
 from ray_smooth.smoothing.limits import normalize
@@ -65,11 +65,11 @@ def _noise(
     through_BC: Tensor,
     sign: int,
     group: int | None,
-    numbers: NumberType,
+    levels: Levels,
 ) -> _Noise:
     """The noise of rounding rows whose magnitudes are `sizes_BRC`, which it overwrites."""
     p = _P_ROWS if sizes_BRC.shape[1] > 1 else _P_SINGLE
-    p = p if numbers.integer else _P_FLOAT
+    p = p if levels.integer else _P_FLOAT
     absmax_BC = floor(sizes_BRC.amax(1), 0.1)
     # The clamp keeps the powers clear of denormal numbers, which are slow on many CPUs.
     shares_BRC = sizes_BRC.div_(absmax_BC[:, None]).clamp_(min=1e-24 ** (1 / p))
@@ -89,7 +89,7 @@ def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
         start = pool(torch.ones_like(energy_BC), problem.ties, "max")
         return {"solve": _descend(weights, start, problem).pow(shrink)}
     # Noise grows with the square of the step, so the side with more levels counts for less.
-    levels = scheme.weights.numbers.largest / scheme.activations.numbers.largest
+    levels = scheme.weights.levels.largest / scheme.activations.levels.largest
     activations = _activation_noise(problem, scheme.activations, columns_BC * levels**2)
     start = by_alpha(
         magnitudes(problem.absmax_BC, problem.ties),
@@ -123,14 +123,12 @@ def _descend(terms: list[_Noise], scale: Tensor, problem: Problem) -> Tensor:
 
 
 def _activation_noise(problem: Problem, quantizer: Quantizer, columns_BC: Tensor) -> _Noise:
-    numbers, rows = quantizer.numbers, problem.fit
+    levels, rows = quantizer.levels, problem.fit
     if quantizer.granularity == "tensor":
         range_BRC = _expected_absmax(problem)[:, None]
-        return _noise(
-            range_BRC, rows.weights_BR.sum(1, keepdim=True), columns_BC, -1, None, numbers
-        )
+        return _noise(range_BRC, rows.weights_BR.sum(1, keepdim=True), columns_BC, -1, None, levels)
     noise = _noise(
-        rows.values_BRC.abs(), rows.weights_BR, columns_BC, -1, quantizer.columns, numbers
+        rows.values_BRC.abs(), rows.weights_BR, columns_BC, -1, quantizer.columns, levels
     )
     return replace(noise, rare_BC=problem.spikes().square() / problem.tokens_B[:, None])
 
@@ -156,7 +154,7 @@ def _weight_noise(problem: Problem, scheme: Scheme, energy_BC: Tensor) -> _Noise
     if scheme.weights.rows != 1:
         sizes_BOC = grouped(sizes_BOC.mT, scheme.weights.rows).amax(-1).mT
         rows_BO = grouped(rows_BO, scheme.weights.rows).sum(-1)
-    return _noise(sizes_BOC, rows_BO, energy_BC, 1, scheme.weights.columns, scheme.weights.numbers)
+    return _noise(sizes_BOC, rows_BO, energy_BC, 1, scheme.weights.columns, scheme.weights.levels)
 
 
 def _source_noise(
@@ -168,4 +166,4 @@ def _source_noise(
     squares_BC = expand(floor(source_BCI.square().mean(-1), 0.01), problem.ties, width)
     once_BR = torch.ones_like(sizes_BC[:, :1])
     through_BC, weights = output_BC / squares_BC, scheme.weights
-    return _noise(sizes_BC[:, None], once_BR, through_BC, -1, weights.rows, weights.numbers)
+    return _noise(sizes_BC[:, None], once_BR, through_BC, -1, weights.rows, weights.levels)

@@ -7,7 +7,8 @@ from ray_smooth.run.output import Output
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.evaluate import Evaluate, whole_model_check
 from ray_smooth.stages.measuring import evaluation_pool
-from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks
+from ray_smooth.stages.stage import Stage
+from ray_smooth.stages.tasks import Task, Workers, run_tasks
 
 
 class Check(Stage):

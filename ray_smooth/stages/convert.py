@@ -13,19 +13,17 @@ from ray_smooth.export.ranges import static_ranges
 from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.plan.configs import first_of_each_kind, language_config
-from ray_smooth.run.checkpoints import SavedCheckpoint, list_copies
+from ray_smooth.run.checkpoints import GateErrors, SavedCheckpoint, list_copies
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
-from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
 from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.converter import Converter, Export
+from ray_smooth.stages.stage import Stage
 from ray_smooth.stages.target import Target
-from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
-from ray_smooth.utils.files import Listing
-
-GateErrors = dict[str, dict[str, float]]  # by layer, and then by compared output
+from ray_smooth.stages.tasks import Pool, Task, Workers, list_written, run_tasks
+from ray_smooth.utils.records import Listing
 
 
 @dataclass(frozen=True)
@@ -44,50 +42,38 @@ class Convert(Stage):
     def __init__(self, job: Job, output: Output, target: Target) -> None:
         self._job, self._output, self.target, self._scales = job, output, target, target.scales
         self.gated: Gated | None = None
-        self._copies = list_copies(job.source)
-        self.inspect()
-
-    def origin(self, result: ResultFolder) -> Origin:
-        """All that a checkpoint depends on."""
-        if result == self._output.model:
-            return self._scales.smoothed_origin()
-        return self.target.quantized_origin()
-
-    def inspect(self) -> None:
-        """Look at the published checkpoints, anew."""
-        output, files = self._output, self._job.weights.shards.files
-        self.saved = {
+        files, copies = job.weights.shards.files, list_copies(job.source)
+        origins = {
+            output.model: self._scales.smoothed_origin,
+            output.quantized: target.quantized_origin,
+        }
+        self.checkpoints = {
             result: SavedCheckpoint(
-                result, files, self._copies, ("config.json", INDEX) if self.renames(result) else ()
+                result,
+                origin,
+                files,
+                copies,
+                ("config.json", INDEX) if self.renames(result) else (),
             )
-            for result in (output.model, output.quantized)
+            for result, origin in origins.items()
         }
 
     def renames(self, result: ResultFolder) -> bool:
         """Whether a checkpoint has other tensors than the source, so its own config and index."""
         return result == self._output.quantized or self._job.weights.is_decoded
 
-    def has_shards(self, result: ResultFolder) -> bool:
-        """Whether a published checkpoint's shards are whole, and are those of this run."""
-        saved = self.saved[result]
-        if not saved.record:
-            return False
-        return (
-            self.origin(result).is_that_of(saved.record, self._job, self._output)
-            and saved.has_shards
-        )
-
-    def asked(self) -> list[ResultFolder]:
+    def asked(self) -> list[SavedCheckpoint]:
         settings, output = self._job.settings, self._output
         asked = {output.model: settings.write_model, output.quantized: self._job.exports}
-        return [result for result, wanted in asked.items() if wanted]
+        return [self.checkpoints[result] for result, wanted in asked.items() if wanted]
 
     def missing(self) -> list[ResultFolder]:
         """The checkpoints whose shards the run has to write."""
-        if all(map(self.has_shards, self.asked())):
+        records = {saved.result: saved.load() for saved in self.asked()}
+        if all(records.values()):
             return []
-        # Format 1 did not record its scales, so such a checkpoint might not match a new one.
-        return [r for r in self.asked() if self.saved[r].is_format_1 or not self.has_shards(r)]
+        # One of unknown scales might not match the one that is written now.
+        return [result for result, one in records.items() if not (one and one.knows_scales)]
 
     def is_wanted(self) -> bool:
         return self._job.publishes
@@ -103,15 +89,13 @@ class Convert(Stage):
         return self.target.for_quantizing() if exports else [self._scales]
 
     def conflict(self, runs: bool) -> str | None:
-        for result, saved in self.saved.items():
-            record, origin = saved.record, self.origin(result)
-            if record is None:  # then the search's record says what the folder was made for
-                record, origin = self._scales.record, self.origin(self._output.model)
-            changed = record and origin.changes(record, self._job, self._output)
-            if record and changed and result.folder.exists():
+        for result, saved in self.checkpoints.items():
+            # Without a record of its own, the search's says what the folder was made for.
+            changed = (saved if saved.record else self._scales.saved).changes()
+            if changed and result.folder.exists():
                 message = f"{result.folder} holds a finished model of other settings ({changed})."
-                exported = result == self._output.quantized and saved.record
-                if exported and (settings := self.target.keeping(record["inputs"])):
+                export = saved.record if result == self._output.quantized else None
+                if export and (settings := self.target.keeping(export.inputs)):
                     message += f" To keep it, set {' '.join(settings)}."
                 elif "smooth" in changed and self._job.selection.kept:
                     message += " If it has every site smoothed, 'smooth.include=[*]' keeps it."
@@ -121,7 +105,7 @@ class Convert(Stage):
     def run(self, workers: Workers) -> None:
         job, output, missing = self._job, self._output, self.missing()
         names = sorted(result.folder.name for result in missing)
-        inputs = self.origin(output.quantized).record() | {"folders": names}
+        inputs = self.target.quantized_origin().record() | {"folders": names}
         journal = output.journal("convert", inputs, *names)
         shards = {result: self._empty_shards(result, journal) for result in missing}
         journal.mark("shards")
@@ -157,7 +141,7 @@ class Convert(Stage):
         if not journal.has("shards"):
             writer.create_shards(source, folder, changes)
         if changes:
-            return writer.open_shards(source, folder, job.layout.stacked)
+            return Shards.of_files(folder, source.files).unstack(job.layout.stacked)
         return replace(source, folder=folder)
 
 

@@ -14,10 +14,9 @@ from ray_smooth.checkpoint.fold import Edit, Folds, edits_by_tensor, sites_of
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.weights import Weights, require_finite
 from ray_smooth.checkpoint.writer import ShardWriter
-from ray_smooth.export.formats import in_module
 from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.selection import Selection
-from ray_smooth.export.tensors import QuantizedModel
+from ray_smooth.export.tensors import QuantizedModel, in_module
 from ray_smooth.gate import verify
 from ray_smooth.gate.decoding import verify_quantized
 from ray_smooth.plan.site import Layer, sites_by_layer

@@ -1,35 +1,35 @@
 """The evaluate stage: compares the original with its quantized forms, unsmoothed and smoothed."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+import torch
+
 from ray_smooth.errors import SmoothError
+from ray_smooth.evaluation.evaluator import Evaluator, Outputs
 from ray_smooth.evaluation.predictions import (
     NOISE,
     ORIGINAL,
     QUANTIZED,
     SMOOTHED,
-    VARIANTS,
+    EvaluationRecord,
     NonFinitePredictions,
     is_worse,
 )
 from ray_smooth.gate.whole_model import CheckResult, WholeModelCheck
 from ray_smooth.run.job import Job
-from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
+from ray_smooth.run.saved import Origin, Saved
 from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.measuring import evaluation_pool
-from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks
+from ray_smooth.stages.stage import Stage
+from ray_smooth.stages.tasks import Task, Workers, run_tasks
 from ray_smooth.utils.packed import Packed
-from ray_smooth.utils.records import Record, digest, saved_record, write_record
+from ray_smooth.utils.records import Record, digest
 
 Rival = Callable[[], Record | None]  # runs another job, and returns its figures
-
-_RECORD_KEYS = {"inputs": dict, "tokens": int, **dict.fromkeys(VARIANTS, dict)}
 
 
 class Evaluate(Stage):
@@ -39,6 +39,7 @@ class Evaluate(Stage):
     """
 
     name = "evaluate"
+    saved: Saved[EvaluationRecord]
 
     def __init__(
         self,
@@ -52,66 +53,54 @@ class Evaluate(Stage):
         self._baselines, self._rival = baselines, rival
         self._stats = self._target.scales.stats.folder
         self.checked: CheckResult | None = None  # the whole-model check, if it shared the reading
+        self.saved = Saved(output.evaluation, EvaluationRecord, self._origin)
 
-    @property
-    def origin(self) -> Origin:
-        text, origin = self._job.held_out, self._target.quantized_origin()
-        inputs = {**origin.inputs, "evaluate": text and text.digest()}
-        if self._job.rotation:
-            inputs["baseline"] = "unrotated"
-        return Origin(inputs, origin.built_from)
+    def _origin(self) -> Origin:
+        text = self._job.held_out
+        baseline = {"baseline": "unrotated"} if self._job.rotation else {}
+        return self._target.quantized_origin().plus(
+            {"evaluate": text and text.digest(), **baseline}
+        )
 
     @cached_property
     def unrotated(self) -> Record | None:
         return self._rival() if self._rival else None
 
-    def record(self) -> Record | None:
-        """The saved evaluation, if it is this run's."""
-        record = saved_record(self._output.evaluation, _RECORD_KEYS)
-        return (
-            record if record and self.origin.is_that_of(record, self._job, self._output) else None
-        )
+    def figures(self) -> Record | None:
+        """The saved ones, if they are this run's."""
+        record = self.saved.load()
+        return record.figures() if record else None
 
     def is_wanted(self) -> bool:
         return self._job.held_out is not None
 
-    def is_goal(self) -> bool:
-        return self.is_wanted()
-
     def is_saved(self) -> bool:
-        record = self.record()
-        # Format 1 did not record its scales, so its figures cannot vouch for the present ones.
-        settings = self._job.settings
+        record, settings = self.saved.load(), self._job.settings
         vouches = settings.needs_evaluation or (self._job.publishes and self._shards.missing())
-        if record is None or (vouches and record["format_version"] == 1):
+        if record is None or (vouches and not record.knows_scales):
             return False
-        return not settings.evaluate.served or "log_probs" in record
+        return not settings.evaluate.served or record.log_probs is not None
 
     def needs(self) -> list[Stage]:
         return self._target.for_quantizing()
 
-    def files(self) -> list[Path]:
-        return [self._output.evaluation]
-
     def run(self, workers: Workers) -> None:
         job, text, known = self._job, self._job.held_out, self._baselines
         assert text
+        evaluator, pool = self._target.evaluator(text), evaluation_pool(job)
         check = whole_model_check(job, self._output) if job.publishes else None
-        evaluator = replace(self._target.evaluator(text), check=check)
         keys = {variant: self._key(variant) for variant in (ORIGINAL, QUANTIZED)}
+        left = [variant for variant, key in keys.items() if key not in known]
         # The smoothed model goes first, since its task also runs the check and takes longest.
-        left = [SMOOTHED, *(variant for variant, key in keys.items() if key not in known)]
-        tasks = [Task(f"evaluate {variant}", evaluator.run, (variant,)) for variant in left]
-        pool = evaluation_pool(job)
+        tasks = [Task(f"evaluate {SMOOTHED}", _evaluate_and_check, (evaluator, check))]
+        tasks += [Task(f"evaluate {variant}", evaluator.run, (variant,)) for variant in left]
         ran = run_tasks(workers, tasks, pool, label="evaluate", unit="models")
-        smoothed = ran[f"evaluate {SMOOTHED}"]
-        self.checked = smoothed.checked
-        known |= {keys[variant]: ran[f"evaluate {variant}"].states for variant in left[1:]}
-        states = {variant: known[key] for variant, key in keys.items()} | {
-            SMOOTHED: smoothed.states
-        }
+        smoothed, self.checked = ran[f"evaluate {SMOOTHED}"]
+        known |= {keys[variant]: ran[f"evaluate {variant}"].states for variant in left}
+        states = {variant: known[key] for variant, key in keys.items()}
+        states[SMOOTHED] = smoothed.states
 
-        record = self.origin.record() | {"tokens": text.tokens, "text": text.origin}
+        record = {"tokens": text.tokens, "text": text.origin, "digest": text.digest()}
         if smoothed.overflow:
             record["overflow"] = smoothed.overflow
         arguments = states, job.texts.answers(), job.settings.evaluate.served
@@ -121,7 +110,7 @@ class Evaluate(Stage):
         except NonFinitePredictions:
             job.weights.require_all_finite()  # a damaged weight is the likelier cause
             raise
-        write_record(self._output.evaluation, record | {"digest": text.digest()})
+        self.saved.save(record)
 
     def enforce(self) -> None:
         if not self._job.settings.evaluate.sensitivity:  # which a failed job needs most
@@ -129,7 +118,7 @@ class Evaluate(Stage):
 
     def require_limits(self, advice: str = "") -> None:
         """Raise if the figures break `evaluate.max_kl` or `evaluate.require_gain`."""
-        options, record = self._job.settings.evaluate, self.record()
+        options, record = self._job.settings.evaluate, self.figures()
         assert record
         if self.checked and self.checked.failure():  # the gate and the check will name the cause
             return
@@ -169,14 +158,18 @@ class Evaluate(Stage):
         return digest(inputs)
 
 
+def _evaluate_and_check(
+    evaluator: Evaluator, check: WholeModelCheck | None, device: torch.device
+) -> tuple[Outputs, CheckResult | None]:
+    """One walk serves the smoothed variant and the whole-model check."""
+    if not check:
+        return evaluator.run(SMOOTHED, device), None
+    model = evaluator.model(SMOOTHED, device)
+    with check.passes(model) as passes:
+        return evaluator.run_beside([passes], model, SMOOTHED), passes.result()
+
+
 def whole_model_check(job: Job, output: Output) -> WholeModelCheck:
     assert job.check_text
-    return WholeModelCheck(
-        source=job.layered,
-        layers=job.layout.layers,
-        base=job.base,
-        head=job.generates,
-        text=job.check_text,
-        folds=Packed(SavedFolds.open(output.scales, job.sites).by_layer(job.layout.layers)),
-        unrotated=job.layered_unrotated,
-    )
+    folds = Packed(SavedFolds.open(output.scales, job.sites).by_layer(job.layout.layers))
+    return WholeModelCheck(job.layered, job.check_text, folds, job.layered_unrotated)

@@ -16,13 +16,15 @@ from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.gate import rotation as gate
 from ray_smooth.modeling.loading import load_config
+from ray_smooth.numbers.packing import TensorSpec
 from ray_smooth.run.checkpoints import SavedCheckpoint, list_copies
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
-from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output, refuse_foreign_folder
+from ray_smooth.run.saved import Origin
 from ray_smooth.settings.schema import Settings
-from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
+from ray_smooth.stages.stage import Stage
+from ray_smooth.stages.tasks import Pool, Task, Workers, list_written, run_tasks
 from ray_smooth.utils.records import Record, digest
 
 _GENERATED = ("config.json", INDEX)
@@ -78,19 +80,21 @@ class Rotate(Stage):
     """`store` is the output folder that holds the rotated model. A sweep's runs share one."""
 
     name = "rotate"
+    saved: SavedCheckpoint
 
     def __init__(self, job: Job, store: Output) -> None:
         assert job.rotation
         self._job, self._store, self._rotation = job, store, job.rotation
-        self._result, self._origin = store.rotated, _origin(job)
-        refuse_foreign_folder(self._result)
-        self._inspect()
+        self._origin, result = _origin(job), store.rotated
+        refuse_foreign_folder(result)
+        files, copies = job.weights.shards.files, list_copies(job.source)
+        self.saved = SavedCheckpoint(result, lambda: self._origin, files, copies, _GENERATED)
 
     def rotated_job(self) -> Job:
         """The same job, with the rotated model as its source."""
         job = self._job
         source = Source(
-            self._result.folder,
+            self.saved.result.folder,
             repo=None,
             remote_files=tuple(job.source.left_out()),  # so that they count as left out
             trusted=job.source.trusted,
@@ -104,46 +108,26 @@ class Rotate(Stage):
             unrotated=job.weights,
         )
 
-    def _inspect(self) -> None:
-        source, files = self._job.source, self._job.weights.shards.files
-        copies = list_copies(source)
-        self._saved = SavedCheckpoint(self._result, files, copies, _GENERATED)
-
-    def _changes(self) -> str:
-        record = self._saved.record
-        return self._origin.changes(record, self._job, self._store) if record else ""
-
-    @property
-    def has_shards(self) -> bool:
-        return not self._changes() and self._saved.has_shards
-
     def is_wanted(self) -> bool:
         return True
 
-    def is_goal(self) -> bool:
-        return True
-
     def is_saved(self) -> bool:
-        return self.has_shards and self._saved.has_small_files
-
-    def files(self) -> list[Path]:
-        return [self._result.record]
+        return self.saved.is_whole()
 
     def conflict(self, runs: bool) -> str | None:
-        changed = self._changes()
-        return changed and f"{self._result.folder} was rotated with other settings ({changed})."
+        folder, changed = self.saved.result.folder, self.saved.changes()
+        return changed and f"{folder} was rotated with other settings ({changed})."
 
     def run(self, workers: Workers) -> None:
         """If only the small files have changed, the shards stay."""
-        job, record = self._job, self._saved.record
+        source = self._job.source
         journal = self._store.journal("rotate", self._origin.record(), "rotated")
-        staged, keeps_shards = journal.folder / "rotated", self.has_shards
-        if not (record and keeps_shards):
-            record = self._origin.record() | self._rotate(workers, staged, journal)
-        config = job.source.plain_config() | {"tie_word_embeddings": False}
-        self.notes = self._saved.publish(job.source, staged, record, config, keeps_shards)
+        staged = journal.folder / "rotated"
+        new = None if self.saved.load() else self._rotate(workers, staged, journal)
+        self.saved.publish(
+            source, staged, new, source.plain_config() | {"tie_word_embeddings": False}
+        )
         journal.discard()
-        self._inspect()
 
     def _rotate(self, workers: Workers, staged: Path, journal: Journal) -> Record:
         """Write and gate the shards. Returns the gate's errors and the files, for the record."""
@@ -152,9 +136,8 @@ class Rotate(Stage):
         if not journal.has("shards"):
             writer.create_shards(source.shards, staged, writer.Changes((), self._untied))
             journal.mark("shards")
-        rotator = Rotator(
-            self._weights, writer.open_shards(source.shards, staged, rotation.stacked)
-        )
+        target = Shards.of_files(staged, source.shards.files).unstack(rotation.stacked)
+        rotator = Rotator(self._weights, target)
         pieces = {name: rotator.only(some) for name, some in rotator.target.pieces().items()}
         writes = [
             Task(f"rotate {name}", own.write, (), own.target.size()) for name, own in pieces.items()
@@ -183,11 +166,11 @@ class Rotate(Stage):
         source = Weights.open(job.source, rotation.stacked)
         return RotatedWeights(source, rotation, job.settings.seed)
 
-    def _untied(self, name: str) -> dict[str, writer.TensorSpec]:
+    def _untied(self, name: str) -> dict[str, TensorSpec]:
         """The tensor that goes beside this one, if it stood for both the embedding and the head."""
         source = self._weights.source
         return {
-            new: writer.TensorSpec(source.dtypes[name], source.shapes[name])
+            new: TensorSpec(source.dtypes[name], source.shapes[name])
             for new, old in self._rotation.untied.items()
             if old == name
         }

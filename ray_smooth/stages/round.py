@@ -1,6 +1,6 @@
 """The round stage: chooses the levels of 4-bit weights, and of any that take GPTQ."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,48 +8,51 @@ from typing import Any
 
 import torch
 
-from ray_smooth.checkpoint.fold import Edit, edits_by_tensor, sites_of
+from ray_smooth.checkpoint.fold import edits_by_tensor, sites_of
 from ray_smooth.checkpoint.weights import Weights
-from ray_smooth.export.levels import RECORD, RECORD_KEYS, SUMS, row_sums, save_levels
+from ray_smooth.export.levels import RECORD, SUMS, LevelsRecord, row_sums, save_levels
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.rounding.batches import Batch, batches
 from ray_smooth.rounding.matrices import BatchRounder, Method
 from ray_smooth.run.job import Job
-from ray_smooth.run.origin import FP8_RANGES, Origin
 from ray_smooth.run.output import Output, refuse_foreign_folder
+from ray_smooth.run.saved import Origin, Saved
 from ray_smooth.smoothing.activations import loudest_hidden
 from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.smoothing.saved import SavedStats
 from ray_smooth.stages.search import Search
-from ray_smooth.stages.tasks import Pool, Stage, Task, Workers, list_written, run_tasks
-from ray_smooth.stats.store import read_column, read_manifest
-from ray_smooth.utils.files import changed_files
-from ray_smooth.utils.records import digest, remove_unfinished, saved_record, write_record
+from ray_smooth.stages.stage import Stage
+from ray_smooth.stages.tasks import Pool, Task, Workers, list_written, run_tasks
+from ray_smooth.stats.store import read_column, require_intact
+from ray_smooth.utils.notes import note
+from ray_smooth.utils.records import digest, remove_unfinished, write_record
 
 
 class Round(Stage):
     """It also says what the quantized model depends on, even where it has nothing to round."""
 
     name = "round"
+    saved: Saved[LevelsRecord]
 
     def __init__(self, job: Job, output: Output, scales: Search) -> None:
         self._job, self._output, self.scales = job, output, scales
         self.folder = output.levels.folder if job.selection.rounded else None
         self._taps = {tap.name: tap for tap in job.plan.taps}
+        self.saved = Saved(output.levels.record, LevelsRecord, self._origin)
         if self.is_wanted():
             refuse_foreign_folder(output.levels)
-        self._inspect()
 
     def quantized_origin(self) -> Origin:
         """All that the quantized smoothed model depends on."""
-        origin = self._origin()
-        built_from = dict(origin.built_from)
+        built_from: dict[str, str | None] = {}
         if self.folder:
-            built_from["levels"] = self._saved_digest()
+            record = self.saved.load()
+            files = record and {name: entry["digest"] for name, entry in record.files.items()}
+            built_from["levels"] = digest(files) if files else None
         if self._job.selection.static_fp8_taps:
-            built_from[FP8_RANGES] = "with headroom"
-        return Origin(origin.inputs, built_from)
+            built_from["FP8 ranges"] = "with headroom"
+        return self._origin().plus({}, **built_from)
 
     def keeping(self, saved: Mapping[str, Any]) -> list[str]:
         """The `quant.rounding` that gave a result of these inputs, if this run's differs."""
@@ -65,8 +68,8 @@ class Round(Stage):
         return [self.scales, *static, *([self] if self.folder else [])]
 
     def _origin(self) -> Origin:
-        smoothed, (inputs, built_from) = self.scales.smoothed_origin(), self._choices
-        return Origin({**smoothed.inputs, **inputs}, {**smoothed.built_from, **built_from})
+        inputs, built_from = self._choices
+        return self.scales.smoothed_origin().plus(inputs, **built_from)
 
     @cached_property
     def _choices(self) -> tuple[dict[str, str], dict[str, str]]:
@@ -81,18 +84,6 @@ class Round(Stage):
             built_from["observed"] = digest(list(self._taps))
         return inputs, built_from
 
-    def _inspect(self) -> None:
-        levels = self._output.levels
-        record = saved_record(levels.record, RECORD_KEYS) if self.folder else None
-        self._record = None if record and changed_files(levels.folder, record["files"]) else record
-
-    def _saved_digest(self) -> str | None:
-        """The digest of the saved levels, if they are whole and are this run's."""
-        record = self._record
-        if not record or not self._origin().is_that_of(record, self._job, self._output):
-            return None
-        return digest({name: entry["digest"] for name, entry in record["files"].items()})
-
     def is_wanted(self) -> bool:
         job = self._job
         read = job.held_out or (job.publishes and job.exports)
@@ -101,14 +92,8 @@ class Round(Stage):
     def is_goal(self) -> bool:
         return self.is_wanted() and self._job.settings.stage == "round"
 
-    def is_saved(self) -> bool:
-        return self._saved_digest() is not None
-
     def needs(self) -> list[Stage]:
         return [self.scales, *self.scales.needs()]
-
-    def files(self) -> list[Path]:
-        return [self._output.levels.record]
 
     def run(self, workers: Workers) -> None:
         job, origin, stats = self._job, self._origin(), self.scales.stats
@@ -116,66 +101,53 @@ class Round(Stage):
         staged, every = journal.folder / "levels", batches(job.selection.rounded, job.shapes)
         saved = SavedStats(stats.folder)  # a run from scales alone has no statistics
         if self._taps:
-            stats.require_rows()
+            require_intact(stats.folder, rows=True)
             saved = SavedStats.open(stats.folder)
-        whole = Rounder(job.weights, saved, SavedFolds.open(self._output.scales, job.sites))
-        tasks = [self._task(whole, b, staged / f"{b.name}.safetensors") for b in every]
+        self._note_unsampled(saved)
+        tasks = list(self._tasks(every, saved, staged))
         pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
         run_tasks(workers, tasks, pool, label="round", unit="modules", journal=journal)
 
         remove_unfinished(staged)
         modules = {f"{b.name}.safetensors": [p.module for p in b.projections] for b in every}
         files = list_written(workers, [staged / name for name in modules], pool)
-        write_record(staged / RECORD, origin.record() | {"files": files, "modules": modules})
-        self.notes = [*self._output.levels.publish(staged), *self._unsampled()]
-        self._inspect()
+        write_record(staged / RECORD, self.saved.header() | {"files": files, "modules": modules})
+        self._output.levels.publish(staged)
+        self.saved.look_again()
         journal.discard()
 
-    def _task(self, whole: "Rounder", batch: Batch, path: Path) -> Task:
-        job, selection = self._job, self._job.selection
-        methods = {
-            p: Method(selection.format(p, job.weights.dtypes[p.tensor]), selection.compensates(p))
-            for p in batch.projections
-        }
-        read = {p.tap for p in methods}
-        names = sorted((read | self._loudest.get(batch.layer.name, set())) & self._taps.keys())
-        taps = {name: self._taps[name] for name in names}
-        kinds = {name: self._kinds[name] for name in read & self._kinds.keys()}
-        sites = sites_of([edit for p in methods for edit in self._edits.get(p.tensor, ())])
-        weights = whole.weights.only(p.tensor for p in methods)
-        rounder = Rounder(weights, whole.stats, whole.folds.only(sites))
-        arguments = methods, taps, kinds, path
-        return Task(f"round {batch.name}", rounder.round, arguments, len(methods))
+    def _tasks(self, every: Sequence[Batch], stats: SavedStats, staged: Path) -> Iterator[Task]:
+        job, selection, dtypes = self._job, self._job.selection, self._job.weights.dtypes
+        folds, edits = SavedFolds.open(self._output.scales, job.sites), edits_by_tensor(job.sites)
+        site_kinds = {site.taps[-1]: site.kind for site in job.sites}
+        loudest = loudest_hidden(self._taps, partial(read_column, stats.folder))
+        for batch in every:
+            methods = {
+                p: Method(selection.format(p, dtypes[p.tensor]), selection.compensates(p))
+                for p in batch.projections
+            }
+            read = {p.tap for p in methods}
+            names = sorted((read | loudest.get(batch.layer.name, set())) & self._taps.keys())
+            taps = {name: self._taps[name] for name in names}
+            kinds = {name: site_kinds[name] for name in read & site_kinds.keys()}
+            sites = sites_of([edit for p in methods for edit in edits.get(p.tensor, ())])
+            rounder = Rounder(job.weights.only(p.tensor for p in methods), stats, folds.only(sites))
+            arguments = methods, taps, kinds, staged / f"{batch.name}.safetensors"
+            yield Task(f"round {batch.name}", rounder.round, arguments, len(methods))
 
-    @cached_property
-    def _edits(self) -> dict[str, list[Edit]]:
-        return edits_by_tensor(self._job.sites)
-
-    @cached_property
-    def _kinds(self) -> dict[str, str]:
-        """The kind of site at each tap."""
-        return {site.taps[-1]: site.kind for site in self._job.sites}
-
-    @cached_property
-    def _loudest(self) -> dict[str, set[str]]:
-        return loudest_hidden(self._taps, partial(read_column, self.scales.stats.folder))
-
-    def _unsampled(self) -> list[str]:
-        """A note on the modules that should have had GPTQ, and had no rows for it."""
+    def _note_unsampled(self, stats: SavedStats) -> None:
         selection = self._job.selection
-        manifest = read_manifest(self.scales.stats.folder) if self._taps else {}
         sampled = {
             name
             for name, tap in self._taps.items()
-            if manifest["row_chunks"] and (tap.expert is None or manifest["expert_rows"])
+            if stats.row_chunks and (tap.expert is None or stats.expert_rows)
         }
         wanted = filter(selection.compensates, selection.rounded)
-        if not (plain := [p.module for p in wanted if p.tap not in sampled]):
-            return []
-        return [
-            f"GPTQ needs sampled rows, and the statistics have none for {len(plain):,} modules, "
-            f"such as {plain[0]}. They are rounded to nearest."
-        ]
+        if plain := [p.module for p in wanted if p.tap not in sampled]:
+            note(
+                f"GPTQ needs sampled rows, and the statistics have none for {len(plain):,} "
+                f"modules, such as {plain[0]}. They are rounded to nearest."
+            )
 
 
 def _rounding_digest(selection: Selection) -> str | None:
@@ -203,6 +175,6 @@ class Rounder:
         data = self.stats.data(self.weights, taps, device)
         rounder, modules = BatchRounder(data, self.folds.load(), kinds), {}
         for projection, rounded in rounder.round(methods):
-            stored = methods[projection].format.encode(rounded) | {SUMS: row_sums(rounded.values())}
+            stored = methods[projection].format.pack(rounded) | {SUMS: row_sums(rounded.values())}
             modules[projection.module] = {key: x.cpu() for key, x in stored.items()}
         save_levels(path, modules)

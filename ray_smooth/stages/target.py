@@ -4,72 +4,74 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.errors import SmoothError
 from ray_smooth.evaluation.evaluator import Evaluator
-from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED
+from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED, EvaluationRecord
 from ray_smooth.evaluation.recipes import layer_recipes
 from ray_smooth.export import raising
 from ray_smooth.export.raising import Raise
 from ray_smooth.export.selection import Selection
 from ray_smooth.run.job import Job
-from ray_smooth.run.origin import Origin
 from ray_smooth.run.output import Output
+from ray_smooth.run.saved import Origin, Saved
 from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.measuring import evaluation_pool, unit_losses
 from ray_smooth.stages.round import Round
-from ray_smooth.stages.tasks import Stage, Task, Workers, run_tasks
-from ray_smooth.utils.records import Record, digest, saved_record, write_record
+from ray_smooth.stages.stage import Stage
+from ray_smooth.stages.tasks import Task, Workers, run_tasks
+from ray_smooth.utils.records import Record, StageRecord, digest, saved_record
 
 log = logging.getLogger(__name__)
 
-_RECORD_KEYS = {"inputs": dict, "raised": dict, "confirmed": bool}
 _TEXT = "the target's held-out text"  # among the inputs
 _WIDEST_MARGIN = 1.15  # a few sequences give an interval too wide to aim by
+
+
+class TargetRecord(StageRecord):
+    raised: dict[str, str | None]
+    chosen_kl: float
+    first_kl: float
+    confirmed: bool
 
 
 class Target(Stage):
     """It also says how the final model is quantized, even where there is no target."""
 
     name = "target"
+    saved: Saved[TargetRecord]
 
     def __init__(self, job: Job, output: Output, levels: Round) -> None:
         self._job, self._output, self._levels = job, output, levels
         self.scales, self.levels_folder = levels.scales, levels.folder
         self._kl = job.settings.quant.target_kl
-
-    def record(self) -> Record | None:
-        """The saved choice, if it is this run's."""
-        record = saved_record(self._output.target, _RECORD_KEYS) if self._kl else None
-        is_ours = record and self._origin().is_that_of(record, self._job, self._output)
-        return record if is_ours else None
+        self.saved = Saved(output.target, TargetRecord, self._origin)
 
     @property
     def selection(self) -> Selection:
         """Each module's scheme. With a target, it is final once this stage is saved."""
-        job, record = self._job, self.record()
+        job, record = self._job, self.saved.load()
         if not record:
             return job.selection
-        return raising.apply(job.selection, job.settings.quant, record["raised"])
+        return raising.apply(job.selection, job.settings.quant, record.raised)
 
     def quantized_origin(self) -> Origin:
         """All that the quantized smoothed model depends on."""
-        origin, record = self._origin(), self.record()
         if not self._kl:
-            return origin
-        raised = digest(record["raised"]) if record else None
-        return Origin(origin.inputs, {**origin.built_from, "raised": raised})
+            return self._origin()
+        record = self.saved.load()
+        return self._origin().plus({}, raised=digest(record.raised) if record else None)
 
     def keeping(self, saved: Mapping[str, Any]) -> list[str]:
         """The settings that a result of these inputs was made with, as far as they can be told."""
         found, ours = self._levels.keeping(saved), self._origin().inputs.get(_TEXT)
         if ours and saved.get(_TEXT, ours) != ours:
-            figures = saved_record(self._output.evaluation, {"sequences": list})
-            if figures and len(figures["sequences"]) != self._job.settings.evaluate.samples:
-                found.append(f"evaluate.samples={len(figures['sequences'])}")
+            figures = saved_record(self._output.evaluation, EvaluationRecord)
+            samples = len(figures.sequences or ()) if figures else 0
+            if samples not in (0, self._job.settings.evaluate.samples):
+                found.append(f"evaluate.samples={samples}")
         return found
 
     def for_quantizing(self) -> list[Stage]:
@@ -83,9 +85,7 @@ class Target(Stage):
         recipes = layer_recipes(
             layers, selection or self.selection, folds, stats, self.levels_folder
         )
-        return Evaluator(
-            job.layered, layers, job.base, text, recipes, unrotated=job.layered_unrotated
-        )
+        return Evaluator(job.layered, text, recipes, job.layered_unrotated)
 
     def _origin(self) -> Origin:
         origin, texts = self._levels.quantized_origin(), self._job.texts
@@ -94,25 +94,14 @@ class Target(Stage):
         if texts.for_target and texts.held_out:
             text = digest([one.digest() for one in (*texts.for_target, texts.held_out)])
         else:  # a run that ends at an earlier stage reads no such text, and so changes none
-            saved = saved_record(self._output.target, _RECORD_KEYS)
-            text = saved["inputs"].get(_TEXT) if saved else ""
-        inputs = {"quant.target_kl": self._kl, _TEXT: text}
-        return Origin({**origin.inputs, **inputs}, origin.built_from)
+            text = self.saved.record.inputs.get(_TEXT, "") if self.saved.record else ""
+        return origin.plus({"quant.target_kl": self._kl, _TEXT: text})
 
     def is_wanted(self) -> bool:
         return self._job.texts.for_target is not None
 
-    def is_goal(self) -> bool:
-        return self.is_wanted()
-
-    def is_saved(self) -> bool:
-        return self.record() is not None
-
     def needs(self) -> list[Stage]:
         return self._levels.for_quantizing()
-
-    def files(self) -> list[Path]:
-        return [self._output.target]
 
     def run(self, workers: Workers) -> None:
         """One text ranks the units, a second says how many to raise, and a third confirms that."""
@@ -146,7 +135,7 @@ class Target(Stage):
             "first_kl": first_kl,
             "confirmed": first_kl <= target,
         }
-        write_record(self._output.target, self._origin().record() | found)
+        self.saved.save(found)
 
     def _in_order(self, workers: Workers, text: Corpus) -> list[Raise]:
         job, quant = self._job, self._job.settings.quant

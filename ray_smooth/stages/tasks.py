@@ -1,21 +1,24 @@
 """What the stages share: tasks, the workers that run them, and the loop that keeps a journal."""
 
-from abc import abstractmethod
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from ray_smooth.engines.base import EngineSpec
+from ray_smooth.engines.calibration import Calibration, sampling
+from ray_smooth.engines.rank import Rank
 from ray_smooth.run.journal import Journal
-from ray_smooth.run.resume import Resumable
 from ray_smooth.settings.schema import Cluster
-from ray_smooth.utils.files import Listing, describe
+from ray_smooth.utils.files import describe
+from ray_smooth.utils.notes import collecting, note
 from ray_smooth.utils.progress import Progress
+from ray_smooth.utils.records import Listing
 
-if TYPE_CHECKING:
-    from ray_smooth.engines.base import EngineSpec
-    from ray_smooth.stages.calibrate import Calibration
+log = logging.getLogger(__name__)
 
 _COUNTED = {"search": "sites_searched", "convert": "bytes_written"}  # their metrics
 
@@ -63,35 +66,13 @@ class Workers(Protocol):
     def run(self, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
         """Call `task.function(*task.args, device)` for each task, in any order."""
 
-    def collect(self, calibration: "Calibration") -> int:
+    def collect(self, calibration: Calibration) -> int:
         """Run a calibration on its collectors and a reducer. Returns the reducer's messages."""
 
-    def serve(self, engine: "EngineSpec", task: Task) -> Any:
+    def serve(self, engine: EngineSpec, task: Task) -> Any:
         """Start a `Server` for each rank, and call `task.function(server, *task.args)` on all."""
 
     def set_metric(self, name: str, value: float, stage: str = "all") -> None: ...
-
-
-class Stage(Resumable):
-    """One part of the job. It knows its inputs' fingerprint, its tasks and how it is saved."""
-
-    name: str  # in summary.json
-    notes: Sequence[str] = ()  # for the user, once it has run
-
-    @abstractmethod
-    def is_wanted(self) -> bool:
-        """Whether the settings put this stage into the run."""
-
-    @abstractmethod
-    def run(self, workers: Workers) -> None:
-        """Do the work, and save its result."""
-
-    def files(self) -> Sequence[Path]:
-        """The files in the output folder that it may replace."""
-        return ()
-
-    def enforce(self) -> None:
-        """Raise if the run must not go on from this stage's result, new or saved."""
 
 
 @contextmanager
@@ -142,12 +123,39 @@ def run_tasks(
     total, results = sum(task.size for task in tasks), {}
     with progress(workers, label, total, unit, total - sum(task.size for task in left)) as bar:
 
-        def done(task: Task, result: Any) -> None:
+        def done(task: Task, outcome: tuple[Any, list[str]]) -> None:
+            results[task.name], notes = outcome
+            note(*notes)
             if journal:
                 journal.mark(task.name)
-            results[task.name] = result
-            watch(result)
+            watch(results[task.name])
             bar.advance(task.size)
 
-        workers.run(left, pool, done)
+        workers.run(
+            [replace(t, function=partial(_with_notes, t.function)) for t in left], pool, done
+        )
     return results
+
+
+def _with_notes(function: Callable[..., Any], *args: Any) -> tuple[Any, list[str]]:
+    """Runs on a worker, whose own log the user may never see."""
+    with collecting(silent=True) as notes:
+        return function(*args), notes
+
+
+def run_chunks(
+    workers: Workers,
+    calibration: Calibration,
+    merged: int,
+    execute: Callable[[Sequence[Task], Done], None],
+) -> None:
+    """Have `execute` run a task on a collector for each chunk after the first `merged`."""
+    corpus, tasks = calibration.corpus, []
+    if merged:
+        log.info("Going on after %d of %d chunks.", merged, len(corpus.chunks))
+    for chunk in corpus.chunks[merged:]:
+        arguments = chunk, sampling(calibration.settings, corpus, chunk)
+        tasks.append(Task(f"calibrate chunk {chunk.number}", Rank.collect, arguments, chunk.tokens))
+    done = sum(chunk.tokens for chunk in corpus.chunks[:merged])
+    with progress(workers, "calibrate", corpus.tokens, "tokens", done) as bar:
+        execute(tasks, lambda task, _: bar.advance(task.size))

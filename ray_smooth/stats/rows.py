@@ -16,7 +16,8 @@ from torch import Tensor
 from ray_smooth.checkpoint.weights import all_finite
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Tap
-from ray_smooth.utils.records import DATA_VERSION, atomic
+from ray_smooth.utils.records import atomic
+from ray_smooth.utils.upgrade import DATA_METADATA
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,12 @@ def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    metadata = {"format_version": str(DATA_VERSION)}
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(tensors, path, metadata)  # which copies nothing
+        save_file(tensors, path, DATA_METADATA)  # which copies nothing
     except SafetensorError:
-        path.write_bytes(save(tensors, metadata))  # for an OSError, which says if the disk is full
+        path.write_bytes(save(tensors, DATA_METADATA))  # its OSError says if the disk is full
     with suppress(OSError):  # some mounts have no modes
         path.chmod(mode)  # safetensors makes its files private
 

@@ -16,24 +16,26 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.table import Stats, TapStats
 from ray_smooth.utils.files import changed_files, list_files
-from ray_smooth.utils.records import DATA_VERSION, atomic, read_record, write_record
+from ray_smooth.utils.records import StageRecord, atomic, load_record, write_record
+from ray_smooth.utils.upgrade import DATA_METADATA
 
 MANIFEST = "manifest.json"
 _CHANNELS, _ROWS = "channels.parquet", "rows/chunk-*.safetensors"
 TEXT = "text.parquet"
 FILES = (MANIFEST, _CHANNELS, TEXT, _ROWS)
-MANIFEST_KEYS = {
-    "inputs": dict,
-    "weights": str,
-    "engine": str,
-    "tokens": int,
-    "taps": dict,
-    "ranks": int,
-    "row_chunks": list,
-    "expert_rows": bool,
-}
 _COUNTS = ("tokens", "sequences")
 _VECTORS = tuple(field.name for field in fields(TapStats) if field.name not in _COUNTS)
+
+
+class Manifest(StageRecord):
+    weights: str  # the model's `sample_digest`
+    engine: str
+    tokens: int
+    chunks: int
+    taps: dict[str, int]  # each one's width
+    ranks: int
+    row_chunks: list[int]
+    expert_rows: bool
 
 
 def load_stats(path: str | os.PathLike[str]) -> Stats:
@@ -50,19 +52,19 @@ def stats_folder(path: Path) -> Path:
     raise SmoothError(f"{path} holds no finished statistics. Give the stats/ folder of a run.")
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    return read_record(folder / MANIFEST, MANIFEST_KEYS)
+def read_manifest(folder: Path) -> Manifest:
+    return load_record(folder / MANIFEST, Manifest)
 
 
-def damaged_file(folder: Path, rows: bool) -> Path | None:
+def damaged_file(folder: Path, manifest: Manifest, rows: bool) -> Path | None:
     """A file that is not what calibration wrote. The `rows` are large, so they may be left out."""
-    listing = read_manifest(folder).get("files", {})
+    listing = manifest.files or {}
     checked = {name: entry for name, entry in listing.items() if rows or name in (_CHANNELS, TEXT)}
     return next((folder / name for name in changed_files(folder, checked)), None)
 
 
 def require_intact(folder: Path, rows: bool) -> None:
-    if path := damaged_file(folder, rows):
+    if path := damaged_file(folder, read_manifest(folder), rows):
         raise SmoothError(
             f"{path} is missing or damaged. Restore it, or calibrate again with overwrite=true."
         )
@@ -76,7 +78,7 @@ def save_stats(folder: Path, stats: Stats, manifest: dict[str, Any]) -> None:
         columns[name] = pa.array(
             [getattr(tap, name) for tap in stats.values()], pa.list_(pa.float32())
         )
-    table = pa.table(columns, metadata={"format_version": str(DATA_VERSION)})
+    table = pa.table(columns, metadata=DATA_METADATA)
     with atomic(folder / _CHANNELS) as temporary:
         pq.write_table(
             table, temporary, row_group_size=256, use_dictionary=False, write_page_checksum=True

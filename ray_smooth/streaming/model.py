@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -11,43 +12,52 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ray_smooth.checkpoint.layered import LayeredWeights
-from ray_smooth.modeling.hooks import Modules, StopForward, usual_experts
+from ray_smooth.modeling.hooks import Find, Modules, StopForward, usual_experts
 from ray_smooth.modeling.loading import load_config, quiet
 from ray_smooth.modeling.one_layer import build_ends, build_layer
-from ray_smooth.plan.configs import attention_kernel, language_config, one_layer
+from ray_smooth.plan.configs import SHARED_KV, attention_kernel, language_config, one_layer
 from ray_smooth.plan.experts import expert_of, in_groups, is_held_whole, is_routing, renumbered
 from ray_smooth.plan.names import is_token_table
 from ray_smooth.plan.site import Layer
 from ray_smooth.streaming.expert_groups import LayerOnDisk, run_in_groups
+from ray_smooth.streaming.layered import LayeredModel
+from ray_smooth.streaming.states import Batch, State
 from ray_smooth.utils.patching import replaced
 from ray_smooth.utils.process import return_freed_memory
 
-State = dict[str, Any]  # the latest output of each stack, for one batch
-Form = Callable[[str, Tensor], Tensor]  # from a tensor's name and values to those that are run
+Values = Callable[[str, Tensor], Tensor]  # from a tensor's name and stored values to those that run
 
-_SHARED_KV = "shared_kv_states"
+
+@dataclass(frozen=True)
+class Form:
+    """How a layer runs: what becomes of its tensors, and what is hooked into it meanwhile."""
+
+    values: Values = lambda _, stored: stored
+    hooks: Callable[[Find, Layer], AbstractContextManager[object]] = lambda *_: nullcontext()
+
+
+AS_STORED = Form()
 
 
 class StreamedModel:
     """A model whose layers are empty shells until one is loaded.
 
-    A layer that has run gives its saved output in place of running again.
+    A layer that has run gives its saved output in place of running again. If it `groups_experts`,
+    very many experts stay on the disk until they run.
     """
 
     def __init__(
         self,
-        weights: LayeredWeights,
-        layers: Sequence[Layer],
-        base: str,
+        source: LayeredModel,
         dtype: torch.dtype,
         device: torch.device,
-        head: bool,
+        groups_experts: bool = True,
     ) -> None:
-        self._order, self._base, self.dtype, self.device = layers, base, dtype, device
-        self._weights, ends = weights.layers, weights.ends
+        self.source, self.dtype, self.device = source, dtype, device
+        self._groups_experts, ends = groups_experts, source.ends
         self._config = load_config(ends.folder, ends.trusted)
-        self._ends = build_ends(self._config, {n: ends.read(n) for n in ends.dtypes}, dtype, head)
+        tensors = {name: ends.read(name) for name in ends.dtypes}
+        self._ends = build_ends(self._config, tensors, dtype, source.head)
         self._build_shell()
 
     def twin(self) -> Self:
@@ -62,10 +72,10 @@ class StreamedModel:
             kernel = attention_kernel(config)
             self.model = kind._from_config(config, dtype=self.dtype, attn_implementation=kernel)
         self.model.eval()
-        self.modules = Modules(self.model, self._order[0].stack, self._base)
-        self.layers = {layer: self.modules.get(layer, "") for layer in self._order}
+        self.modules = Modules(self.model, self.source.layers[0].stack, self.source.base)
+        self.layers = {layer: self.modules.get(layer, "") for layer in self.source.layers}
         self._patches = ExitStack()  # they last as long as the shell
-        for layer in self._order:
+        for layer in self.source.layers:
             self._patches.enter_context(usual_experts(self.modules.get, layer))
         _transplant(self._ends, self.model, self.device)
         # Some models build their RoPE tables by kind of layer, so those come from the full config.
@@ -82,47 +92,47 @@ class StreamedModel:
                 _transplant(type(module)(module.config), module, self.device)
 
     def read(self, layer: Layer) -> Mapping[str, Tensor]:
-        """A layer's tensors, for `loaded`. Very many experts stay on the disk until they run."""
+        """A layer's tensors, for `loaded`."""
         return_freed_memory()
-        weights = self._weights[layer.name]
+        weights = self.source.weights[layer.name]
         routed = (
             name for name in weights.layer(layer.name) if expert_of(name, layer.experts) is not None
         )
-        if is_held_whole(sum(math.prod(weights.shapes[name]) for name in routed)):
+        elements = sum(math.prod(weights.shapes[name]) for name in routed)
+        if is_held_whole(elements) or not self._groups_experts:
             return weights.read_layer(layer.name)
         return LayerOnDisk(weights, layer)
 
     @contextmanager
-    def loaded(
-        self, layer: Layer, tensors: Mapping[str, Tensor], form: Form = lambda _, x: x
-    ) -> Iterator[None]:
+    def loaded(self, layer: Layer, tensors: Mapping[str, Tensor], form: Form) -> Iterator[None]:
         """Fill a layer's shell with what `form` makes of each tensor."""
         with ExitStack() as stack:
+            stack.enter_context(form.hooks(self.modules.get, layer))  # groups of experts wrap these
             stack.callback(self.layers[layer].to, "meta")
             if isinstance(tensors, LayerOnDisk):
-                stack.enter_context(self._loaded_in_groups(layer, tensors, form))
+                stack.enter_context(self._loaded_in_groups(layer, tensors, form.values))
             else:
-                built = self._build(layer, {name: form(name, x) for name, x in tensors.items()})
-                _transplant(built, self.layers[layer], self.device)
-                del built, tensors
+                values = {name: form.values(name, x) for name, x in tensors.items()}
+                _transplant(self._build(layer, values), self.layers[layer], self.device)
+                del values
             if layer.experts:
                 self._load_token_table(layer, layer.experts.router)
             yield
 
     def _load_token_table(self, layer: Layer, router: str) -> None:
         """Some routers look each token's experts up in a table of whole numbers."""
-        weights = self._weights[layer.name]
+        weights = self.source.weights[layer.name]
         for name in filter(is_token_table, weights.shapes):
             table = weights.read_table(name).to(self.device)
             setattr(self.modules.get(layer, router), name.rpartition(".")[2], table)
 
     def _loaded_in_groups(
-        self, layer: Layer, tensors: LayerOnDisk, form: Form
+        self, layer: Layer, tensors: LayerOnDisk, form: Values
     ) -> AbstractContextManager[object]:
         experts, shell = layer.experts, self.layers[layer]
         assert experts
         shared = {name: form(name, x) for name, x in tensors.shared.items()}
-        stored = self._weights[layer.name].shapes
+        stored = self.source.weights[layer.name].shapes
         groups = {kept: names for names, kept in in_groups([*tensors], experts, stored)}
 
         def build(kept: range) -> nn.Module:
@@ -152,16 +162,17 @@ class StreamedModel:
         config = one_layer(language_config(self._config), layer.index, experts)
         return build_layer(config, layer, tensors, self.dtype).get_submodule(layer.first)
 
-    def advance(self, layer: Layer, inputs: Mapping[str, Tensor], state: State) -> None:
-        """Take one batch through the loaded layer."""
+    def advance(self, layer: Layer, inputs: Batch, state: State) -> State:
+        """Take one batch through the loaded layer, and return its next state."""
+        after = dict(state)
 
         def keep(_: nn.Module, args: Any, output: Any) -> None:
-            state[layer.stack] = output
+            after[layer.stack] = output
             raise StopForward
 
         def share(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            if _SHARED_KV in kwargs:  # what earlier layers left for this one
-                kwargs[_SHARED_KV] = state.setdefault(_SHARED_KV, {})
+            if SHARED_KV in kwargs:  # what earlier layers left for this one, and it may add to
+                kwargs[SHARED_KV] = after[SHARED_KV] = dict(state.get(SHARED_KV, {}))
 
         with (
             self.layers[layer].register_forward_pre_hook(share, with_kwargs=True),
@@ -169,8 +180,9 @@ class StreamedModel:
             suppress(StopForward),
         ):
             self.finish(inputs, state, but=layer)
+        return after
 
-    def finish(self, inputs: Mapping[str, Tensor], state: State, but: Layer | None = None) -> Any:
+    def finish(self, inputs: Batch, state: State, but: Layer | None = None) -> Any:
         """The model's output, once every layer has run."""
         with ExitStack() as stubs:
             for layer, module in self.layers.items():

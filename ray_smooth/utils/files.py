@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ray_smooth.utils.records import bytes_digest, file_digest
-
-Listing = dict[str, dict[str, Any]]  # by each file's name within its folder
+from ray_smooth.utils.records import Listing, bytes_digest, file_digest
 
 _TRUSTED_BYTES = 1 << 23  # a file of this size is read again only if its time has changed
 _THREADS = 8

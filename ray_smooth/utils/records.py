@@ -1,4 +1,4 @@
-"""Atomic writes, digests and format versions for everything that a run stores."""
+"""Atomic writes, digests and the JSON records of what a run stores."""
 
 import hashlib
 import json
@@ -8,21 +8,33 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.text import read_json
-
-FORMAT_VERSION = 3  # of the JSON records. Those of version 1 list no files and have no checksum.
-DATA_VERSION = 1  # of the Parquet and safetensors files
+from ray_smooth.utils.upgrade import FORMAT_VERSION, MARK, NewerFormat, needs_checksum, upgrade
 
 Record = dict[str, Any]
+Listing = dict[str, dict[str, Any]]  # each file's size and digest, by its name within its folder
+R = TypeVar("R", bound=BaseModel)
 
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
 
 
-class NewerFormat(SmoothError):
-    """A later release wrote this file, so it must not be taken for a damaged one."""
+class StageRecord(BaseModel, extra="allow"):
+    """What every stage's record holds. `Origin` explains the first two fields."""
+
+    inputs: Record
+    built_from: dict[str, str | None] = {}
+    files: Listing | None = {}  # None if they are unknown
+    notes: list[str] = []
+
+    @property
+    def knows_scales(self) -> bool:
+        """Whether it says which scales it was made with. If not, they may have been others."""
+        return self.built_from.get("scales") is not None
 
 
 @contextmanager
@@ -54,7 +66,8 @@ def remove_temporaries(folder: Path) -> None:
 
 
 def record_text(content: Mapping[str, Any]) -> str:
-    record = {"format_version": FORMAT_VERSION, **content}
+    record = {MARK: FORMAT_VERSION, **content}
+    record.pop("checksum", None)  # of the record that the content was read from
     return json.dumps(record | {"checksum": digest(record)}, indent=1, allow_nan=False) + "\n"
 
 
@@ -67,37 +80,32 @@ def write_bytes(path: Path, data: bytes) -> None:
         temporary.write_bytes(data)
 
 
-def read_record(path: Path, required: Mapping[str, type] | None = None) -> Record:
-    """Read a record of any format version. Raises if it is damaged, or lacks a `required` key."""
-    record = read_json(path)
-    checksum = record.pop("checksum", None)
-    check_version(record.get("format_version"), path, FORMAT_VERSION)
-    for key, kind in (required or {}).items():
-        if not isinstance(record.get(key), kind):
-            raise SmoothError(f"{path} is damaged: it lacks a valid {key}.")
-    if (checksum or record["format_version"] != 1) and checksum != digest(record):
+def read_record(path: Path) -> Record:
+    """Read a record of any format, as today's. Raises if it is damaged."""
+    stored = read_json(path)
+    written = stored.pop("checksum", None)
+    record = upgrade(path, stored) | {"checksum": digest(stored)}
+    if written != record["checksum"] and (written or needs_checksum(stored)):
         raise SmoothError(f"{path} is damaged: it does not match its checksum.")
     return record
 
 
-def saved_record(path: Path, required: Mapping[str, type]) -> Record | None:
+def load_record(path: Path, kind: type[R]) -> R:
+    try:
+        return kind.model_validate(read_record(path), strict=True)
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise SmoothError(f"{path} is damaged: it lacks a valid {key}.") from None
+
+
+def saved_record(path: Path, kind: type[R]) -> R | None:
     """The record, or None if it is missing or damaged."""
     try:
-        return read_record(path, required)
+        return load_record(path, kind)
     except NewerFormat:
         raise
     except SmoothError:
         return None
-
-
-def check_version(version: object, path: Path, newest: int) -> None:
-    if not str(version).isdecimal() or not int(str(version)):
-        raise SmoothError(f"{path} was not written by ray-smooth: it has no format version.")
-    if int(str(version)) > newest:
-        raise NewerFormat(
-            f"{path} has format version {version}, and this release reads up to version "
-            f"{newest}. Upgrade ray-smooth."
-        )
 
 
 def digest(value: Any) -> str:

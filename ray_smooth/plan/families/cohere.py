@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
@@ -21,9 +21,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     ]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["cohere"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=CENTRED,
-)
+ARCHITECTURE = llama.family(["cohere"], blocks, residual=CENTRED)

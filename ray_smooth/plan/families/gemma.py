@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
 from ray_smooth.plan.residual import Residual
@@ -21,9 +21,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     ]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["gemma"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=Residual(norm=Norm("norm", 1.0)),
-)
+ARCHITECTURE = llama.family(["gemma"], blocks, residual=Residual(norm=Norm("norm", 1.0)))

@@ -6,11 +6,9 @@ from typing import Any
 
 from ray_smooth.plan.blocks import (
     BARE_V_NORM,
-    Architecture,
     Attention,
     Block,
     Part,
-    Stack,
     Unfolded,
     norm_fold,
 )
@@ -76,9 +74,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return found
 
 
-ARCHITECTURE = Architecture(
-    model_types=["gemma4_text"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=NORM_AFTER,
-)
+ARCHITECTURE = llama.family(["gemma4_text"], blocks, residual=NORM_AFTER)

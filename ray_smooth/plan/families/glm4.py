@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama, phi3
 from ray_smooth.plan.residual import NORM_AFTER
 
@@ -12,9 +12,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [llama.attention(config, rope=rope), phi3.fused_mlp(config)]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["glm4"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=NORM_AFTER,
-)
+ARCHITECTURE = llama.family(["glm4"], blocks, residual=NORM_AFTER)

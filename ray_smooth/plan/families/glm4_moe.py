@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama, qwen_moe
 from ray_smooth.plan.parts import Norm
 from ray_smooth.plan.residual import Predictors, Residual
@@ -19,9 +19,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [attention, qwen_moe.moe(config, shared=shared)]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["glm4_moe"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=Residual(predictors=Predictors()),
-)
+ARCHITECTURE = llama.family(["glm4_moe"], blocks, residual=Residual(predictors=Predictors()))

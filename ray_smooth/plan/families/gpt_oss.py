@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Linear, Norm
-from ray_smooth.plan.residual import Residual
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -24,13 +23,9 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [llama.attention(config, **linears), moe]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["gpt_oss"],
-    stacks=[Stack("layers", blocks)],
-    vllm={
-        "self_attn.q_proj": "attn.qkv_proj",
-        "self_attn.attn": "attn.attn",
-        "self_attn.o_proj": "attn.o_proj",
-    },
-    residual=Residual(),
-)
+_IN_VLLM = {
+    "self_attn.q_proj": "attn.qkv_proj",
+    "self_attn.attn": "attn.attn",
+    "self_attn.o_proj": "attn.o_proj",
+}
+ARCHITECTURE = llama.family(["gpt_oss"], blocks, vllm=_IN_VLLM)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Norm
-from ray_smooth.plan.residual import Residual
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -26,9 +25,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [attention, moe]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["hunyuan_v1_dense", "hunyuan_v1_moe"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=Residual(),
-)
+ARCHITECTURE = llama.family(["hunyuan_v1_dense", "hunyuan_v1_moe"], blocks)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama, qwen3, qwen_moe
 from ray_smooth.plan.parts import Norm
 from ray_smooth.plan.residual import Predictors, Residual
@@ -38,9 +38,8 @@ def _check_both_readings(config: Any) -> None:
             )
 
 
-ARCHITECTURE = Architecture(
-    model_types=["hy_v3"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
+ARCHITECTURE = llama.family(
+    ["hy_v3"],
+    blocks,
     residual=Residual(predictors=Predictors(last_norm=Norm("final_layernorm"), head="shared_head")),
 )

@@ -1,8 +1,9 @@
 """Llama, and the families that differ from it only in biases and multipliers."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, Stack
+from ray_smooth.plan.blocks import MLP, Architecture, Attention, Block, Blocks, Stack
 from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.parts import Linear, Norm
 from ray_smooth.plan.residual import Residual
@@ -41,17 +42,13 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [attention(config), mlp()]
 
 
-ARCHITECTURE = Architecture(
-    model_types=[
-        "llama",
-        "mistral",
-        "ministral3",
-        "granite",
-        "qwen2",
-        "qwen2_vl_text",
-        "qwen2_5_vl_text",
-    ],
-    stacks=[Stack("layers", blocks)],
-    vllm=FUSED_IN_VLLM,
-    residual=Residual(),
-)
+def family(model_types: Sequence[str], blocks: Blocks, **changes: Any) -> Architecture:
+    """A family that has Llama's one stack, its names in vLLM and its residual stream."""
+    llama: dict[str, Any] = {"vllm": FUSED_IN_VLLM, "residual": Residual()}
+    return Architecture(
+        model_types=model_types, stacks=[Stack("layers", blocks)], **llama | changes
+    )
+
+
+_QWEN2 = ("qwen2", "qwen2_vl_text", "qwen2_5_vl_text")
+ARCHITECTURE = family(["llama", "mistral", "ministral3", "granite", *_QWEN2], blocks)

@@ -3,11 +3,10 @@
 from typing import Any
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Linear, Norm
-from ray_smooth.plan.residual import Residual
 from ray_smooth.plan.site import Rope
 
 
@@ -40,9 +39,8 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [attention, moe]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["llama4_text"],
-    stacks=[Stack("layers", blocks)],
+ARCHITECTURE = llama.family(
+    ["llama4_text"],
+    blocks,
     vllm=llama.FUSED_IN_VLLM | {"feed_forward.gate_proj": "feed_forward.gate_up_proj"},
-    residual=Residual(),
 )

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama, mixtral
 from ray_smooth.plan.parts import Norm
-from ray_smooth.plan.residual import Residual
 
 
 def blocks(config: Any, index: int) -> list[Block]:
@@ -13,9 +12,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [llama.attention(config, rope=llama.partial_rope(config), **norms), mixtral.moe(config)]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["minimax_m2"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=Residual(),
-)
+ARCHITECTURE = llama.family(["minimax_m2"], blocks)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, NoNorm, Stack
+from ray_smooth.plan.blocks import Block, NoNorm
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
 from ray_smooth.plan.residual import NORM_AFTER
@@ -14,9 +14,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [llama.attention(config, norm=none, q_norm=q_norm, k_norm=k_norm), llama.mlp(norm=none)]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["olmo2"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=NORM_AFTER,
-)
+ARCHITECTURE = llama.family(["olmo2"], blocks, residual=NORM_AFTER)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import MLP, Architecture, Block, Stack
+from ray_smooth.plan.blocks import MLP, Block
 from ray_smooth.plan.configs import head_dim
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Linear
-from ray_smooth.plan.residual import Residual
 from ray_smooth.plan.site import Span
 
 
@@ -25,8 +24,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [llama.attention(config, q=q, k=k, v=v, rope=rope), fused_mlp(config)]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["phi3"],
-    stacks=[Stack("layers", blocks)],
-    residual=Residual(),
-)
+ARCHITECTURE = llama.family(["phi3"], blocks, vllm={})

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Attention, Block, Stack
+from ray_smooth.plan.blocks import Attention, Block
 from ray_smooth.plan.families import llama
 from ray_smooth.plan.parts import Norm
-from ray_smooth.plan.residual import Residual
 
 
 def attention(config: Any) -> Attention:
@@ -16,9 +15,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [attention(config), llama.mlp()]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["qwen3", "qwen3_vl_text"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=Residual(),
-)
+ARCHITECTURE = llama.family(["qwen3", "qwen3_vl_text"], blocks)

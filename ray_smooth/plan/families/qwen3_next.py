@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.configs import layer_type
 from ray_smooth.plan.families import llama, qwen_moe
 from ray_smooth.plan.mixers import DeltaNet
@@ -55,9 +55,9 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [mixer, qwen_moe.moe(config, norm=_SECOND, **qwen_moe.SHARED)]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"],
-    stacks=[Stack("layers", blocks)],
+ARCHITECTURE = llama.family(
+    ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"],
+    blocks,
     vllm=llama.FUSED_IN_VLLM | {"linear_attn.in_proj_qkv": "linear_attn.in_proj_qkvz"},
     residual=Residual(norm=Norm("norm", 1.0), predictors=_PREDICTORS),
 )

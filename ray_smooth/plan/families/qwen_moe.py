@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ray_smooth.plan.blocks import Architecture, Block, Stack
+from ray_smooth.plan.blocks import Block
 from ray_smooth.plan.families import llama, qwen3
 from ray_smooth.plan.mixtures import MoE
 from ray_smooth.plan.parts import Norm
-from ray_smooth.plan.residual import Residual
 
 SHARED = {"shared": "mlp.shared_expert", "shared_gate": "mlp.shared_expert_gate"}
 
@@ -36,9 +35,4 @@ def blocks(config: Any, index: int) -> list[Block]:
     return [attention, moe(config, **SHARED if second else {})]
 
 
-ARCHITECTURE = Architecture(
-    model_types=["qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text"],
-    stacks=[Stack("layers", blocks)],
-    vllm=llama.FUSED_IN_VLLM,
-    residual=Residual(),
-)
+ARCHITECTURE = llama.family(["qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text"], blocks)

@@ -1,10 +1,10 @@
-"""Which GPUs can serve an export, and at which tensor-parallel sizes. It follows vLLM's source."""
+"""Which GPUs can serve an export, and at which tensor-parallel sizes."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from ray_smooth.export.kernels import FULL, UNSUPPORTED, WEIGHTS_ONLY
 from ray_smooth.export.selection import Selection
-from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.ranks import cuts_evenly
 from ray_smooth.plan.site import Tap
 
@@ -15,20 +15,16 @@ _GENERATIONS = {  # by compute capability
     10.0: "Blackwell (B200, RTX 50)",
 }
 _SIZES = (1, 2, 4, 8, 16, 32)
-_NONE, _WEIGHTS_ONLY, _FULL = range(3)
-# The least capability whose kernels round activations of this type.
-_ROUNDS_ACTIVATIONS = {"int8": 7.5, "fp8": 8.9, "nvfp4": 10.0}
 
 
 def serving(selection: Selection, taps: Sequence[Tap]) -> dict[str, Any]:
     """The GPUs that run the export as it is, those that run it with unrounded activations, those
     that cannot, and the tensor-parallel sizes."""
-    kinds = {(selection.schemes[p.module], p.expert is not None) for p in selection.projections}
     support = {
-        name: min((_support(*kind, capability) for kind in kinds), default=_FULL)
+        name: min(kernel.support(capability) for kernel in selection.kernels)
         for capability, name in _GENERATIONS.items()
     }
-    keys = {"gpus": _FULL, "weights_only": _WEIGHTS_ONLY, "unsupported": _NONE}
+    keys = {"gpus": FULL, "weights_only": WEIGHTS_ONLY, "unsupported": UNSUPPORTED}
     found = {key: [n for n, own in support.items() if own == level] for key, level in keys.items()}
     return found | {"tensor_parallel_sizes": [n for n in _SIZES if can_cut(selection, taps, n)]}
 
@@ -51,13 +47,3 @@ def can_cut(selection: Selection, taps: Sequence[Tap], ranks: int) -> bool:
             if ranks > 1 and tap.width * tap.replication(ranks) % (ranks * rows):
                 return False
     return cuts_evenly(taps, ranks)
-
-
-def _support(scheme: Scheme, routed: bool, capability: float) -> int:
-    if scheme.activations is None:
-        return _FULL
-    if scheme.weights.type == "int4":  # only an optional kernel rounds its activations
-        return _NONE if routed else _WEIGHTS_ONLY
-    if scheme.weights.type == "int8" and capability >= 10:
-        return _NONE
-    return _FULL if capability >= _ROUNDS_ACTIVATIONS[scheme.activations.type] else _WEIGHTS_ONLY

@@ -1,33 +1,35 @@
-"""A checkpoint for a task that goes through the whole model, one layer at a time."""
+"""A model as a task gets it that walks through all of it, one layer at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.plan.names import layer_of, stacks_of
 from ray_smooth.plan.site import Layer
+from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.packed import Packed
 
 
 @dataclass(frozen=True)
-class LayeredWeights:
+class LayeredModel:
     """Only the index of the layer in use is unpacked. A large model's takes hundreds of MB."""
 
+    layers: Sequence[Layer]
+    base: str  # transformers' name for the base model
+    head: bool  # whether it gives logits, or else its last hidden states
     ends: Weights  # the tensors outside the layers
-    layers: Mapping[str, Weights]  # by the layer's name
+    weights: Mapping[str, Weights]  # by the layer's name
 
     @classmethod
-    def of(cls, weights: Weights, layers: Iterable[Layer]) -> Self:
+    def of(cls, weights: Weights, layers: Sequence[Layer], base: str, head: bool) -> Self:
         stacks = stacks_of(layers)
-        names: dict[str | None, list[str]] = {}
-        for name in weights.shapes:
-            names.setdefault(layer_of(name, stacks), []).append(name)
+        names = lists_by_key((layer_of(name, stacks), name) for name in weights.shapes)
         inside = {layer: weights.only(own) for layer, own in names.items() if layer}
-        return cls(weights.only(names.get(None, ())), Packed(inside))
+        return cls(layers, base, head, weights.only(names.get(None, ())), Packed(inside))
 
     def require_all_finite(self) -> None:
         """Read every tensor, to name one that is not finite."""
         self.ends.require_all_finite()
-        for weights in self.layers.values():
+        for weights in self.weights.values():
             weights.require_all_finite()

@@ -1,0 +1,93 @@
+"""The walk: the one loop over a model's layers. It reads each once, for all its visitors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ray_smooth.plan.site import Layer
+from ray_smooth.streaming.model import AS_STORED, Form, StreamedModel
+from ray_smooth.streaming.states import Batch, State, States
+
+
+@dataclass(frozen=True)
+class LoadedLayer:
+    """A layer whose tensors have been read. Each call builds it anew, in the form that it gets."""
+
+    model: StreamedModel
+    layer: Layer
+    tensors: Mapping[str, Tensor]
+
+    def built(self, form: Form, twin: StreamedModel | None = None) -> AbstractContextManager[None]:
+        """Fill the layer's shell, in the walk's own model or in a twin of it."""
+        return (twin or self.model).loaded(self.layer, self.tensors, form)
+
+    @torch.no_grad()
+    def run(self, states: States, form: Form = AS_STORED) -> States:
+        with self.built(form):
+            return States(states.batches, (self.model.advance(self.layer, *one) for one in states))
+
+    @torch.enable_grad()
+    def backward(self, inputs: States, gradients: States, form: Form = AS_STORED) -> States:
+        """A loss's gradients in the layer's `inputs`, from its `gradients` in the outputs."""
+
+        def back(batch: Batch, state: State, later: State) -> State:
+            state = tracked(state)
+            outputs = self.model.advance(self.layer, batch, state)
+            pairs = zip(tree_leaves(outputs), tree_leaves(later), strict=True)
+            terms = [(x * g).sum() for x, g in pairs if isinstance(g, Tensor) and x.requires_grad]
+            if terms:
+                torch.stack(terms).sum().backward()
+            return gradients_in(state)
+
+        with self.built(form):
+            pairs = zip(inputs, gradients, strict=True)
+            return States(inputs.batches, (back(*one, later) for one, (_, later) in pairs))
+
+
+class Visitor(Protocol):
+    def visit(self, layer: LoadedLayer) -> None: ...
+
+
+def walk(
+    model: StreamedModel,
+    visitors: Sequence[Visitor],
+    reverse: bool = False,
+    last: Layer | None = None,
+) -> None:
+    """Hand each layer to every visitor in turn. The layers after `last` are left out."""
+    layers = model.source.layers
+    layers = layers[: layers.index(last) + 1] if last else layers
+    for layer in reversed(layers) if reverse else layers:
+        loaded = LoadedLayer(model, layer, model.read(layer))
+        for visitor in visitors:
+            visitor.visit(loaded)
+        del loaded  # before the next one is read
+
+
+class Forward:
+    """A visitor that takes batches through the layers. `form` gives each layer's."""
+
+    def __init__(
+        self, batches: Sequence[Batch], form: Callable[[Layer], Form], keeps_inputs: bool = False
+    ) -> None:
+        self.states, self._form, self._keeps_inputs = States(batches), form, keeps_inputs
+        self.inputs: dict[Layer, States] = {}  # for a backward walk
+
+    def visit(self, layer: LoadedLayer) -> None:
+        if self._keeps_inputs:
+            self.inputs[layer.layer] = self.states
+        self.states = layer.run(self.states, self._form(layer.layer))
+
+
+def tracked(state: State) -> State:
+    """The same state, in whose floats a backward pass leaves its gradients."""
+    return tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), state)
+
+
+def gradients_in(state: State) -> State:
+    return tree_map_only(Tensor, lambda x: x.grad, state)
