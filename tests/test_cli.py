@@ -184,3 +184,12 @@ def test_the_hy3_experiment_has_the_settings_of_both_phases(main, monkeypatch):
         "smooth.alpha": {"qk": 0.6, "vo": 0.5, "down": 0.6},
     }
     assert seen == [compose(expected)]
+
+
+def test_the_self_test_passes_on_a_dense_model_and_a_mixture(main, in_process, tmp_path):
+    dense, mixture, verdict = main(
+        "self_test=true", "engine=transformers", "output_dir=o"
+    ).splitlines()
+    assert dense.startswith("dense: transformers at tensor parallel 1 matches")
+    assert (mixture[:4], verdict) == ("MoE:", "The self-test passed.")
+    assert not list((tmp_path / "o").iterdir())

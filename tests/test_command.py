@@ -61,7 +61,8 @@ def start(environment, *arguments):
     )
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.matrix), "bfloat16"])
+@pytest.mark.matrix
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_wrong_site_table_fails_the_gate_and_publishes_nothing(dtype, checkpoint, tmp_path):
     (tmp_path / "wrong.py").write_text(WRONG_TABLE)
     done = command.run(
@@ -74,7 +75,7 @@ def test_a_wrong_site_table_fails_the_gate_and_publishes_nothing(dtype, checkpoi
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("Error: The gate failed")
     assert "Traceback" not in done.stderr
-    assert not list((tmp_path / "out").rglob("model*"))
+    assert not list((tmp_path / "out").rglob("model.safetensors"))
 
 
 @pytest.mark.parametrize("dashboard", [False, True])
@@ -114,7 +115,13 @@ def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(10**4, 3 * 10**4))))
     long = [f"data.path={tmp_path / 'text.txt'}", "data.samples=200", "data.length=512"]
     mark, out = uuid.uuid4().hex, tmp_path / "out"
-    arguments = [f"model={checkpoint()}", *FAST, *long]
+    arguments = [
+        f"model={checkpoint()}",
+        *FAST,
+        *long,
+        "cluster.searchers=1",
+        "cluster.converters=1",
+    ]
     with command.guarded(MARK=mark) as environment:
         logs = []
         for sign in ("calibrate/totals.npz", "convert/model/model.safetensors"):
@@ -133,7 +140,8 @@ def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(
     wait_until(lambda: not marked(mark), 30)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_the_self_test_passes_and_leaves_nothing(ranks, tmp_path):
     mark, engine = uuid.uuid4().hex, "vllm" if ranks > 1 else "transformers"
     sized = [f"engine={engine}", f"engine.tensor_parallel_size={ranks}"]

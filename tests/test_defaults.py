@@ -111,6 +111,7 @@ def test_scales_that_the_job_chose_must_not_make_the_model_worse(checkpoint, tmp
         ([1.09] * 4, [1] * 4, False),
         ([0.5, 2.5, 0.6, 1.4], [1] * 4, False),
         ([1.2], [1], True),
+        ([20, 5], [1, 1], True),  # two sequences give a very wide interval
     ],
 )
 def test_worse_means_by_over_a_tenth_beyond_the_paired_interval(ours, theirs, worse):

@@ -59,7 +59,7 @@ def folder(finished, tmp_path):
 def test_the_job_publishes_a_model_with_the_same_logits(source, on_ray):
     tiny.assert_same_logits(tiny.load(on_ray.model), tiny.logits(tiny.load(source)))
     assert len(tiny.changed(tiny.tensors(source), tiny.tensors(on_ray.model))) >= 6 * 9
-    assert str(on_ray).endswith(str(on_ray.model))
+    assert str(on_ray).endswith(f"vllm serve {on_ray.quantized}")
     assert ray.is_initialized()  # the caller's connection is left open
 
 
@@ -94,13 +94,14 @@ def test_the_job_records_what_it_did(finished):
 def test_stage_by_stage_and_with_other_pools_gives_the_same_bytes(source, on_ray, tmp_path):
     first = run_on_ray(source, tmp_path, stage="calibrate", **{"engine.replicas": 2})
     assert (first.model, reused(first)) == (None, {"calibrate": False})
-    second = run_on_ray(source, tmp_path, stage="search")
-    assert (second.model, reused(second)) == (None, {"calibrate": True, "search": False})
+    second = run_on_ray(source, tmp_path, stage="round", **{"cluster.searchers": 1})
+    assert second.model is None
+    assert reused(second) == {"calibrate": True, "search": False, "round": False}
     (tmp_path / ".unverified/convert/model").mkdir(parents=True)  # as a kill would leave it
     third = run_on_ray(source, tmp_path, **{"cluster.converters": 1})
 
-    assert reused(third) == {"calibrate": True, "search": True, "convert": False}
-    for part in ("stats/rows", "model"):
+    assert reused(third) == {"calibrate": True, "search": True, "round": True, "convert": False}
+    for part in ("stats/rows", "model", "quantized"):
         assert contents(tmp_path / part) == contents(on_ray.model.parent / part)
     assert pq.read_table(tmp_path / "stats/channels.parquet") == pq.read_table(
         on_ray.model.parent / "stats/channels.parquet"

@@ -17,6 +17,7 @@ from ray_smooth.settings.schema import compose
 from tests import stages
 from tests.command import assert_same_results, wait_until
 from tests.faults import sabotage
+from tests.marks import slow_matrix
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,9 @@ def nodes(tmp_path_factory):
             cluster.shutdown()
 
 
-@pytest.mark.parametrize(("ranks", "fit", "spans"), [(2, 8, 1), (4, 4, 1), (16, 1, 2)])
+@pytest.mark.parametrize(
+    ("ranks", "fit", "spans"), [(2, 8, 1), *slow_matrix((4, 4, 1), (16, 1, 2))]
+)
 def test_each_rank_gets_a_node_and_a_device_of_its_own(ranks, fit, spans, nodes, caplog):
     groups = replicas(None, 100, ranks, SETTINGS.model_copy(update={"wait_seconds": 60}))
     assert len(groups) == fit

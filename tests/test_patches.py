@@ -12,6 +12,7 @@ from tests import command
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_real_triton_kernel_gives_the_statistics_of_the_recomputation(checkpoint):
     program = [sys.executable, "-m", "tests.triton_experts"]
     done = command.succeed(checkpoint("hy_v3"), command=program, TRITON_INTERPRET="1")

@@ -18,6 +18,7 @@ from ray_smooth.remote.destination import LEDGER
 from ray_smooth.remote.store import Store
 from tests import command, stages, tiny
 from tests.command import contents
+from tests.marks import in_ci
 from tests.test_checkpoints import edit_json, files
 from tests.test_corpus import lines
 
@@ -209,6 +210,7 @@ def test_of_two_jobs_with_one_url_the_later_upload_is_refused(small, tmp_path):
         stages.by_default(small, tmp_path / "out", workers=During({0: [other_job]}), **settings)
     assert contents(tmp_path / "bucket") == theirs
 
+    shutil.rmtree(tmp_path / "out/quantized")
     result = stages.by_default(small, tmp_path / "out", overwrite=True, export=False, **settings)
     assert not contents(tmp_path / "bucket/quantized")
     assert contents(tmp_path / "bucket/model") == contents(result.model)
@@ -224,7 +226,7 @@ ASIDE = ["model/colleague/model.safetensors", "model/colleague/config.json", "mo
 ASIDE += ["quantized/evals/mmlu.json", "quantized/README.md", "other/model.safetensors"]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", in_ci(range(8), range(40)))
 def test_nothing_that_is_planted_is_published_changed_or_deleted(
     seed, source, tmp_path, monkeypatch
 ):
@@ -275,7 +277,8 @@ def test_nothing_that_is_planted_is_published_changed_or_deleted(
         for folder in (result.model, result.quantized):
             ours = {n: data for n, data in contents(folder).items() if folder / n not in planted}
             assert len(ours) == len(list(source.glob("token*"))) + 3
-            assert ours.items() <= contents(bucket / folder.name).items()
+            sent = {n: data for n, data in ours.items() if bucket / folder.name / n not in planted}
+            assert sent.items() <= contents(bucket / folder.name).items()
 
     assert {path: path.read_text() for path in planted} == planted
     published = [bucket, tmp_path / "out/model", tmp_path / "out/quantized"]

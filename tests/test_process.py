@@ -44,6 +44,7 @@ def test_only_a_process_that_keeps_freed_memory_returns_it(tuned, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_threads_of_a_worker_share_one_heap(cluster, tmp_path):
     def describe_heaps(path, device):
         libc = ctypes.CDLL(None)

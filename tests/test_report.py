@@ -20,7 +20,8 @@ def test_the_report_draws_its_plots_offline_and_keeps_a_hostile_path_as_text(che
     model = edited(checkpoint("hy_v3"), tmp_path / HOSTILE, shun)
     (tmp_path / "held.jsonl").write_text(lines([{"text": f"{n} {HOSTILE}"} for n in range(2)]))
     judged = {"evaluate.samples": 2, "evaluate.path": tmp_path / "held.jsonl"}
-    judged |= {"evaluate.sensitivity": True, "quant.ignore": ["layers.0.mlp"]}
+    judged |= {"evaluate.sensitivity": True, "evaluate.quote": True}
+    judged |= {"quant.ignore": ["layers.0.mlp"]}
     result = smooth(model, tmp_path / "out", settings=stages.SMALL | judged)
     report, events = (tmp_path / "out/report.html").as_uri(), []
 

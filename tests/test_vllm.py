@@ -81,7 +81,8 @@ def assert_same_calibration(found, expected, model):
             assert_close(getattr(rows(found, tap), kind), value.numpy(), tap.name)
 
 
-@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.matrix) for n in (1, 4))])
+@pytest.mark.matrix
+@pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_statistics_and_rows_match_transformers(ranks, calibrated, checkpoint):
     found = calibrated("vllm", ranks)
 
@@ -122,14 +123,12 @@ def test_vllm_serves_the_smoothed_model_as_transformers_runs_the_original(checkp
     assert served_error(tmp_path / "model", checkpoint()).max() < 1e-4
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("name", "ignore"),
     [
         ("hy_v3", ["*.experts", "*.0.mlp"]),
-        *(
-            pytest.param(n, [], marks=pytest.mark.matrix)
-            for n in ("hy_v3", "granitemoe", "mixtral", "qwen2_moe")
-        ),
+        *((name, []) for name in ("hy_v3", "granitemoe", "mixtral", "qwen2_moe")),
     ],
 )
 def test_vllm_serves_an_exported_mixture_with_its_ignore_list(name, ignore, checkpoint, tmp_path):
@@ -157,6 +156,7 @@ def test_experts_statistics_and_rows_match_transformers(name, ranks, checkpoint,
     assert sum(".experts." in tap for tap in load_stats(found)) == 12
 
 
+@pytest.mark.matrix
 def test_vllm_reads_no_stray_weights(calibrated, checkpoint, tmp_path):
     source = shutil.copytree(checkpoint(), tmp_path / "source")
     shutil.copy(checkpoint(seed=1) / "model.safetensors", source / "model_old.safetensors")

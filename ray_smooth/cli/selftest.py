@@ -13,7 +13,6 @@ import torch
 import transformers
 
 from ray_smooth import api, pipeline
-from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint.source import find_source
 from ray_smooth.engines.rank import Rank
 from ray_smooth.engines.server import CannotServe
@@ -44,14 +43,13 @@ def self_test(settings: Settings) -> str:
     With several nodes, `output_dir` must be on the storage that they share.
     """
     root = settings.output_dir and Output(settings.output_dir).root
-    with api.file_errors(), RayWorkers() as workers:
-        shared = pipeline.Shared(workers)
+    with api.file_errors(), pipeline.sharing() as shared:
         if root:
             root.mkdir(parents=True, exist_ok=True)
-        workers.begin("self-test", settings.cluster)
+        shared.workers.begin("self-test", settings.cluster)
         dtype: str = settings.engine.dtype
         if dtype == "auto":
-            dtype = "bfloat16" if workers.has_gpus else "float32"
+            dtype = "bfloat16" if shared.workers.device == "cuda" else "float32"
         with tempfile.TemporaryDirectory(prefix="self-test-", dir=root or None) as folder:
             lines = [
                 _test(kind, config, dtype, settings, Path(folder) / kind, shared)

@@ -20,6 +20,7 @@ def insistent_signals() -> Iterator[None]:
             if not _is_stopping():
                 raise _exception(number)
 
+        sys.unraisablehook = lambda _: None  # which would print a dropped one's traceback
         signal.signal(signal.SIGALRM, again)
         signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS, _REPEAT_SECONDS)
         raise _exception(number)

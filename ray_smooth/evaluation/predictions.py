@@ -16,6 +16,7 @@ from ray_smooth.utils.records import Record, StageRecord
 
 VARIANTS = ORIGINAL, QUANTIZED, SMOOTHED = "original", "quantized", "smoothed"
 NOISE = 1.1  # KL figures within this factor count as equal
+_PLAINLY = 3.0  # times as much is worse, even if a few sequences give too wide an interval
 _NO_LOSS = 1e-7  # what float32's own rounding can add to a KL divergence
 
 # What is summed over a sequence's positions. Its last one predicts no token of the text.
@@ -47,7 +48,7 @@ def is_worse(figures: Mapping[str, Any], rival: Mapping[str, Any] | None = None)
     other, variant = (rival, SMOOTHED) if rival else (figures, QUANTIZED)
     excess = figures[SMOOTHED]["kl"] - NOISE * other[variant]["kl"]
     pairs = list(zip(figures.get("sequences", ()), other.get("sequences", ()), strict=False))
-    if len(pairs) > 1:
+    if len(pairs) > 1 and figures[SMOOTHED]["kl"] < _PLAINLY * other[variant]["kl"]:
         counts_S = np.array([ours["tokens"] for ours, _ in pairs])
         excess_S = np.array([a[SMOOTHED]["kl"] - NOISE * b[variant]["kl"] for a, b in pairs])
         excess -= half_width(excess_S * counts_S, counts_S)

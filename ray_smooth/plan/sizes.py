@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ray_smooth.plan.configs import has_delta_nets, has_latent, has_mamba, head_dim, layer_configs
@@ -22,9 +22,10 @@ ROUNDED_ELEMENTS = 1 << 28  # the round stage takes a layer's experts in batches
 SEARCHED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # at once. A CPU does best within its cache
 
 
-def default_rows(hidden_size: int, compensates: bool) -> int:
-    """The rows to sample from each tap. GPTQ needs more, and the more the wider the model."""
-    return min(max(4 * hidden_size, 4096), 16384) if compensates else SEARCH_ROWS
+def default_rows(hidden_size: int, coarse: Collection[bool]) -> int:
+    """The rows to sample from each tap. `coarse` has an entry for each module that takes GPTQ."""
+    per_channel = 4 if any(coarse) else 2  # a collector holds its share of them on its GPU
+    return max(per_channel * min(hidden_size, 4096), 4096) if coarse else SEARCH_ROWS
 
 
 def elements(applied: Sequence[PlannedSite], shapes: Shapes) -> int:

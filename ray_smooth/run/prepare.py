@@ -66,8 +66,8 @@ def prepare(
 
     selection = select(layout, settings.quant)
     if picks_rows := settings.calibrate.rows is None:
-        compensates = any(map(selection.compensates, selection.rounded))
-        settings = with_rows(settings, sizes.default_rows(language.hidden_size, compensates))
+        coarse = [selection.is_coarse(p) for p in selection.rounded if selection.compensates(p)]
+        settings = with_rows(settings, sizes.default_rows(language.hidden_size, coarse))
     imported = read_imported(settings, layout)
     fixed = settings.search.mode == "fixed" or bool(settings.scales)  # by the user
     if not imported:
