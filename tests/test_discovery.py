@@ -241,3 +241,11 @@ def test_tensors_that_match_no_module_are_refused(tmp_path):
     save_file(renamed, source / "model.safetensors", {"format": "pt"})
     with pytest.raises(SmoothError, match=r"Cannot discover the folds of 'starcoder2'.*c_fc"):
         stages.plan(source)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bfloat16_model_whose_norms_stay_in_float32_runs(stream, tmp_path):
+    source = tiny.save(shrunk("deepseek_v4").bfloat16(), tmp_path / "source")
+    settings = {"engine.dtype": "bfloat16", "engine.stream": stream, "data.samples": 2}
+    check = stages.run(source, tmp_path / "out", **settings).summary["whole_model"]
+    assert (check["dtype"], 0 < check["error"] <= check["limit"]) == ("bfloat16", True)

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
-from ray_smooth.modeling.experts import given_routing
+from ray_smooth.modeling.experts import activations, given_routing
 from ray_smooth.plan import sizes
 from ray_smooth.plan.site import Address, Experts, Layer, Tap
 from ray_smooth.rounding import matrices
@@ -420,3 +420,19 @@ def test_the_size_of_v_does_not_decide_how_much_it_counts(checkpoint, tmp_path):
     sources = checkpoint("mixtral"), edited(checkpoint("mixtral"), tmp_path / "source", shrink)
     scales = [stages.smooth(s, tmp_path / str(n))[2] for n, s in enumerate(sources)]
     torch.testing.assert_close(*(each["model.layers.0.self_attn:ln_to_qkv"] for each in scales))
+
+
+def test_more_experts_than_one_grouped_product_takes(monkeypatch):
+    grouped = torch.nn.functional.grouped_mm
+
+    def as_on_a_gpu(x, weights, offs):
+        assert len(offs) < 1024
+        return grouped(x, weights, offs=offs)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", as_on_a_gpu)
+    torch.manual_seed(0)
+    x, weights = torch.randn(50, 16).to(DEVICE), torch.randn(2100, 8, 16).to(DEVICE)
+    chosen = torch.randint(600, 2100, (50, 2)).to(DEVICE)  # none of the first quarter
+    routed = activations(x, chosen, weights, None, lambda both: both)[0]
+    expected = (weights[routed.experts_S] @ x[routed.tokens_S, :, None])[..., 0]
+    torch.testing.assert_close(routed.hidden_SC, expected)

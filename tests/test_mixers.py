@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from benchmarks.divergence import Judge
 from ray_smooth import GateError, SmoothError
 from ray_smooth.plan import experts
-from tests import stages, tiny
+from tests import command, stages, tiny
 from tests.test_checkpoints import edit_json, edited
 from tests.test_evaluation import held_out
 from tests.test_export import config_of, figures, load_export
@@ -184,3 +185,25 @@ def test_gemma4_may_ship_the_keys_and_values_that_its_sharing_layers_ignore(chec
 
     tiny.assert_same_logits(tiny.load(result.model), tiny.logits(tiny.load(source)))
     assert "model.layers.3.self_attn.k_proj" in config_of(tmp_path / "out")["ignore"]
+
+
+GPU_ONLY = """
+def causal_conv1d_fn(x, weight, bias=None, activation=None):
+    raise RuntimeError("Expected x.is_cuda() to be true")
+"""
+ON_A_CPU = """
+import sys
+from tests import stages
+stages.DEVICE = stages.torch.device("cpu")
+print(stages.run(sys.argv[1], sys.argv[2], **{"data.samples": 2}))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_an_installed_gpu_kernel_gets_no_cpu_tensors(checkpoint, tmp_path):
+    (tmp_path / "causal_conv1d.py").write_text(GPU_ONLY)
+    program = [sys.executable, "-c", f"import sys; sys.path.append({str(tmp_path)!r}){ON_A_CPU}"]
+    done = command.succeed(checkpoint("qwen3_5"), tmp_path / "out", command=program)
+    assert "the whole model passed" in done.stdout
+    assert "`causal_conv1d_fn` is falling back" not in done.stderr

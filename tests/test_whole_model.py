@@ -343,3 +343,10 @@ def test_an_evaluation_that_fails_leaves_nothing_that_loads(checkpoint, tmp_path
     with pytest.raises(MemoryError):
         stages.run(checkpoint(), tmp_path, workers=Failing(), **{"evaluate.samples": 1})
     assert nothing_loads(tmp_path)
+
+
+@pytest.mark.parametrize(("samples", "own"), [(1, False), (4, True)])
+def test_too_little_text_gives_way_to_the_shipped_one(samples, own, checkpoint):
+    given = {"data.samples": samples, "data.length": 32, "evaluate.samples": 1}
+    text = stages.plan(checkpoint(), **given, **{"evaluate.length": 32}).check_text
+    assert (text.origin.endswith("sample.jsonl"), text.tokens) == (own, 128 if own else 256)

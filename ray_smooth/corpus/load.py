@@ -106,9 +106,13 @@ class Texts:
         return Description(start, float(np.mean([one.cut for one in used])), self._repeated)
 
     def for_check(self) -> Corpus:
-        """A little text for the whole-model check: the run's own, or else the shipped one."""
-        if own := self.held_out or self.calibration:
-            return excerpt(own, _CHECK_TOKENS, _CHECK_LENGTH)
+        """Text for the whole-model check: the run's own, or the shipped one if that is too little.
+
+        On a few tokens, two routings that rounding has tipped could fail a sound model.
+        """
+        for own in filter(None, (self.held_out, self.calibration)):
+            if (text := excerpt(own, _CHECK_TOKENS, _CHECK_LENGTH)).tokens >= _CHECK_LENGTH:
+                return text
         try:
             with collecting(silent=True):  # how a shipped text is read is no news to the user
                 examples = self._other_text(str(SHIPPED_HELD_OUT), 4, _CHECK_LENGTH)[0]

@@ -17,6 +17,7 @@ from ray_smooth.engines.base import Engine, EngineSpec
 from ray_smooth.modeling.hooks import Find, Modules, StopForward, attach
 from ray_smooth.modeling.loading import load_config, model_class, quiet
 from ray_smooth.modeling.one_layer import require_whole
+from ray_smooth.modeling.widening import narrow_norms
 from ray_smooth.plan.configs import attention_kernel
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.sizes import engine_memory
@@ -56,6 +57,7 @@ class TransformersEngine:
                 output_loading_info=True,
             )
         require_whole(report)
+        narrow_norms(model)
         self._model = model.to(device)
         self._modules = Modules(model, spec.taps[0].layer.stack, spec.base)
         self._modules.get(spec.taps[-1].layer, "").register_forward_hook(_stop)

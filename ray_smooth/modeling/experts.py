@@ -13,6 +13,7 @@ from ray_smooth.stats.experts import RoutedRows
 from ray_smooth.utils.patching import replaced
 
 _ALIGNMENT = 16  # bytes, of the rows that grouped_mm takes
+_MOST_GROUPS = 1023  # that it takes on a GPU
 
 
 def activations(
@@ -94,6 +95,13 @@ def _weight_and_bias(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
 
 
 def _grouped(x_SI: Tensor, weights_EOI: Tensor, ends_E: Tensor) -> Tensor:
+    if len(ends_E) > _MOST_GROUPS:
+        half = len(ends_E) // 2
+        rows = int(ends_E[half - 1])
+        first_SO = _grouped(x_SI[:rows], weights_EOI[:half], ends_E[:half])
+        return torch.cat(
+            [first_SO, _grouped(x_SI[rows:], weights_EOI[half:], ends_E[half:] - rows)]
+        )
     if missing := -x_SI.shape[1] % (_ALIGNMENT // x_SI.element_size()):
         x_SI, weights_EOI = (functional.pad(x, (0, missing)) for x in (x_SI, weights_EOI))
     return functional.grouped_mm(x_SI, weights_EOI.mT, offs=ends_E)

@@ -1,11 +1,14 @@
 """Loads configs and finds model classes through transformers, quietly and with our own errors."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from inspect import getclosurevars, isfunction
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
@@ -103,10 +106,25 @@ def model_class(config: Any, head: bool) -> Any:
     else:
         mapping = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) not in mapping and not head and (base := _base_in_wrapper(config)):
-        return base
+        return _with_cpu_paths(base)
     if type(config) not in mapping:
         raise SmoothError(f"transformers has no class for {config.model_type!r}, nor has auto_map.")
-    return mapping[type(config)]
+    return _with_cpu_paths(mapping[type(config)])
+
+
+@cache
+def _with_cpu_paths(kind: Any) -> Any:
+    """transformers calls the GPU kernels of `fla` and its like on any tensor, if it finds them."""
+
+    def by_device(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        x = next(one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor))
+        suits = x.is_cuda and x.dtype != torch.float64
+        return (kernel if suits else kernel.__wrapped__)(*args, **kwargs)
+
+    for name, one in list(vars(module := sys.modules[kind.__module__]).items()):
+        if isfunction(one) and getclosurevars(one).nonlocals.get("is_new_implementation"):
+            setattr(module, name, partial(by_device, one))
+    return kind
 
 
 def layer_class(config: Any) -> Any:

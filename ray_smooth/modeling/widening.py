@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _PRODUCTS = {
@@ -36,3 +36,15 @@ def _is_narrow(value: Any) -> bool:
 
 def _widened(value: Any) -> Any:
     return value.float() if _is_narrow(value) else value
+
+
+def narrow_norms(model: nn.Module) -> None:
+    """Have a 16-bit model's norms give 16 bits, even where their weights are kept in float32."""
+
+    def narrow(_: nn.Module, args: tuple[Tensor, ...], y: Any) -> Any:
+        is_widened = args and isinstance(y, Tensor) and y.itemsize > args[0].itemsize
+        return y.to(args[0].dtype) if is_widened else y
+
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.register_forward_hook(narrow)

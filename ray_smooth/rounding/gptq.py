@@ -39,7 +39,9 @@ def compensate(
     """The weights, moved onto the levels of these steps. Columns of more energy go first."""
     energy_BC, order_BC = energy_BC.sort(descending=True, stable=True)
     batch_B1 = torch.arange(len(w_BOC), device=w_BOC.device)[:, None]
-    correlation_BCC = correlation_BCC[batch_B1[..., None], order_BC[..., None], order_BC[:, None]]
+    # One axis at a time. For both at once, a GPU would make 24 bytes of indices for each entry.
+    columns_BCC = order_BC[:, None].expand_as(correlation_BCC)
+    correlation_BCC = correlation_BCC[batch_B1, order_BC].gather(2, columns_BCC)
     # With H = U Uᵀ and U upper triangular, column j takes U_ij / U_jj of each earlier error e_i.
     # That gives the same levels as GPTQ's factor of H⁻¹, and needs no inverse.
     upper_BCC = torch.linalg.cholesky(correlation_BCC.flip(1, 2)).flip(1, 2)

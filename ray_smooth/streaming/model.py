@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ray_smooth.modeling.hooks import Find, Modules, StopForward, usual_experts
 from ray_smooth.modeling.loading import load_config, quiet
 from ray_smooth.modeling.one_layer import build_ends, build_layer
+from ray_smooth.modeling.widening import narrow_norms
 from ray_smooth.plan.configs import SHARED_KV, attention_kernel, language_config, one_layer
 from ray_smooth.plan.experts import expert_of, in_groups, is_held_whole, is_routing, renumbered
 from ray_smooth.plan.names import is_token_table
@@ -71,7 +72,7 @@ class StreamedModel:
         with quiet(), torch.device("meta"):
             kernel = attention_kernel(config)
             self.model = kind._from_config(config, dtype=self.dtype, attn_implementation=kernel)
-        self.model.eval()
+        narrow_norms(self.model.eval())
         self.modules = Modules(self.model, self.source.layers[0].stack, self.source.base)
         self.layers = {layer: self.modules.get(layer, "") for layer in self.source.layers}
         self._patches = ExitStack()  # they last as long as the shell
