@@ -40,6 +40,7 @@ from ray_smooth.stages.serve import Serve
 from ray_smooth.stages.stage import Stage, refuse_conflicts, stages_left
 from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import Workers
+from ray_smooth.stages.walking import WalkingStage, walk_together
 from ray_smooth.utils.notes import collecting, note
 from ray_smooth.utils.records import Record
 from ray_smooth.utils.scratch import scratch
@@ -133,7 +134,7 @@ class _Runner:
         shards = Convert(job, output, target)  # weights + scales + levels -> gated shards
         figures = Evaluate(job, output, shards, baselines, unrotated)  # + text -> what is lost
         blame = Sensitivity(job, output, target, figures)  # the same -> each block's part of that
-        check = Check(job, output, figures, shards)  # scales + text -> the same model, or an error
+        check = Check(job, output, shards)  # scales + text -> the same model, or an error
         publish = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
         server = Serve(job, output, target, figures, publish)  # quantized/ -> vLLM's figures
 
@@ -147,7 +148,7 @@ class _Runner:
             check_disk(output.root, sum(disk(job, folders).values()) - staged)
             output.write_architecture(job.discovered)
             self._begin(job, stats.folder)
-        self._run_stages(stages, store)
+        self._run_stages(stages, store, walks=[(scales, levels), (figures, shards, check)])
         if store is not output:
             output.link_stats(stats.folder)
         results = stats, scales, levels, target, figures, blame, shards, server
@@ -205,24 +206,45 @@ class _Runner:
         files += [path for path in stats.glob("*.*") if path.is_file()]
         workers.check_storage({path: path.stat().st_size for path in files}, self._output.root)
 
-    def _run_stages(self, stages: Sequence[Stage], store: Output) -> None:
-        workers, wanted = self._shared.workers, [stage for stage in stages if stage.is_wanted()]
+    def _run_stages(
+        self, stages: Sequence[Stage], store: Output, walks: Sequence[Sequence[WalkingStage]] = ()
+    ) -> None:
+        """Run those that are left. The stages in each of `walks` read the model together."""
+        wanted = [stage for stage in stages if stage.is_wanted()]
         for stage in wanted:
-            entry = self._times.setdefault(stage.name, {"seconds": 0.0, "reused": True})
-            if stage in stages_left(stages):
-                start, retries = time.monotonic(), workers.retries
-                with collecting() as notes:
-                    if stage.saved:
-                        stage.saved.notes = notes
-                    stage.run(workers)
-                self._retries += workers.retries - retries
-                entry["seconds"] = round(entry["seconds"] + time.monotonic() - start, 2)
-                entry["reused"] = False
-            elif stage.saved and stage.is_saved() and (record := stage.saved.load()):
-                note(*record.notes)
+            self._times.setdefault(stage.name, {"seconds": 0.0, "reused": True})
+        for stage in wanted:
+            if stage in (left := stages_left(stages)):
+                walk = next((one for one in walks if stage in one), ())
+                self._run_stage(stage, [one for one in walk if one in left])
+            else:
+                note(*stage.saved_notes())
             stage.enforce()
         for place in {self._output, store}:
             place.discard_journals([*(one.name for one in wanted if one.is_saved()), "publish"])
+
+    def _run_stage(self, stage: Stage, walk: Sequence[WalkingStage]) -> None:
+        """Run a stage, and with it the later ones of its walk that can join it."""
+        workers, together = (
+            self._shared.workers,
+            [*walk[:1], *(s for s in walk[1:] if s.can_join())],
+        )
+        start, retries = time.monotonic(), workers.retries
+        if len(together) > 1:
+            shares: dict[Stage, float] = dict(
+                zip(together, walk_together(workers, together), strict=True)
+            )
+        else:
+            with collecting(into=stage.notes):
+                stage.run(workers)
+            shares = {stage: 1.0}
+        self._retries += workers.retries - retries
+        for one, share in shares.items():
+            entry = self._times[one.name]
+            entry["seconds"] = round(entry["seconds"] + share * (time.monotonic() - start), 2)
+            entry["reused"] = False
+        for one in together[1:]:  # a failed check is the cause of bad figures, so it comes first
+            one.enforce()
 
 
 def _text_urls(settings: Settings) -> list[str]:

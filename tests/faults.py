@@ -6,20 +6,29 @@ from collections import Counter
 
 import ray
 
-from ray_smooth.actors import dispatch
+from ray_smooth.actors import dispatch, relay
 
 
 def sabotage(monkeypatch, plan):
-    """Calls `plan[name]` once, as the task of that name goes out. Returns the tasks' names."""
-    take, taken, left = dispatch._Scheduler._take, [], dict(plan)
+    """Calls `plan[name]` once, as the task of that name has its turn. Returns the tasks' names."""
+    take, finish = dispatch._Scheduler._take, relay._Walk._finish_oldest
+    taken, left = [], dict(plan)
 
-    def watched(scheduler):
+    def begin(name):
+        taken.append(name)
+        left.pop(name, lambda: None)()
+
+    def watched_take(scheduler):
         index = take(scheduler)
-        taken.append(scheduler._tasks[index].name)
-        left.pop(taken[-1], lambda: None)()
+        begin(scheduler._tasks[index].name)
         return index
 
-    monkeypatch.setattr(dispatch._Scheduler, "_take", watched)
+    def watched_finish(walk):
+        begin(walk.running[0][0].name)
+        finish(walk)
+
+    monkeypatch.setattr(dispatch._Scheduler, "_take", watched_take)
+    monkeypatch.setattr(relay._Walk, "_finish_oldest", watched_finish)
     return taken
 
 

@@ -10,6 +10,7 @@ from ray_smooth.actors.collector import engine_environment
 from ray_smooth.engines.rank import Rank
 from ray_smooth.engines.server import Server
 from ray_smooth.patches.variables import environment
+from ray_smooth.stages.tasks import run_chunks
 from ray_smooth.stats.reduction import Reduction
 from tests.stages import InProcess
 
@@ -79,5 +80,5 @@ class LastingRanks(InProcess):
                     reduction.add(task.args[0].number, number, message)
                 done(task, None)
 
-        calibration.run_chunks(self, reduction.resume(), execute)
+        run_chunks(self, calibration, reduction.resume(), execute)
         return reduction.save(folder, calibration.manifest)

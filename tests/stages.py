@@ -1,5 +1,6 @@
 """Runs the real stages in this process, for tests that need no cluster."""
 
+import math
 import pickle
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import find_source
 from ray_smooth.engines.rank import Rank
 from ray_smooth.pipeline import Shared
+from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output
 from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import compose
@@ -23,7 +25,10 @@ from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.target import Target
 from ray_smooth.stages.tasks import run_chunks
+from ray_smooth.stages.walker import Walker
+from ray_smooth.stages.walking import run_walk
 from ray_smooth.stats.reduction import Reduction
+from ray_smooth.utils.devices import kind_of
 from ray_smooth.utils.notes import collecting
 from ray_smooth.utils.records import read_record
 from tests.device import DEVICE
@@ -40,12 +45,13 @@ def sent(value):
 
 
 class InProcess:
-    """`Workers` without Ray. `ran` has the names of the tasks that it was given."""
+    """`Workers` without Ray. `ran` has the names of its tasks, and of each visit of a walk."""
 
-    retries, device = 0, DEVICE.type
+    retries, memory = 0, math.inf
 
-    def __init__(self):
-        self.ran = []
+    def __init__(self, count=1, device=DEVICE):
+        self.ran, self._count, self._device = [], count, device
+        self.device = kind_of(device)
 
     def __enter__(self):
         return self
@@ -62,15 +68,31 @@ class InProcess:
     def set_metric(self, name, value, stage="all"):
         pass
 
+    def before(self, task):
+        """For a test that watches or disturbs the tasks."""
+
     def run(self, tasks, pool, done):
         for task in tasks:
+            self.before(task)
             self.ran.append(task.name)
             function, args = sent((task.function, task.args))
-            done(task, sent(function(*args, DEVICE)))
+            done(task, sent(function(*args, self._device)))
+
+    def walk(self, route, pool, done):
+        tasks, states = route(), {}
+        walkers = [Walker(self._device) for _ in range(self._count)]
+        for index, task in enumerate(tasks):
+            self.before(task)
+            self.ran += [f"{part} {task.place}" for part in task.visits]
+            walker, following = walkers[index % self._count], tasks[index + self._count :][:1]
+            walker.begin(*sent((task, following[0] if following else None)))
+            for lane in task.lanes:
+                states[lane] = sent(walker.advance(lane, states.get(lane)))
+            done(task, sent(walker.finish()))
 
     def collect(self, calibration):
         folder, threads = calibration.folder, torch.get_num_threads()
-        rank = Rank(sent(calibration.engine), 0, DEVICE.type, threads, folder, None)
+        rank = Rank(sent(calibration.engine), 0, self._device.type, threads, folder, None)
         reduction = Reduction(*calibration.reduction_arguments)
 
         def execute(tasks, done):
@@ -81,6 +103,18 @@ class InProcess:
 
         run_chunks(self, calibration, reduction.resume(), execute)
         return reduction.save(folder, calibration.manifest)
+
+
+class Killed(InProcess):
+    """Stops the job, as Ctrl-C does, before the first task whose name starts so."""
+
+    def __init__(self, name, **options):
+        super().__init__(**options)
+        self._name = name
+
+    def before(self, task):
+        if task.name.startswith(self._name):
+            raise KeyboardInterrupt
 
 
 def with_notes(make, *arguments):
@@ -143,16 +177,11 @@ def save_scales(scales, folder):
     return folder / "scales.safetensors"
 
 
-def write(job, scales, folder, sites):
-    """The shards alone, with these sites in place of the plan's. Returns their converter."""
+def convert_sites(job, scales, folder, sites, workers=None):
+    """Writes and gates the shards alone, with these sites in place of the plan's."""
+    workers = workers or InProcess()
     writer.create_shards(job.weights.shards, folder)
-    target = replace(job.weights.shards, folder=folder)
-    converter = Converter(
-        job.weights, SavedFolds.open(save_scales(scales, folder.parent), sites), target
-    )
-    convert.write_shards(InProcess(), converter, None, None)
-    return converter
-
-
-def verify(converter):
-    return convert.gate_shards(InProcess(), converter, None)
+    folds = SavedFolds.open(save_scales(scales, folder.parent), sites)
+    converter = Converter(job.weights, folds, replace(job.weights.shards, folder=folder))
+    journal = Journal(folder.with_suffix(".journal"), {})
+    run_walk(workers, [convert.converting(workers, job, converter, journal, lambda *_: None)])

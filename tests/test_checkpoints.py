@@ -144,7 +144,7 @@ def test_a_write_that_fails_in_the_background_fails_the_piece(
     target, name = replace(source, folder=tmp_path), "lm_head.weight"
 
     def write():
-        with writer.writing(target, source.files[0]) as shard:
+        with writer.writing(target) as shard:
             for offset in range(0, 100_000, 1000):
                 shard.put_bytes(name, source.read_bytes(name, offset, 1000), offset)
 

@@ -1,6 +1,7 @@
 """The dispatcher's rules, with groups that need no Ray."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,8 @@ from ray_smooth.settings.schema import compose
 
 class FakeGroup:
     label, cluster = "group", compose({"cluster.retries": 1}).cluster
+
+    pulse = SimpleNamespace(read=None)
 
     def __init__(self, lost):
         self.start(None)

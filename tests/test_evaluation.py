@@ -28,7 +28,7 @@ def held_out(job, stream="source"):
 def test_the_streamed_original_has_the_whole_models_perplexity(name, checkpoint, tmp_path):
     job = stages.plan(checkpoint(name), **HELD_OUT)
     stage = Evaluator(job.layered, job.held_out, recipes={})
-    states = stage.run("original", DEVICE).states
+    states = stage.run_original(DEVICE)
     found = stage.compare(dict.fromkeys(VARIANTS, states), None, False, DEVICE)["original"]
 
     model, inputs = tiny.load(checkpoint(name)), {"input_ids": held_out(job)}

@@ -258,15 +258,14 @@ def test_ignored_experts_keep_their_stacked_tensors(checkpoint, tmp_path):
 
 def test_an_export_damaged_on_disk_fails_the_gate(checkpoint, tmp_path):
     class Damaging(stages.InProcess):
-        def run(self, tasks, pool, done):
-            if tasks[0].name.startswith("gate"):
-                target = tasks[-1].function.__self__.export.target
+        def before(self, task):
+            if task.name.startswith("verify quantized"):
+                target = task.args[0]
                 with (target.folder / "model.safetensors").open("r+b") as file:
                     file.seek(target.entries["model.layers.1.mlp.up_proj.weight_scale"].start)
                     file.write(b"\1\2")
-            super().run(tasks, pool, done)
 
-    with pytest.raises(GateError, match=r"exported .*up_proj\.weight_scale"):
+    with pytest.raises(GateError, match=r"up_proj\.weight_scale, as written to quantized/"):
         stages.run(checkpoint(), tmp_path, workers=Damaging(), export=True)
     assert not list(tmp_path.rglob("config.json"))
 

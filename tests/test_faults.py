@@ -1,5 +1,6 @@
 """Lost actors and a full disk, on real Ray. Each run must end in an undisturbed run's bytes."""
 
+import json
 import shutil
 import signal
 import time
@@ -20,8 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 ONE_WORKER = {"cluster.searchers": 1, "cluster.converters": 1}
 SETTINGS = stages.SMALL | ONE_WORKER | {"data.samples": 20, "data.length": 400, "export": True}
 SETTINGS |= {"quant.per_module": {"*.experts": "nvfp4"}}
-SEARCH, CONVERT = "search model.layers.4 to 5", "convert model-00003-of-00007.safetensors, piece 2"
-ROUND = "round model.layers.2.experts.0-5"
+SEARCH, CONVERT = "search, round model.layers.4 to 5", "convert, check model.layers.2"
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_each_kind_of_actor_is_replaced_and_only_its_task_is_repeated(
     source, undisturbed, tmp_path, monkeypatch
 ):
     plan = {"calibrate chunk 2": kill("Collector"), "calibrate chunk 5": kill("Reducer")}
-    plan |= dict.fromkeys([ROUND, CONVERT], kill("Worker"))
+    plan |= dict.fromkeys([SEARCH, CONVERT], kill("Worker"))
     taken = sabotage(monkeypatch, plan)
 
     result = smooth(source, tmp_path, settings=SETTINGS)
@@ -68,7 +68,7 @@ def test_a_hung_rank_times_out_and_a_failed_run_goes_on_where_it_stopped(
         kill("Collector", signal.SIGSTOP)()
 
     for task, strike, cause in [
-        ("calibrate chunk 4", hang, "no answer within 600 s"),
+        ("calibrate chunk 4", hang, "no progress within 600 s"),
         (SEARCH, kill("Worker"), "actor died"),
     ]:
         sabotage(monkeypatch, {task: strike})
@@ -95,22 +95,28 @@ def test_a_full_disk_is_named_and_loses_no_finished_piece(
         dirs_exist_ok=True,
         ignore=shutil.ignore_patterns("model", "quantized"),
     )
-    shard = tmp_path / ".unverified/convert/model/model-00003-of-00007.safetensors"
+    index = json.loads((source / "model.safetensors.index.json").read_text())["weight_map"]
+    last = "model.layers.5"
+    file = index[f"{last}.self_attn.o_proj.weight"]
+    assert not any(index[name] == file for name in index if ".layers.2." in name)
+    shard = tmp_path / ".unverified/convert/model" / file
 
     def fill():
         shard.rename(tmp_path / "aside")
         shard.symlink_to("/dev/full")
 
-    sabotage(monkeypatch, {CONVERT: fill})
+    sabotage(monkeypatch, {"convert, check model.layers.0": fill})
     with pytest.raises(SmoothError, match=r"The disk is full.*finished work is saved"):
         smooth(source, tmp_path, settings=SETTINGS)
     assert not list(tmp_path.rglob("config.json"))
     (tmp_path / "aside").replace(shard)
+    monkeypatch.undo()
     taken = sabotage(monkeypatch, {})
 
     smooth(source, tmp_path, settings=SETTINGS)
 
-    assert taken[0] == CONVERT
+    assert CONVERT not in taken
+    assert f"convert, check {last}" in taken
     assert_same_results(tmp_path, undisturbed)
 
 

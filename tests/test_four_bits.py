@@ -23,6 +23,7 @@ from ray_smooth.stats import store
 from ray_smooth.streaming.model import StreamedModel
 from tests import stages, tiny
 from tests.command import contents
+from tests.device import DEVICE
 from tests.marks import slow_matrix
 from tests.test_evaluation import held_out
 from tests.test_expert_forms import FORMS
@@ -180,23 +181,17 @@ def test_a_wrong_encoding_fails_the_gate(quant, fault, checkpoint, tmp_path, mon
 
 
 def test_an_interrupted_round_goes_on_to_the_same_bytes(checkpoint, tmp_path, monkeypatch):
-    class Killed(stages.InProcess):
-        def run(self, tasks, pool, done):
-            if tasks[0].name.startswith("round"):
-                super().run(tasks[:3], pool, done)
-                raise KeyboardInterrupt
-            super().run(tasks, pool, done)
-
-    monkeypatch.setattr(batches, "ROUNDED_ELEMENTS", 50_000)
+    monkeypatch.setitem(batches.ROUNDED_ELEMENTS, DEVICE.type, 50_000)
+    monkeypatch.setattr("ray_smooth.smoothing.batches._SHARD_LAYERS", 1)
     source, settings = checkpoint("granitemoe"), SETTINGS | {"quant": "nvfp4"}
-    first, second = Killed(), stages.InProcess()
+    first, second = stages.Killed("search, round model.layers.1"), stages.InProcess()
     with pytest.raises(KeyboardInterrupt):
         stages.run(source, tmp_path / "out", workers=first, **settings)
     resumed = stages.run(source, tmp_path / "out", workers=second, **settings)
 
     rounded = [name for name in first.ran + second.ran if name.startswith("round")]
-    assert len(rounded) == len(set(rounded)) == 8
-    assert rounded[1] == "round model.layers.0.experts.0-1"
+    assert rounded == ["round model.layers.0", "round model.layers.1"]
+    assert (tmp_path / "out/levels/model.layers.0.experts.0-1.safetensors").exists()
     undisturbed = stages.run(source, tmp_path / "undisturbed", **settings)
     assert contents(resumed.quantized) == contents(undisturbed.quantized)
 
@@ -291,34 +286,14 @@ def test_a_kill_just_after_the_levels_are_published_blocks_no_later_run(
     assert contents(tmp_path / "levels") == expected
 
 
-def test_a_task_of_experts_gets_only_its_own_sites_and_taps(checkpoint, tmp_path, monkeypatch):
-    sizes = []
-
-    class Watching(stages.InProcess):
-        def run(self, tasks, pool, done):
-            for task in tasks:
-                if task.name.startswith("round") and ".experts." in task.name:
-                    sites, taps = task.function.__self__.folds.sites, task.args[1]
-                    sizes.append((sum(len(site.sinks) for site in sites), len(taps)))
-            super().run(tasks, pool, done)
-
-    settings = SETTINGS | {"quant": "nvfp4", "stage": "round"}
-    monkeypatch.setattr(batches, "ROUNDED_ELEMENTS", 1)
-    stages.run(checkpoint("mixtral"), tmp_path, workers=Watching(), **settings)
-    assert len(sizes) == 12
-    assert all(sinks == 3 and 2 <= taps <= 4 for sinks, taps in sizes)
-
-
 def test_a_deeper_model_makes_more_tasks_and_no_larger_ones(checkpoint, tmp_path, monkeypatch):
     def largest(layers):
         sizes = {}
 
         class Watching(stages.InProcess):
-            def run(self, tasks, pool, done):
-                for task in tasks:
-                    kind = task.name.split()[0]
-                    sizes[kind] = max(sizes.get(kind, 0), len(pickle.dumps(task)))
-                super().run(tasks, pool, done)
+            def before(self, task):
+                kind = task.name.split()[0].strip(",")
+                sizes[kind] = max(sizes.get(kind, 0), len(pickle.dumps(task)))
 
         source = tiny.save(tiny.build("mixtral", num_hidden_layers=layers), tmp_path / str(layers))
         stages.run(source, tmp_path / f"out{layers}", workers=Watching(), **SETTINGS, quant="nvfp4")
@@ -326,25 +301,26 @@ def test_a_deeper_model_makes_more_tasks_and_no_larger_ones(checkpoint, tmp_path
 
     monkeypatch.setattr(shards, "_MAX_PIECE_BYTES", 1)
     shallow, deep = largest(4), largest(8)
-    for kind in ("search", "round", "convert", "gate", "verify"):
+    for kind in ("search", "convert"):
         assert deep[kind] < 1.05 * shallow[kind]
-    assert deep["check"] > 1.5 * shallow["check"]  # the one task that runs the whole model
+    assert deep["verify"] > 1.5 * shallow["verify"]  # which takes a whole file
 
 
 def test_no_task_parses_the_lists_of_all_the_sites_and_taps(checkpoint, tmp_path, monkeypatch):
     class Watching(stages.InProcess):
-        def run(self, tasks, pool, done):
+        def walk(self, route, pool, done):
+            tasks = route()
             with monkeypatch.context() as patch:
-                for name in ("read_header", "safe_open"):
-                    patch.delattr(results, name)
-                patch.delattr(store, "read_record")
+                patch.delattr(results.SavedFolds, "open")
+                patch.delattr(results, "safe_open")
+                patch.delattr(store, "load_record")
                 patch.delattr(ranges, "read_column")
-                super().run(tasks, pool, done)
+                super().walk(lambda: tasks, pool, done)
 
-    workers, settings = Watching(), JUDGED | {"quant": "nvfp4", "evaluate.sensitivity": True}
+    workers, settings = Watching(), JUDGED | {"quant": "nvfp4"}
     stages.run(checkpoint("mixtral"), tmp_path, workers=workers, **settings)
     kinds = {name.split()[0] for name in workers.ran}
-    assert kinds >= {"search", "round", "evaluate", "sensitivity", "convert", "gate", "verify"}
+    assert kinds >= {"search", "round", "evaluate", "convert", "check"}
 
 
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])

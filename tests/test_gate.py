@@ -5,8 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 from ray_smooth import GateError, SmoothQuantConfig
+from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.plan.site import APPLIERS, Rope, Slice, Span
+from ray_smooth.utils.devices import CPU
 from tests import stages, tiny
 
 DTYPES = ["float32", "bfloat16"]
@@ -27,7 +29,7 @@ def random_scale(site):
 
 def convert(job, site, scale, folder):
     scales = {site.name: scale}
-    stages.verify(stages.write(job, scales, folder, [site]))
+    stages.convert_sites(job, scales, folder, [site])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -53,27 +55,46 @@ def test_one_channel_that_only_one_side_scales_fails(applier, dtype, checkpoint,
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("tensor", "factor", "message"),
+    ("tensor", "factor"),
     [
-        ("model.layers.0.mlp.down_proj.weight", 1.01, "not the rounding"),
-        ("model.layers.0.mlp.down_proj.weight", torch.nan, "holds a NaN"),
-        ("model.embed_tokens.weight", 1.01, "exact copy"),
+        ("model.layers.0.mlp.down_proj.weight", 1.01),
+        ("model.layers.0.mlp.down_proj.weight", torch.nan),
+        ("model.embed_tokens.weight", 1.01),
     ],
 )
-def test_one_channel_damaged_on_disk_fails(tensor, factor, message, dtype, checkpoint, tmp_path):
+def test_one_channel_damaged_on_disk_fails(tensor, factor, dtype, checkpoint, tmp_path):
+    class Damaging(stages.InProcess):
+        def before(self, task):
+            if task.name.startswith("verify"):
+                target = task.args[0]
+                damaged = Weights(target).read(tensor)
+                damaged[:, 5] *= factor
+                with (target.folder / "model.safetensors").open("r+b") as file:
+                    file.seek(target.entries[tensor].start)
+                    file.write(damaged.view(torch.uint8).numpy().tobytes())
+
     job = planned(checkpoint("llama", dtype))
     site = site_of(job, "down")
     scales = {site.name: random_scale(site)}
-    conversion = stages.write(job, scales, tmp_path / "model", [site])
-    target = conversion.model
-    damaged = Weights(target).read(tensor)
-    damaged[:, 5] *= factor
-    with (target.folder / "model.safetensors").open("r+b") as file:
-        file.seek(target.entries[tensor].start)
-        file.write(damaged.view(torch.uint8).numpy().tobytes())
+    with pytest.raises(GateError, match=f"{tensor}, as written to model/model.safetensors, is not"):
+        stages.convert_sites(job, scales, tmp_path / "model", [site], Damaging())
 
-    with pytest.raises(GateError, match=message):
-        stages.verify(conversion)
+
+def test_a_writer_that_folds_otherwise_than_the_gate_fails(checkpoint, tmp_path, monkeypatch):
+    blocks = Folds.apply_in_blocks
+    monkeypatch.setattr(
+        Folds, "apply_in_blocks", lambda *args: ((n, 1.01 * x) for n, x in blocks(*args))
+    )
+    job = planned(checkpoint())
+    site = site_of(job, "down")
+    with pytest.raises(GateError, match="as written, is not the rounding of its fold"):
+        stages.convert_sites(
+            job,
+            {site.name: random_scale(site)},
+            tmp_path / "model",
+            [site],
+            stages.InProcess(1, CPU),
+        )
 
 
 @pytest.mark.parametrize("name", ["bart", "opt-post-norm"])

@@ -48,17 +48,16 @@ def source(small, tmp_path):
 
 
 class During(stages.InProcess):
-    """Calls each of `events` before the stage of its number."""
+    """Calls each of `events` before the task of its number."""
 
     def __init__(self, events):
         super().__init__()
         self.events, self.stage = events, 0
 
-    def run(self, tasks, pool, done):
+    def before(self, task):
         for event in self.events.pop(self.stage, ()):
             event()
         self.stage += 1
-        super().run(tasks, pool, done)
 
 
 def test_a_result_holds_what_a_loader_reads_and_the_licence_and_the_rest_is_listed(

@@ -237,17 +237,12 @@ def test_an_interrupted_rotation_goes_on_to_the_same_bytes(checkpoint, tmp_path)
     source = tiny.save(tiny.build("llama"), tmp_path / "source", max_shard_size="400KB")
     rotated(source, tmp_path / "whole", stage="calibrate")
 
-    class Interrupted(stages.InProcess):
-        def run(self, tasks, pool, done):
-            super().run(tasks[:2], pool, done)
-            raise KeyboardInterrupt
-
-    first, second = Interrupted(), stages.InProcess()
+    first, second = stages.Killed("rotate model.layers.1"), stages.InProcess()
     with pytest.raises(KeyboardInterrupt):
         rotated(source, tmp_path / "out", workers=first)
     assert not list((tmp_path / "out").rglob("config.json"))
     rotated(source, tmp_path / "out", workers=second, stage="calibrate")
-    assert not set(first.ran) & set(second.ran)
+    assert set(first.ran) - set(second.ran) == {"rotate model.layers.0"}
     assert command.contents(tmp_path / "out/rotated") == command.contents(
         tmp_path / "whole/rotated"
     )

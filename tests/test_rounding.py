@@ -59,9 +59,12 @@ def layer(seed, tokens=512, width=176):
 
 def rounded(w, x, quantizer, energy=None):
     energy = x.square().mean(0) if energy is None else energy
-    correlations = gptq.correlations(Rows(x[None], x.new_ones(1, len(x))))
+    rows = Rows(x[None], x.new_ones(1, len(x)))
+    correlations = gptq.correlations(rows)
     steps = quantizer.format.plain_steps(w, None)
-    found = gptq.compensate(w[None], steps[None], energy[None], correlations, quantizer.format)
+    found = gptq.compensate(
+        w[None], steps[None], gptq.Factors.of(rows, energy[None]), quantizer.format
+    )
     return (
         found[0],
         steps.repeat_interleave(16, 1),

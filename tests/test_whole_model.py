@@ -8,7 +8,9 @@ import torch
 import transformers
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
+from ray_smooth.modeling.paused import PausedPass
 from ray_smooth.plan.site import APPLIERS
+from ray_smooth.run.job import Job
 from tests import stages, tiny
 from tests.marks import in_ci
 from tests.test_checkpoints import edit_json, edited
@@ -271,32 +273,49 @@ def test_tipped_routings_are_counted_and_do_not_fail_an_exact_fold(checkpoint, t
     assert check["error"] < 1e-5
 
 
-@pytest.mark.parametrize(("samples", "reads"), [(0, 1), (1, 3)])
-def test_the_check_holds_one_layer_and_shares_the_evaluations_reading(
-    samples, reads, checkpoint, tmp_path, monkeypatch
-):
-    from ray_smooth.checkpoint.weights import Weights
-    from ray_smooth.modeling.paused import PausedPass
-
-    source, read, held = checkpoint(num_hidden_layers=3), [], set()
-    read_layer, wait = Weights.read_layer, PausedPass._wait
+def test_the_check_in_one_process_holds_one_layer(with_own_class, tmp_path, monkeypatch):
+    modules, held, wait = {}, set(), PausedPass._wait
 
     def watched(self, layer, module, *args):
         wait(self, layer, module, *args)
         modules.setdefault(self, []).append(module)
         held.add(sum(not next(one.parameters()).is_meta for one in modules[self]))
 
-    modules = {}
     monkeypatch.setattr(PausedPass, "_wait", watched)
-    monkeypatch.setattr(
-        Weights, "read_layer", lambda *args: read.append(args[1]) or read_layer(*args)
-    )
+    source = with_own_class("    def change(self, layer, config): pass")
 
-    result = stages.run(source, tmp_path, **{"evaluate.samples": samples})
+    result = stages.run(source, tmp_path / "out", trust_remote_code=True)
 
-    assert read.count("model.layers.2") == reads  # the evaluation alone has three variants
     assert (len(modules), held) == (3, {1})
     assert "Check:      the whole model passed in float32" in str(result)
+
+
+@pytest.mark.parametrize("name", in_ci(["mbart", "gemma4", "glm_moe_dsa"], tiny.FAMILIES))
+def test_the_check_on_many_workers_equals_the_one_in_one_process(
+    name, checkpoint, tmp_path, monkeypatch
+):
+    def checked(workers):
+        small = {"data.samples": 2, "stage": "convert", "workers": workers}
+        return stages.run(checkpoint(name), tmp_path, **small).summary["whole_model"]
+
+    many, one = stages.InProcess(2), stages.InProcess()
+    spread = checked(many)
+    shutil.rmtree(tmp_path / "model")
+    monkeypatch.setattr(Job, "is_plain", False)
+
+    assert checked(one) == spread
+    assert "check the whole model" in set(one.ran) - set(many.ran)
+
+
+def test_many_workers_see_what_a_layer_leaves_in_its_arguments(
+    with_own_class, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Job, "is_plain", True)
+    source, options = with_own_class(SHARED_VALUES), {"trust_remote_code": True}
+    with pytest.raises(GateError, match="whole-model check failed"):
+        stages.run(source, tmp_path / "out", workers=stages.InProcess(2), **options)
+    sound = SmoothQuantConfig(skip_appliers=["vo"])
+    assert stages.run(source, tmp_path / "out", sound, stages.InProcess(2), **options).model
 
 
 @pytest.mark.parametrize("tokenizer", [True, False])
@@ -335,14 +354,13 @@ def test_a_pinned_alpha_that_does_harm_fails_only_if_a_gain_is_required(checkpoi
 
 def test_an_evaluation_that_fails_leaves_nothing_that_loads(checkpoint, tmp_path):
     class Failing(stages.InProcess):
-        def run(self, tasks, pool, done):
-            if tasks and tasks[0].name == "compare predictions":
+        def before(self, task):
+            if task.name == "compare predictions":
                 raise MemoryError
-            super().run(tasks, pool, done)
 
     with pytest.raises(MemoryError):
         stages.run(checkpoint(), tmp_path, workers=Failing(), **{"evaluate.samples": 1})
-    assert nothing_loads(tmp_path)
+    assert not list(tmp_path.rglob("config.json"))
 
 
 @pytest.mark.parametrize(("samples", "own"), [(1, False), (4, True)])

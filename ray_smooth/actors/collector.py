@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 
+from ray_smooth.actors.pulse import Pulse
 from ray_smooth.actors.waiting import ActorLost, ReducerLost, results
 from ray_smooth.errors import SmoothError
 from ray_smooth.patches.variables import environment
 from ray_smooth.utils.process import gc_paused, keep_freed_memory
+from ray_smooth.utils.pulse import report_to
 
 if TYPE_CHECKING:
     from ray_smooth.corpus.chunks import Chunk
@@ -56,7 +58,8 @@ def rank_environments(infos: Sequence[RankInfo]) -> list[dict[str, str]]:
 
 @ray.remote
 class Collector:
-    def __init__(self, label: str, threads: int, device: str) -> None:
+    def __init__(self, label: str, threads: int, device: str, pulse: Pulse) -> None:
+        report_to(pulse.beat)
         self._label, self._threads, self._device = label, threads, device
 
     def __repr__(self) -> str:

@@ -111,7 +111,7 @@ class _Scheduler:
             index = self._take()
             calls = [self._submit(actor, self._tasks[index]) for actor in group.actors]
             start = time.monotonic()
-            found = results(calls, self._timeout(group), self._check)
+            found = results(calls, self._timeout(group), self._check, group.pulse.read)
         except ActorLost as cause:
             what = f"starting {group.label}" if index is None else self._tasks[index].name
             failures = self._failures.setdefault(what, [])

@@ -9,6 +9,7 @@ from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_smooth.actors import placement
+from ray_smooth.actors.pulse import Pulse
 from ray_smooth.settings.schema import Cluster
 
 Check = Callable[[], None]  # raises once the stage is over
@@ -24,7 +25,7 @@ class ActorGroup:
         self.actors: list[Any] = []
         self._kind, self._size, self._each = kind, size, each
         self._group: Any = None
-        self.started = 0.0
+        self.started, self.pulse = 0.0, Pulse()
 
     def start(self, check: Check) -> None:
         self.started = time.monotonic()
@@ -40,7 +41,8 @@ class ActorGroup:
                     scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
                 )
                 # The threads are those first planned, since their number can change the bytes.
-                self.actors.append(actor.remote(self.label, self._each.threads, each.device))
+                arguments = self.label, self._each.threads, each.device, self.pulse
+                self.actors.append(actor.remote(*arguments))
             self.prepare(check)
         except BaseException:
             self.close()
@@ -55,3 +57,4 @@ class ActorGroup:
         if self._group:
             remove_placement_group(self._group)
             self._group = None
+            self.pulse.close()

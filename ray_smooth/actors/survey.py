@@ -1,5 +1,6 @@
-"""Finds the GPUs that a run would get, for `stage=plan`. It starts no Ray."""
+"""Finds the devices that a run would get. It starts no Ray."""
 
+import math
 import os
 from typing import Any
 
@@ -31,6 +32,15 @@ def find_gpus(cluster: Cluster) -> list[Gpu]:
         return []
     counts = (int(node["Resources"]["GPU"]) for node in nodes)
     return [gpu for gpus, count in zip(found, counts, strict=True) for gpu in gpus[:count]]
+
+
+def device_memory(cluster: Cluster, gpu: bool) -> float:
+    """What the smallest GPU has, or else the smallest node. Ray must be connected."""
+    if gpu:
+        return min((one.memory for one in find_gpus(cluster)), default=math.inf)
+    nodes = [n["Resources"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+    sizes = (node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
+    return min(sizes, default=math.inf)
 
 
 def _on(node: str) -> Any:

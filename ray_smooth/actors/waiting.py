@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from ray_smooth.errors import SmoothError
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _PULSE_SECONDS = 0.25, 10.0
 _TAKEN_PORT = re.compile("address already in use|EADDRINUSE", re.IGNORECASE)
 _CUDA_ERROR = re.compile("CUDA (driver )?error|CUBLAS_STATUS|NVIDIA driver", re.IGNORECASE)
 
@@ -20,7 +20,7 @@ class ActorLost(Exception):
 
 
 class ActorHung(ActorLost):
-    """An actor gave no answer in time."""
+    """An actor has made no progress for too long."""
 
 
 class ReducerLost(Exception):
@@ -28,18 +28,25 @@ class ReducerLost(Exception):
 
 
 def results(
-    calls: Sequence[Any], timeout: float, check: Callable[[], None] = lambda: None
+    calls: Sequence[Any],
+    timeout: float,
+    check: Callable[[], None] = lambda: None,
+    pulse: Callable[[], object] = lambda: None,
 ) -> list[Any]:
-    """Wait for the calls, and return their results.
+    """Wait for the calls, and return their results. The time counts from `pulse`'s last change.
 
     The first call to fail ends the wait, since its peers may wait for it for ever.
     """
     deadline, pending = time.monotonic() + timeout, list(calls)
     found: dict[Any, Any] = {}
+    beat, next_look = None, time.monotonic() + min(_PULSE_SECONDS, timeout / 4)
     while pending:
         check()
-        if time.monotonic() > deadline:
-            raise ActorHung(f"no answer within {timeout:.0f} s")
+        if (now := time.monotonic()) > min(next_look, deadline):
+            before, beat, next_look = beat, pulse(), now + min(_PULSE_SECONDS, timeout / 4)
+            deadline = deadline if beat == before else now + timeout
+        if now > deadline:
+            raise ActorHung(f"no progress within {timeout:.0f} s")
         ready, pending = ray.wait(pending, timeout=_POLL_SECONDS)
         found |= {call: _result(call, has_peers=len(calls) > 1) for call in ready}
     return [found[call] for call in calls]

@@ -5,6 +5,7 @@ from typing import Any
 
 import ray
 
+from ray_smooth.actors.pulse import Pulse
 from ray_smooth.utils.process import (
     ONE_HEAP,
     gc_paused,
@@ -12,11 +13,13 @@ from ray_smooth.utils.process import (
     return_freed_memory,
     use_huge_pages,
 )
+from ray_smooth.utils.pulse import report_to
 
 
 @ray.remote(runtime_env={"env_vars": ONE_HEAP})
 class Worker:
-    def __init__(self, label: str, threads: int, device: str) -> None:
+    def __init__(self, label: str, threads: int, device: str, pulse: Pulse) -> None:
+        report_to(pulse.beat)
         use_huge_pages()
         keep_freed_memory()
         with gc_paused():
@@ -31,3 +34,12 @@ class Worker:
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return_freed_memory()
         return function(*args, self._device)
+
+    def keep(self, kind: Callable[[Any], Any] | None) -> None:
+        """Make the object that the steps work on, or drop it."""
+        self._kept = kind(self._device) if kind else None
+
+    @ray.method(num_returns=2)
+    def step(self, method: Callable[..., Any], *args: Any) -> tuple[Any, None]:
+        """The second result lets the driver wait without fetching the first."""
+        return method(self._kept, *args), None

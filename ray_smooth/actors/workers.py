@@ -1,7 +1,7 @@
 """`Workers` on Ray: one connection, and a pool of actors that stages and a sweep's runs share."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +11,14 @@ from ray_smooth.actors.cluster import connect
 from ray_smooth.actors.dispatch import dispatch
 from ray_smooth.actors.group import ActorGroup
 from ray_smooth.actors.metrics import Metrics
+from ray_smooth.actors.relay import relay
 from ray_smooth.actors.replicas import serve
+from ray_smooth.actors.survey import device_memory
 from ray_smooth.actors.worker import Worker
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.calibration import Calibration
 from ray_smooth.settings.schema import Cluster
-from ray_smooth.stages.tasks import Done, Pool, Task
+from ray_smooth.stages.tasks import Done, Pool, Route, Task, Visited
 
 
 class RayWorkers:
@@ -53,6 +55,10 @@ class RayWorkers:
     def device(self) -> str:
         return "cuda" if self.has_gpus else "cpu"
 
+    @property
+    def memory(self) -> float:
+        return device_memory(self._cluster, self.has_gpus)
+
     def check_storage(self, files: Mapping[Path, int], output: Path) -> None:
         preflight.check_nodes(files, output, self._cluster.timeout_seconds)
 
@@ -68,9 +74,21 @@ class RayWorkers:
         return serve(engine, task, self._cluster, self._retried)
 
     def run(self, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
-        if not tasks:
-            return
-        gpu = pool.gpu and self.has_gpus
+        def submit(actor: Any, task: Task) -> Any:
+            return actor.call.options(name=task.name).remote(task.function, *task.args)
+
+        if tasks:
+            with self._pool(pool) as groups:
+                dispatch(groups, tasks, submit, done, self._retried)
+
+    def walk(self, route: Route, pool: Pool, done: Visited) -> None:
+        with self._pool(pool) as groups:
+            relay(groups, route, done, self._retried)
+
+    @contextmanager
+    def _pool(self, pool: Pool) -> Iterator[list[ActorGroup]]:
+        """The present workers, if they are what the stage asks for."""
+        gpu = self.has_gpus
         memory = 0 if gpu else pool.memory
         count = placement.pool_size(pool.wanted, pool.most, gpu, memory)
         each = placement.share(count, gpu, memory)
@@ -80,12 +98,8 @@ class RayWorkers:
             self._groups = [
                 ActorGroup(Worker, f"worker {n}", 1, each, self._cluster) for n in range(count)
             ]
-
-        def submit(actor: Any, task: Task) -> Any:
-            return actor.call.options(name=task.name).remote(task.function, *task.args)
-
         try:
-            dispatch(self._groups, tasks, submit, done, self._retried)
+            yield self._groups
         except BaseException:
             self.release()  # the others may still be writing
             raise

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -49,6 +49,10 @@ class DecodedShards(Shards):
     def only(self, names: Iterable[str]) -> Self:
         return replace(super().only(names), stored=self.stored.only(()))
 
+    def stored_entries(self) -> Iterator[Entry]:
+        for entry in self.entries.values():
+            yield from entry.stored.values() if isinstance(entry, DecodedEntry) else [entry]
+
     def stored_size(self) -> int:
         return self.stored.size()
 
@@ -71,6 +75,7 @@ class DecodedShards(Shards):
         entry = self.entries[name]
         assert isinstance(entry, DecodedEntry)
         own = Shards(self.folder, {f"{name}: {key}": part for key, part in entry.stored.items()})
+        own = own.on(self.device, self.held)
         return {key: own.read(f"{name}: {key}") for key in keys or entry.stored}
 
     def _decode(self, name: str, entry: DecodedEntry) -> Tensor:

@@ -105,7 +105,8 @@ class Folds:
         factors = []
         for edit in edits:
             whole = replace(edit, part=replace(edit.part, axis=-1), divide=False)
-            factor = fold(torch.ones(shape[edit.part.axis or 0], dtype=wide), [whole], self.scales)
+            ones = torch.ones(shape[edit.part.axis or 0], dtype=wide, device=weights.device)
+            factor = fold(ones, [whole], self.scales)
             factors.append((factor if edit.part.axis == -1 else factor[:, None]).expand(shape))
         for first, stored in weights.row_blocks(name):
             require_finite(name, stored)

@@ -12,8 +12,9 @@ from ray_smooth.checkpoint.rotation_matrix import rotate
 from ray_smooth.checkpoint.weights import Weights, all_finite, require_finite
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.rotation import Gain, Rotation, Turn
+from ray_smooth.utils.devices import kind_of
 
-_BLOCK_VALUES = 1 << 18  # in float64 at a time
+_BLOCK_VALUES = {"cpu": 1 << 18, "cuda": 1 << 26}  # in float64 at a time
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,11 @@ class RotatedWeights:
             yield first, rotated
 
     def _turn(self, matrix: Tensor, turn: Turn) -> None:
-        gain_C = torch.ones(turn.size, dtype=torch.float64)
+        gain_C = torch.ones(turn.size, dtype=torch.float64, device=matrix.device)
         for gain in turn.gains:
             gain_C *= self._gain(gain)
         runs = view_span(matrix, turn.axis, turn.span).unflatten(-1, (-1, turn.size))
-        for some in runs.split(max(_BLOCK_VALUES // turn.span.width, 1)):
+        for some in runs.split(max(_BLOCK_VALUES[kind_of(matrix.device)] // turn.span.width, 1)):
             some.copy_(rotate(some * gain_C, self.seed))
 
     def _gain(self, gain: Gain) -> Tensor:

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from ray_smooth.checkpoint.source import CONVERT, INDEX, SINGLE, Source
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.stacked import unstack
+from ray_smooth.utils.devices import CPU, kind_of
+from ray_smooth.utils.pulse import step_done
 from ray_smooth.utils.records import digest
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -25,7 +27,7 @@ DTYPES = FLOATS | {  # all that ray-smooth writes
     "U8": torch.uint8,
 }
 
-_BLOCK_BYTES = 1 << 22
+_BLOCK_BYTES = {"cpu": 1 << 22, "cuda": 1 << 28}
 _SAMPLED_BYTES, _SAMPLED_TENSORS = 1 << 26, 4096
 _PIECES = 64  # between these sizes:
 _MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 1 << 25, 1 << 31
@@ -49,13 +51,18 @@ class Entry:
         return [Entry(self.file, start, size, self.dtype, self.shape[1:]) for start in starts]
 
 
+Held = Mapping[tuple[Path, Entry], torch.Tensor]  # bytes that have been read, by folder and entry
+
+
 @dataclass(frozen=True)
 class Shards:
-    """The safetensors files in one folder."""
+    """The safetensors files in one folder. What is read from them goes to `device`."""
 
     folder: Path
     entries: dict[str, Entry]
     revision: str | None = None  # on the hub, or a `Source.stamp`
+    device: torch.device = field(default=CPU, kw_only=True)
+    held: Held = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def open(cls, source: Source) -> Self:
@@ -99,6 +106,14 @@ class Shards:
         """The same files, with entries for these tensors alone."""
         return replace(self, entries={name: self.entries[name] for name in names})
 
+    def on(self, device: torch.device, held: Held | None = None) -> Self:
+        """The same files, read to this device. What is `held` is not read from them again."""
+        return replace(self, device=device, held=held or {})
+
+    def stored_entries(self) -> Iterator[Entry]:
+        """All that it takes from the files to read every tensor."""
+        return iter(self.entries.values())
+
     @property
     def files(self) -> list[str]:
         return sorted({entry.file for entry in self.entries.values()})
@@ -112,34 +127,21 @@ class Shards:
 
     def read_bytes(self, name: str, offset: int = 0, limit: int | None = None) -> torch.Tensor:
         entry = self.entries[name]
-        data = torch.empty(min(entry.size - offset, limit or entry.size), dtype=torch.uint8)
-        with (self.folder / entry.file).open("rb") as file:
-            file.seek(entry.start + offset)
-            if file.readinto(data.numpy().data) != len(data):
-                raise SmoothError(f"{self.folder / entry.file} ends in the middle of {name}.")
-        return data
+        if (whole := self.held.get((self.folder, entry))) is None:
+            return read_entry(self.folder, entry, offset, limit).to(self.device)
+        step_done()
+        return whole[offset:][:limit].to(self.device, copy=True)
 
     def blocks(self, name: str) -> Iterator[torch.Tensor]:
         """A tensor's bytes, a few megabytes at a time."""
-        for offset in range(0, self.entries[name].size, _BLOCK_BYTES):
-            yield self.read_bytes(name, offset, _BLOCK_BYTES)
+        size = _BLOCK_BYTES[kind_of(self.device)]
+        for offset in range(0, self.entries[name].size, size):
+            yield self.read_bytes(name, offset, size)
 
     def read(self, name: str) -> torch.Tensor:
         """A tensor as it is stored."""
         entry = self.entries[name]
         return self.read_bytes(name).view(DTYPES[entry.dtype]).view(entry.shape)
-
-    def holds(self, name: str, values: torch.Tensor, first_row: int | None = None) -> bool:
-        """Whether a stored tensor, or a run of its rows, has exactly the bytes of `values`."""
-        if first_row is None:
-            return _same_bytes(self.read_bytes(name), values)
-        offset = first_row * values.nbytes // len(values)
-        return _same_bytes(self.read_bytes(name, offset, values.nbytes), values)
-
-    def is_copy(self, name: str, source: "Shards") -> bool:
-        """Whether a stored tensor has exactly the bytes that it has in `source`."""
-        pairs = zip(self.blocks(name), source.blocks(name), strict=True)
-        return all(_same_bytes(*pair) for pair in pairs)
 
     def pieces(self) -> dict[str, list[str]]:
         """Runs of neighbouring tensors, each within one file. The model alone decides them."""
@@ -189,10 +191,17 @@ class Shards:
         return sample.hexdigest()[:16]
 
 
-def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
-    one, other = (x.reshape(-1).view(torch.uint8) for x in (one, other))
-    word = torch.int64 if len(one) % 8 == 0 == len(other) % 8 else torch.uint8  # far faster
-    return torch.equal(one.view(word), other.view(word))
+def read_entry(
+    folder: Path, entry: Entry, offset: int = 0, limit: int | None = None
+) -> torch.Tensor:
+    """The one place where a tensor's bytes come from its file."""
+    data = torch.empty(min(entry.size - offset, limit or entry.size), dtype=torch.uint8)
+    with (folder / entry.file).open("rb") as file:
+        file.seek(entry.start + offset)
+        if file.readinto(data.numpy().data) != len(data):
+            raise SmoothError(f"{folder / entry.file} ends in the middle of a tensor.")
+    step_done()
+    return data
 
 
 def refuse_absent(path: Path) -> None:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint.decoded import DecodedShards, decoded
-from ray_smooth.checkpoint.shards import FLOATS, Shards
+from ray_smooth.checkpoint.shards import FLOATS, Held, Shards
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.names import may_be_infinite, numbered
+from ray_smooth.utils.devices import kind_of
 from ray_smooth.utils.grouping import lists_by_key
 
-_BLOCK_VALUES = 1 << 18  # they stay in a CPU's cache
+_BLOCK_VALUES = {"cpu": 1 << 18, "cuda": 1 << 26}  # they stay in a CPU's cache
 _INTEGERS = {"I64": torch.int64, "I32": torch.int32}
 
 
@@ -43,6 +44,14 @@ class Weights:
     def only(self, names: Iterable[str]) -> Self:
         """These tensors alone, for a task. A large model's entries take hundreds of MB."""
         return replace(self, shards=self.shards.only(names))
+
+    def on(self, device: torch.device, held: Held | None = None) -> Self:
+        """The same tensors, which go to this device as they are stored, and are decoded there."""
+        return replace(self, shards=self.shards.on(device, held))
+
+    @property
+    def device(self) -> torch.device:
+        return self.shards.device
 
     @property
     def is_decoded(self) -> bool:
@@ -79,9 +88,6 @@ class Weights:
         assert isinstance(self.shards, DecodedShards)
         return self.shards.read_stored(name, keys)
 
-    def read_layer(self, layer: str) -> dict[str, Tensor]:
-        return {name: self.read(name) for name in self.layer(layer)}
-
     def read_table(self, name: str) -> Tensor:
         """A tensor of whole numbers, in int64."""
         dtype = _INTEGERS[self.shards.entries[name].dtype]
@@ -90,7 +96,8 @@ class Weights:
     def row_blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
         """A matrix in runs of rows, each with the number of its first row."""
         (rows, columns), dtype = self.shapes[name], self._dtype(name)
-        count, row_bytes = max(_BLOCK_VALUES // columns, 1), columns * dtype.itemsize
+        count = max(_BLOCK_VALUES[kind_of(self.device)] // columns, 1)
+        row_bytes = columns * dtype.itemsize
         for first in range(0, rows, count):
             stored = self.shards.read_bytes(name, first * row_bytes, count * row_bytes)
             yield first, stored.view(dtype).view(-1, columns)

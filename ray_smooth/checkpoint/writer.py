@@ -5,9 +5,10 @@ import json
 import math
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +22,8 @@ from ray_smooth.checkpoint.source import INDEX, SINGLE
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.numbers.packing import TensorSpec
 from ray_smooth.plan.stacked import restack, whole_name
+
+Checksums = dict[str, int]  # the CRC-32 of each tensor's bytes
 
 _SYNC_BYTES = 1 << 24
 _STORED_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -95,45 +98,65 @@ def _new_headers(source: Shards, changes: Changes) -> Iterator[tuple[str, bytes,
 
 
 class ShardWriter:
-    """Puts tensors into one shard. A thread keeps the disk writing while the next are computed."""
+    """Puts tensors into their shards. A thread keeps the disk writing while more are computed."""
 
-    def __init__(self, target: Shards, file: BinaryIO, thread: Executor) -> None:
-        self._target, self._file, self._thread = target, file, thread
+    def __init__(self, target: Shards, files: ExitStack, thread: Executor) -> None:
+        self._target, self._stack, self._thread = target, files, thread
+        self._files: dict[str, BinaryIO] = {}
         self._syncing: Future[None] | None = None
         self._unsynced = 0
+        self.checksums: Checksums = {}  # of what it was given
 
     def put(self, name: str, values: Tensor, first_row: int = 0) -> None:
-        """Write a whole tensor, or a run of its rows."""
+        """Write a whole tensor, or its next run of rows."""
         self.put_bytes(name, values, first_row * values.nbytes // len(values) if first_row else 0)
 
     def put_bytes(self, name: str, values: Tensor, offset: int) -> None:
-        self._file.seek(self._target.entries[name].start + offset)
-        self._unsynced += self._file.write(
-            values.contiguous().view(-1).view(torch.uint8).numpy().data
-        )
+        entry, data = self._target.entries[name], _bytes_of(values)
+        self.checksums[name] = zlib.crc32(data, self.checksums.get(name, 0))
+        file = self._opened(entry.file)
+        file.seek(entry.start + offset)
+        self._unsynced += file.write(data)
         if self._unsynced >= _SYNC_BYTES and (not self._syncing or self._syncing.done()):
-            self.wait()
-            self._syncing, self._unsynced = self._thread.submit(os.fdatasync, self._file), 0
+            self._wait()
+            self._syncing, self._unsynced = self._thread.submit(os.fdatasync, file), 0
 
-    def wait(self) -> None:
+    def sync(self) -> None:
+        self._wait()
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _wait(self) -> None:
         """Wait for the thread, and raise its error. Linux reports a failed write only once."""
         if self._syncing:
             self._syncing.result()
 
+    def _opened(self, name: str) -> BinaryIO:
+        if name not in self._files:
+            self._files[name] = self._stack.enter_context((self._target.folder / name).open("r+b"))
+            # An NFS client widens a write to whole pages, over a neighbour's bytes from another
+            # node, unless a part of the file is locked.
+            with suppress(OSError):
+                fcntl.lockf(self._files[name], fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
+        return self._files[name]
+
 
 @contextmanager
-def writing(target: Shards, file: str) -> Iterator[ShardWriter]:
-    """Open a shard for writing. What is put in it is on the disk once the block ends."""
-    with (target.folder / file).open("r+b") as opened, ThreadPoolExecutor(1) as thread:
-        # An NFS client widens a write to whole pages, over a neighbour's bytes from another node,
-        # unless a part of the file is locked.
-        with suppress(OSError):
-            fcntl.lockf(opened, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
-        writer = ShardWriter(target, opened, thread)
+def writing(target: Shards) -> Iterator[ShardWriter]:
+    """What is put in the shards is on the disk once the block ends."""
+    with ExitStack() as files, ThreadPoolExecutor(1) as thread:
+        writer = ShardWriter(target, files, thread)
         yield writer
-        writer.wait()
-        opened.flush()
-        os.fsync(opened.fileno())
+        writer.sync()
+
+
+def checksum(values: Tensor) -> int:
+    return zlib.crc32(_bytes_of(values))
+
+
+def _bytes_of(values: Tensor) -> memoryview:
+    return values.contiguous().view(-1).view(torch.uint8).cpu().numpy().data
 
 
 def copy_tensor(source: Weights, name: str, writers: Sequence[ShardWriter]) -> None:

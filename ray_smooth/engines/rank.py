@@ -15,7 +15,7 @@ from ray_smooth.engines.reference import Reference, channel_norms
 from ray_smooth.errors import SmoothError
 from ray_smooth.stats.merge import ChunkStats
 from ray_smooth.stats.recorder import Recorder, Sampling
-from ray_smooth.stats.rows import save_rows
+from ray_smooth.stats.rows import rows_file, save_rows
 
 StartEngine = Callable[[EngineSpec, torch.device, str | None], Engine]
 
@@ -51,7 +51,7 @@ class Rank:
         if samples:
             repeated = {t.name for t in spec.taps if self._number % t.replication(spec.ranks)}
             own = {name: sample for name, sample in samples.items() if name not in repeated}
-            save_rows(self._folder, chunk.number, self._number, own)
+            save_rows(self._folder / rows_file(chunk.number, self._number), own)
         return partial
 
 

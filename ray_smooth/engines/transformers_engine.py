@@ -1,7 +1,8 @@
 """The transformers engine: one process runs the model, whole or layer by layer."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -19,25 +20,23 @@ from ray_smooth.modeling.loading import load_config, model_class, quiet
 from ray_smooth.modeling.one_layer import require_whole
 from ray_smooth.modeling.widening import narrow_norms
 from ray_smooth.plan.configs import attention_kernel
-from ray_smooth.plan.site import Layer
-from ray_smooth.plan.sizes import engine_memory
+from ray_smooth.plan.site import Layer, Tap
+from ray_smooth.plan.sizes import BATCH_TOKENS, fits_whole
 from ray_smooth.stats.recorder import Recorder
 from ray_smooth.streaming.layered import LayeredModel
 from ray_smooth.streaming.model import Form, StreamedModel
 from ray_smooth.streaming.states import Batch, model_inputs
-from ray_smooth.streaming.walk import Forward, walk
-
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
-_WEIGHTS_SHARE = 0.7  # of the free memory, at most
+from ray_smooth.streaming.walk import Forward, LoadedLayer, walk
+from ray_smooth.utils.devices import kind_of
 
 
 def start(spec: EngineSpec, device: torch.device) -> Engine:
     weights = Weights.open(Source(spec.model, None, trusted=spec.trusted))
     stream = spec.stream
-    if stream is None:
+    if stream is None:  # it fits the device, but others may have taken the room
         on_gpu = device.type == "cuda"
         free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-        stream = engine_memory(weights.shapes, spec.dtype, 1) > _WEIGHTS_SHARE * free
+        stream = not fits_whole(weights.shapes, spec.dtype, free)
     return (StreamingEngine if stream else TransformersEngine)(spec, weights, device)
 
 
@@ -45,11 +44,13 @@ class TransformersEngine:
     def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
         self.device, self._taps = device, spec.taps
         config = load_config(spec.model, spec.trusted)
+        weights = weights.on(device)
         state = {n: weights.read(n) for n in weights.dtypes} if weights.is_decoded else None
         with quiet():
             model, report = model_class(config, spec.head).from_pretrained(
                 None if state else spec.model,
                 state_dict=state,
+                device_map=None if device.type == "cpu" else device,
                 config=config,
                 dtype=spec.dtype,
                 attn_implementation=attention_kernel(config),
@@ -66,28 +67,43 @@ class TransformersEngine:
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
         hooks = attach(self._modules.get, self._taps, recorder.feed, recorder.feed_experts)
         with hooks, _announcing(self._model, recorder):
-            for inputs in _batches(chunk, self.device):
+            for inputs in batches(chunk, self.device):
                 with suppress(StopForward):
                     self._model(**inputs, use_cache=False)
 
 
 class StreamingEngine:
-    """Runs the model one layer at a time, and reads the weights once for each chunk."""
+    """Runs one layer at a time in one process, and so reads the weights once for each chunk."""
 
     def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
         self.device, self._taps, dtype = device, spec.taps, getattr(torch, spec.dtype)
         layered = LayeredModel.of(weights, spec.layers, spec.base, spec.head)
-        self._model = StreamedModel(layered, dtype, device, groups_experts=False)
+        self._model = StreamedModel(layered, dtype, device)
 
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
-        def observe(find: Find, layer: Layer) -> AbstractContextManager[object]:
-            recorder.rewind()
-            taps = [tap for tap in self._taps if tap.layer.name == layer.name]
-            return attach(find, taps, recorder.feed, recorder.feed_experts)
+        def form(loaded: LoadedLayer) -> Form:
+            taps = [tap for tap in self._taps if tap.layer.name == loaded.layer.name]
+            return observed(self._model.model, taps, recorder)
 
-        forward = Forward(list(_batches(chunk, self.device)), lambda _: Form(hooks=observe))
-        with _announcing(self._model.model, recorder):
-            walk(self._model, [forward], last=self._taps[-1].layer)
+        forward = Forward(batches(chunk, self.device), form)
+        walk(self._model, [forward], last=self._taps[-1].layer)
+
+
+def observed(model: nn.Module, taps: Sequence[Tap], recorder: Recorder) -> Form:
+    """The form of a streamed layer that feeds these taps of its own to the recorder."""
+    routed = [tap.layer for tap in taps if tap.expert is not None]
+
+    @contextmanager
+    def watch(find: Find, _: Layer) -> Iterator[None]:
+        recorder.rewind()
+        others = [tap for tap in taps if tap.expert is None]
+        with (
+            attach(find, others, recorder.feed, recorder.feed_experts),
+            _announcing(model, recorder),
+        ):
+            yield
+
+    return Form(watch=watch, look=partial(recorder.feed_experts, routed[0]) if routed else None)
 
 
 def _stop(*_: Any) -> None:
@@ -107,10 +123,11 @@ def _announcing(model: nn.Module, recorder: Recorder) -> RemovableHandle:
     return model.register_forward_pre_hook(announce, with_kwargs=True)
 
 
-def _batches(chunk: Chunk, device: torch.device) -> Iterator[Batch]:
+def batches(chunk: Chunk, device: torch.device) -> list[Batch]:
     """A batch's sequences have one length, so none is padded."""
-    sizes = list(zip(*chunk.lengths.values(), strict=True))
+    sizes, found = list(zip(*chunk.lengths.values(), strict=True)), []
     for size, equal in groupby(sorted(range(len(sizes)), key=sizes.__getitem__), sizes.__getitem__):
         members = list(equal)
-        for run in runs([sum(size)] * len(members), _BATCH_TOKENS[device.type]):
-            yield model_inputs(chunk, members[run], device)
+        for run in runs([sum(size)] * len(members), BATCH_TOKENS[kind_of(device)]):
+            found.append(model_inputs(chunk, members[run], device))
+    return found

@@ -27,7 +27,8 @@ class LayerRecipe:
         """The layer as it is exported, or else unsmoothed and rounded to nearest."""
         if not smoothed:
             return QuantizedModel(weights, self.selection, Folds(), self.unsmoothed_ranges)
-        return QuantizedModel(weights, self.selection, self.folds.load(), self.ranges, self.levels)
+        folds = self.folds.load(weights.device)
+        return QuantizedModel(weights, self.selection, folds, self.ranges, self.levels)
 
 
 def layer_recipes(

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ray_smooth.evaluation.evaluator import Evaluator
+from ray_smooth.evaluation.evaluator import Evaluator, batches
 from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED, blocks, predict, predicted_ids
 from ray_smooth.export.selection import Selection
-from ray_smooth.export.served import Overflow, as_served
+from ray_smooth.export.served import as_served
 from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.plan.site import Layer
 from ray_smooth.streaming.model import Form, StreamedModel
@@ -26,10 +26,10 @@ from ray_smooth.streaming.walk import Forward, LoadedLayer, gradients_in, tracke
 
 def attribute(evaluator: Evaluator, device: torch.device) -> dict[str, float]:
     """Each `Projection.unit`'s part of the KL divergence, summed over the text's positions."""
-    original, model = evaluator.run(ORIGINAL, device).states, evaluator.model(SMOOTHED, device)
+    original, model = evaluator.run_original(device), evaluator.model(SMOOTHED, device)
     forward = Forward(
-        evaluator.batches(device),
-        lambda layer: as_served(_rounded(evaluator, layer), Overflow(), device),
+        batches(evaluator.text, device),
+        lambda layer: as_served(_rounded(evaluator, layer)),
         keeps_inputs=True,
     )
     walk(model, [forward])
@@ -64,24 +64,24 @@ class _Backward:
 
     def visit(self, loaded: LoadedLayer) -> None:
         layer, twin, device = loaded.layer, self._twin, self._twin.device
-        rounded = _rounded(self._evaluator, layer)
+        rounded = _rounded(self._evaluator, loaded)
         gains = {
             unit: torch.ones((), device=device, requires_grad=True)
             for unit in rounded.selection.units
         }
         with ExitStack() as stack:
-            stack.enter_context(loaded.built(as_served(rounded, Overflow(), device), twin))
+            stack.enter_context(loaded.built(as_served(rounded), twin))
             for address, unit in _units_by_module(rounded.selection).items():
                 blend = partial(_blend, twin.modules.get(layer, address), gains[unit])
                 module = loaded.model.modules.get(layer, address)
                 stack.enter_context(module.register_forward_hook(blend, with_kwargs=True))
-            exact = Form(lambda name, x: rounded.unrounded(name, x.to(device)))
+            exact = Form(rounded.unrounded)
             self._gradients = loaded.backward(self._inputs.pop(layer), self._gradients, exact)
         parts = {unit: 0.0 if a.grad is None else float(a.grad) / 2 for unit, a in gains.items()}
         self.parts = parts | self.parts  # in the model's order
 
 
-def _rounded(evaluator: Evaluator, layer: Layer) -> QuantizedModel:
+def _rounded(evaluator: Evaluator, layer: LoadedLayer) -> QuantizedModel:
     # A quantized KV cache belongs to no module, and its rounding would stop the gradients.
     return evaluator.quantized(layer, SMOOTHED, caches=False)
 

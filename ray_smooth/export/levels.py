@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors.torch import save
@@ -13,8 +13,9 @@ from torch import Tensor
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.errors import SmoothError
 from ray_smooth.numbers.packing import Stored
+from ray_smooth.utils.files import describe
 from ray_smooth.utils.grouping import lists_by_key
-from ray_smooth.utils.records import Listing, StageRecord, atomic, load_record
+from ray_smooth.utils.records import Listing, StageRecord, bytes_digest, load_record, write_bytes
 from ray_smooth.utils.upgrade import DATA_METADATA
 
 RECORD, SUMS = "levels.json", "row_sums"
@@ -34,16 +35,18 @@ def row_sums(w_OC: Tensor) -> Tensor:
     return (w_OC * columns_C.square().sin().float()).sum(1)
 
 
-def save_levels(path: Path, modules: Mapping[str, Stored]) -> None:
+def save_levels(path: Path, modules: Mapping[str, Stored]) -> dict[str, Any]:
+    """Returns the file's entry for the record."""
     tensors = {f"{module}.{key}": x for module, own in modules.items() for key, x in own.items()}
-    with atomic(path) as temporary:
-        temporary.write_bytes(save(tensors, DATA_METADATA))
+    write_bytes(path, data := save(tensors, DATA_METADATA))
+    return describe(path, bytes_digest(data))
 
 
 @dataclass(frozen=True)
 class LevelReader:
     folder: Path
     files: Mapping[str, str]  # by module
+    beside: Shards | None = None  # the levels go to its device, from what it holds
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -53,12 +56,17 @@ class LevelReader:
     def only(self, modules: Iterable[str]) -> Self:
         return replace(self, files={name: self.files[name] for name in modules if name in self})
 
+    def shards(self) -> list[Shards]:
+        """The files that it reads."""
+        return [_open(self.folder, name)[0] for name in dict.fromkeys(self.files.values())]
+
     def __contains__(self, module: object) -> bool:
         return module in self.files
 
     def read(self, module: str) -> tuple[dict[str, Tensor], Tensor]:
         """A module's tensors, and the `row_sums` of its values from before they were packed."""
         file, keys = self._opened(self.files[module])
+        file = file.on(self.beside.device, self.beside.held) if self.beside else file
         stored = {key: file.read(f"{module}.{key}") for key in keys[module]}
         sums_O = stored.pop(SUMS)
         return stored, sums_O

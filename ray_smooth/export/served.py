@@ -1,7 +1,7 @@
 """Runs a layer as a quantized server would: with rounded weights and activations."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,33 +18,44 @@ from ray_smooth.plan.site import Layer, Projection, Span
 from ray_smooth.streaming.model import Form
 from ray_smooth.utils.patching import replaced
 
+Counts = dict[str, list[int]]  # by tap: its tokens, and those beyond its static range
+
 
 class Overflow:
-    """Counts the tokens that exceed a static range."""
+    """Counts the tokens that exceed a static range, while it is `watching`."""
 
     def __init__(self) -> None:
-        self._counts: dict[str, Tensor] = {}  # by tap: its tokens, and those beyond its range
+        self._counts: dict[str, Tensor] = {}
+        self._watches = False
+
+    def watching(self, *_: object) -> AbstractContextManager[None]:
+        return replaced(self, "_watches", True)
 
     def count(self, tap: str, x: Tensor, top: float, quantizer: Quantizer) -> None:
         """A value counts once it is half a step beyond the range, where clipping starts to cost."""
-        beyond = x.abs().amax(-1) > top * (1 + 0.5 / quantizer.levels.largest)
-        counts = torch.stack([torch.ones_like(beyond).sum(), beyond.sum()])
-        self._counts[tap] = self._counts.get(tap, 0) + counts
+        if self._watches:
+            beyond = x.abs().amax(-1) > top * (1 + 0.5 / quantizer.levels.largest)
+            counts = torch.stack([torch.ones_like(beyond).sum(), beyond.sum()])
+            self._counts[tap] = self._counts.get(tap, 0) + counts
 
-    def shares(self) -> dict[str, Any] | None:
-        """How often that has happened, over all taps and at the worst one."""
-        counts = {tap: own.tolist() for tap, own in self._counts.items()}
-        if not counts:
-            return None
-        tokens, beyond = map(sum, zip(*counts.values(), strict=True))
-        worst_share, worst = max((own[1] / max(own[0], 1), tap) for tap, own in counts.items())
-        return {"share": beyond / tokens, "worst_tap": worst, "worst_share": worst_share}
+    def counts(self) -> Counts:
+        return {tap: own.tolist() for tap, own in self._counts.items()}
 
 
-def as_served(quantized: QuantizedModel, overflow: Overflow, device: torch.device) -> Form:
+def overflow_shares(counts: Counts) -> dict[str, Any] | None:
+    """How often a static range was exceeded, over all taps and at the worst one."""
+    if not counts:
+        return None
+    tokens, beyond = map(sum, zip(*counts.values(), strict=True))
+    worst_share, worst = max((own[1] / max(own[0], 1), tap) for tap, own in counts.items())
+    return {"share": beyond / tokens, "worst_tap": worst, "worst_share": worst_share}
+
+
+def as_served(quantized: QuantizedModel, overflow: Overflow | None = None) -> Form:
     """The form of one layer that has its served weights, and rounds its activations."""
+    overflow = overflow or Overflow()
     rounding = _ActivationRounding(quantized.selection, quantized.ranges, overflow)
-    return Form(lambda name, x: quantized.served(name, x.to(device)), rounding.attach)
+    return Form(quantized.served, rounding.attach, overflow.watching)
 
 
 class _ActivationRounding:

@@ -1,6 +1,7 @@
 """Quantizes a model's tensors from their float32 folds, for the export and for evaluation alike."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
@@ -36,7 +37,8 @@ def own_rows(projection: Projection, tensor: Tensor) -> Tensor:
 class QuantizedModel:
     """What an export makes of each tensor of `weights`.
 
-    A module that `levels` holds is taken from there, and any other is rounded to nearest.
+    A module that `levels` holds is taken from there, and any other is rounded to nearest. All is
+    computed on the device of `weights`.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class QuantizedModel:
     ) -> None:
         self._weights, self.selection = weights, selection
         self._folds, self.ranges = folds, ranges
-        self._levels = levels
+        self._levels = levels and replace(levels, beside=weights.shards)
         self.projections, self._fused = selection.by_tensor, selection.fused_tensors
         self._caches = lists_by_key((tap.projected_by, tap) for tap in selection.caches)
         self._absmax: dict[str, float] = {}
@@ -65,10 +67,12 @@ class QuantizedModel:
         """The tensors that `cache_scales` and `encode` give for a tensor of the source."""
         found = {f"{tap.name}_scale": ONE_SCALE for tap in self._caches.get(name, ())}
         for projection in self.projections.get(name, ()):
-            own = self.format(projection).describe(*projection.shape(self._weights.shapes))
-            own |= dict.fromkeys(self._input_scale(projection), ONE_SCALE)
-            found |= in_module(projection.module, own)
+            found |= in_module(projection.module, self.describe_module(projection))
         return found
+
+    def describe_module(self, projection: Projection) -> dict[str, TensorSpec]:
+        own = self.format(projection).describe(*projection.shape(self._weights.shapes))
+        return own | dict.fromkeys(self._input_scale(projection), ONE_SCALE)
 
     def cache_scales(self, name: str) -> dict[str, Tensor]:
         """The KV cache's scales for the q, k or v that this tensor projects."""
@@ -94,8 +98,7 @@ class QuantizedModel:
         folded = cache(lambda: self._folds.apply(name, original))
         for projection in self.projections[name]:
             if ready := self._ready(projection):
-                stored = {key: x.to(original.device) for key, x in ready[0].items()}
-                w_OC = self.format(projection).unpack(stored).values()
+                w_OC = self.format(projection).unpack(ready[0]).values()
             else:
                 w_OC = self._nearest(projection, folded()).values()
             own_rows(projection, values).copy_(w_OC)

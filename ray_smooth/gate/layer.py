@@ -3,7 +3,7 @@
 It takes nothing from the sites but their result, so a wrong site table cannot hide from it.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
@@ -103,14 +103,14 @@ def at_random(folds: Folds) -> Folds:
     return stressed
 
 
-def worst(results: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """The largest error at each output, with all the experts as one, and all the rankings."""
+def worst(errors: Mapping[str, float]) -> dict[str, float]:
+    """The largest error at each output, with all the experts as one, and so on."""
     merged: dict[str, float] = {}
-    for found in results:
-        for output, error in found.items():
-            kind, _, number = output.partition(".")
-            name = kind if kind in (EXPERTS, RANKING) and number.isdigit() else output
-            merged[name] = max(merged.get(name, 0.0), error)
+    for output, error in errors.items():
+        kind, _, numbers = output.partition(".")
+        is_one_of_many = kind in (EXPERTS, ROUTER, RANKING) and numbers[:1].isdigit()
+        name = kind if is_one_of_many else output
+        merged[name] = max(merged.get(name, 0.0), error)
     return merged
 
 

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from ray_smooth.checkpoint.rotated import RotatedWeights
 from ray_smooth.checkpoint.rotation_matrix import rotate
-from ray_smooth.checkpoint.shards import Shards
-from ray_smooth.errors import GateError
 from ray_smooth.gate import layer as gate
-from ray_smooth.gate.verify import LayerGroup, layer_groups, verify_copies
+from ray_smooth.gate.groups import GatedLayer
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.modeling.one_layer import build_ends
 from ray_smooth.plan.configs import one_layer
@@ -21,27 +19,22 @@ _WHAT = "the rotation changes"
 _CURE = "This model uses its residual stream in a way that its family does not. Remove rotate=true."
 
 
-def verify_layer(
-    rotated: RotatedWeights, layer: Layer, names: Sequence[str], device: torch.device
-) -> dict[str, float]:
+def verify_layer(rotated: RotatedWeights, layer: Layer, names: Sequence[str]) -> dict[str, float]:
     """Each output's error, before any rounding."""
-    basis = partial(rotate, seed=rotated.seed)
+    basis, gated = partial(rotate, seed=rotated.seed), GatedLayer(layer, rotated.source, names)
 
-    def check(group: LayerGroup) -> dict[str, float]:
-        def before(dtype: torch.dtype) -> gate.Outputs:
-            outputs = group.run(lambda _, stored: stored, dtype, device)
-            width = outputs[gate.LAYER].shape[-1]
-            return {
-                name: basis(y) if y.shape[-1] == width and not _is_score(name) else y
-                for name, y in outputs.items()
-            }
+    def before(dtype: torch.dtype) -> gate.Outputs:
+        outputs = gated.run(lambda _, stored: stored, dtype)
+        width = outputs[gate.LAYER].shape[-1]
+        return {
+            name: basis(y) if y.shape[-1] == width and not _is_score(name) else y
+            for name, y in outputs.items()
+        }
 
-        def after(dtype: torch.dtype) -> gate.Outputs:
-            return group.run(partial(rotated.apply, dtype=dtype), dtype, device, basis)
+    def after(dtype: torch.dtype) -> gate.Outputs:
+        return gated.run(partial(rotated.apply, dtype=dtype), dtype, basis)
 
-        return gate.compare(layer.name, before, after, _WHAT, _CURE)
-
-    return gate.worst(map(check, layer_groups(layer, rotated.source, names)))
+    return gate.worst(gate.compare(layer.name, before, after, _WHAT, _CURE))
 
 
 def _is_score(output: str) -> bool:
@@ -76,13 +69,3 @@ def verify_ends(rotated: RotatedWeights, device: torch.device) -> dict[str, floa
 
     before, after = partial(run, False), partial(run, True)
     return gate.compare("the model around its layers", before, after, _WHAT, _CURE)
-
-
-def verify_written(rotated: RotatedWeights, written: Shards, names: Sequence[str]) -> None:
-    """Raise unless each of these tensors is the rounding of its rotation, or else an exact copy."""
-    verify_copies(rotated.source.shards, written, [n for n in names if not rotated.changes(n)])
-    for name in filter(rotated.changes, names):
-        if not all(written.holds(name, block, first) for first, block in rotated.blocks(name)):
-            raise GateError(
-                f"The gate failed: {name}, as written, is not the rounding of its rotation."
-            )

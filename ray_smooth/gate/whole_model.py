@@ -8,30 +8,34 @@ Three forward passes go through the layers together, so that each layer is read 
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.weights import all_finite, require_finite
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import keep_all_keys
 from ray_smooth.modeling.paused import PausedPass
+from ray_smooth.modeling.replayed import ReplayedPass
 from ray_smooth.modeling.widening import WideProducts
 from ray_smooth.plan.names import may_be_infinite
 from ray_smooth.plan.site import Layer
 from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.streaming.layered import LayeredModel
-from ray_smooth.streaming.model import Form, StreamedModel, Values
+from ray_smooth.streaming.model import Form, Values
 from ray_smooth.streaming.states import model_inputs
-from ray_smooth.streaming.walk import LoadedLayer, walk
-from ray_smooth.utils.notes import note
+from ray_smooth.streaming.workspace import Visit, Workspace
+
+Pass = PausedPass | ReplayedPass
+Forward = Callable[[], Tensor]
 
 NOISE_FACTOR = 3.0  # folded weights are rounded once more, which adds about as much noise again
 _LEAST_LIMIT = 1e-4
@@ -74,42 +78,94 @@ class WholeModelCheck:
     folds: Mapping[Layer, SavedFolds]
     unrotated: LayeredModel | None = None  # the original, if `source` is a rotation of it
 
-    def run(self, device: torch.device, dtype: torch.dtype | None = None) -> CheckResult:
-        """Run the check by itself, in the stored dtype unless another is given."""
-        wide = StreamedModel(self.source, torch.float32, device)
-        with self.passes(wide, dtype) as passes:
-            walk(wide, [passes])
-            return passes.result()
+    def only(self, layer: Layer) -> Self:
+        """For a task that runs this one layer."""
+        source, unrotated = self.source.only(layer), self.unrotated and self.unrotated.only(layer)
+        return replace(self, source=source, folds={layer: self.folds[layer]}, unrotated=unrotated)
 
-    @contextmanager
-    def passes(self, wide: StreamedModel, dtype: torch.dtype | None = None) -> Iterator["Passes"]:
-        """Start the passes, for a caller that walks through a float32 model anyway."""
+    def stored_dtype(self) -> torch.dtype:
+        """That of the first layer's largest tensor, or float32 if it is wider."""
         first = self.source.weights[self.source.layers[0].name]
         stored = first.dtypes[max(first.dtypes, key=lambda name: math.prod(first.shapes[name]))]
+        return stored if stored.itemsize < 4 else torch.float32
+
+    def run(self, dtype: torch.dtype, device: torch.device) -> CheckResult | None:
+        """Run the whole check in this process. None means that the original overflows `dtype`."""
+        space = Workspace(device)
         with ExitStack() as stack:
-            yield Passes(
-                self, wide, dtype or (stored if stored.itemsize < 4 else wide.dtype), stack
-            )
+
+            def paused(_: int, layers: Mapping[Layer, nn.Module], forward: Forward) -> PausedPass:
+                return stack.enter_context(closing(PausedPass(layers, forward)))
+
+            passes = Passes(self, dtype, space, stack, paused, Tipping())
+            for layer in self.source.layers:
+                space.begin(self.reads(layer), ())
+                passes.run_layer(layer)
+            return passes.result()
+
+    def reads(self, layer: Layer) -> list[Shards]:
+        return [one.weights[layer.name].shards for one in (self.source, self.unrotated) if one]
+
+
+@dataclass
+class Tipping:
+    """How many routings there were, and in how many the two narrow passes chose other experts."""
+
+    routed: int = 0
+    baseline: int = 0
+    candidate: int = 0
+
+
+class LayerCheck(Visit):
+    """The check as a walk. Its one lane carries all that the earlier layers have done."""
+
+    def __init__(self, check: WholeModelCheck, dtype: torch.dtype, layer: Layer) -> None:
+        self._check, self._dtype, self._layer = check.only(layer), dtype, layer
+        self._result: CheckResult | None = None
+
+    def reads(self) -> Sequence[Shards]:
+        return self._check.reads(self._layer)
+
+    def advance(self, space: Workspace, lane: str, state: Any) -> Any:
+        histories, counts = state or ([[], [], []], ())
+        tipping, replayed = Tipping(*counts), []
+
+        def replay(number: int, layers: Mapping[Layer, nn.Module], forward: Forward) -> Pass:
+            replayed.append(ReplayedPass(layers, forward, space.device, histories[number]))
+            return replayed[-1]
+
+        with ExitStack() as stack:
+            passes = Passes(self._check, self._dtype, space, stack, replay, tipping)
+            passes.run_layer(self._layer)
+            if self._layer == self._check.source.layers[-1]:
+                self._result = passes.result()
+        return [one.history for one in replayed], astuple(tipping)
+
+    def finish(self, space: Workspace) -> dict[str, Any] | None:
+        """The last layer gives the `CheckResult`, unless the original overflows."""
+        return asdict(self._result) if self._result else None
 
 
 class Passes:
-    """The three passes, each waiting before the same layer. It is a visitor of the walk."""
+    """The three passes, each before the same layer. `start` makes one, given its number."""
 
     def __init__(
-        self, check: WholeModelCheck, wide: StreamedModel, dtype: torch.dtype, stack: ExitStack
+        self,
+        check: WholeModelCheck,
+        dtype: torch.dtype,
+        space: Workspace,
+        stack: ExitStack,
+        start: Callable[[int, Mapping[Layer, nn.Module], Forward], Pass],
+        tipping: Tipping,
     ) -> None:
-        self._check, self._dtype, self._device = check, dtype, wide.device
-        narrow = (
-            wide.twin() if dtype == wide.dtype else StreamedModel(check.source, dtype, wide.device)
-        )
-        self._models = [wide.twin(), narrow.twin(), narrow]
-        if check.unrotated:
-            dtypes = wide.dtype, dtype
-            self._models[:2] = [StreamedModel(check.unrotated, one, wide.device) for one in dtypes]
+        self._check, self._dtype, self._space, self._tipping = check, dtype, space, tipping
+        original = check.unrotated or check.source
+        self._sources = original, original, check.source
+        sides = zip(self._sources, (torch.float32, dtype, dtype), strict=True)
+        self._models = [space.model(*side, twin) for twin, side in enumerate(sides, 1)]
         self._routings: dict[Layer, tuple[Tensor, ...]] = {}
-        self._routed, self._tipped = 0, [0, 0, 0]
         chunk = check.text.chunks[0]
-        inputs = model_inputs(chunk, range(len(chunk.streams["source"])), wide.device)
+        inputs = model_inputs(chunk, range(len(chunk.streams["source"])), space.device)
         self._passes = []
         for number, model in enumerate(self._models):
             # Rounding would tip an indexer's choice of keys, which the gate has checked already.
@@ -117,32 +173,29 @@ class Passes:
             for layer in check.source.layers:
                 if layer.experts:
                     experts = model.modules.get(layer, layer.experts.module)
-                    experts.register_forward_pre_hook(partial(self._route, number, layer))
-            paused = PausedPass(model.layers, partial(_forward, model.model, inputs))
-            self._passes.append(stack.enter_context(closing(paused)))
+                    route = partial(self._route, number, layer)
+                    stack.enter_context(experts.register_forward_pre_hook(route))
+            self._passes.append(start(number, model.layers, partial(_forward, model.model, inputs)))
 
-    def visit(self, loaded: LoadedLayer) -> None:
-        layer, tensors = loaded.layer, loaded.tensors
-        folds = self._check.folds[layer].load()
+    def run_layer(self, layer: Layer) -> None:
+        folds = self._check.folds[layer].load(self._space.device)
         forms: list[Values] = [self._as_reference, self._as_baseline, partial(_as_published, folds)]
-        original = self._models[0].read(layer) if self._check.unrotated else tensors
-        sides = zip(self._models, self._passes, (original, original, tensors), forms, strict=True)
-        for model, paused, own, form in sides:
-            with model.loaded(layer, own, Form(form)):
-                paused.run_layer(layer)
+        sides = zip(self._models, self._passes, self._sources, forms, strict=True)
+        for model, own, source, form in sides:
+            with model.loaded(layer, self._space.tensors(source, layer), Form(form)):
+                own.run_layer(layer)
 
-    def result(self) -> CheckResult:
-        reference, baseline, candidate = (paused.output() for paused in self._passes)
+    def result(self) -> CheckResult | None:
+        reference, baseline, candidate = (own.output() for own in self._passes)
         if not all_finite(reference):
             self._check.source.require_all_finite()
             raise SmoothError("The original model's outputs are not finite, even in float32.")
         if not all_finite(baseline) and self._dtype == torch.float16:
-            note("The original model overflows in float16, so it is checked in bfloat16.")
-            return self._check.run(self._device, torch.bfloat16)
+            return None
         noise, error = (self._error(reference, outputs) for outputs in (baseline, candidate))
         if not math.isfinite(noise):
             raise SmoothError(f"The original model's outputs are not finite in {self._dtype}.")
-        allowed = NOISE_FACTOR * self._tipped[1] + _TIPPED_SHARE * self._routed
+        allowed = NOISE_FACTOR * self._tipping.baseline + _TIPPED_SHARE * self._tipping.routed
         return CheckResult(
             dtype=str(self._dtype).removeprefix("torch."),
             tokens=self._check.text.tokens,
@@ -150,7 +203,7 @@ class Passes:
             error=error,
             noise=noise,
             limit=max(NOISE_FACTOR * noise, _LEAST_LIMIT),
-            tipped=self._tipped[2],
+            tipped=self._tipping.candidate,
             tipped_limit=math.ceil(allowed),
         )
 
@@ -163,7 +216,7 @@ class Passes:
         """In float32 the baseline would be the reference, so its weights move by one last bit."""
         if self._dtype != torch.float32:
             return tensor
-        return torch.nextafter(tensor.float(), torch.zeros((), dtype=torch.float32))
+        return torch.nextafter(tensor.float(), tensor.new_zeros((), dtype=torch.float32))
 
     def _route(self, number: int, layer: Layer, _: Any, args: tuple[Tensor, ...]) -> Any:
         """Send a token to the reference's experts where rounding has tipped it, and count that.
@@ -173,11 +226,14 @@ class Passes:
         x_TH, experts_TK, weights_TK = args
         if number == 0:
             self._routings = {layer: (experts_TK, weights_TK)}
-            self._routed += len(experts_TK)
+            self._tipping.routed += len(experts_TK)
             return None
         expected_TK, expected_weights_TK = self._routings[layer]
         tipped_T1 = (experts_TK.sort().values != expected_TK.sort().values).any(1, keepdim=True)
-        self._tipped[number] += int(tipped_T1.sum())
+        if number == 1:
+            self._tipping.baseline += int(tipped_T1.sum())
+        else:
+            self._tipping.candidate += int(tipped_T1.sum())
         return (
             x_TH,
             torch.where(tipped_T1, expected_TK, experts_TK),

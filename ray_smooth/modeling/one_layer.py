@@ -1,6 +1,7 @@
 """Builds one layer of a checkpoint, or all but its layers, with the model's own class."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,12 +18,13 @@ from ray_smooth.plan.configs import (
 from ray_smooth.plan.names import is_buffer, is_token_table
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import restack
+from ray_smooth.utils.devices import CPU
 
 
 def build_layer(
     config: Any, layer: Layer, tensors: Mapping[str, Tensor], dtype: torch.dtype
 ) -> Any:
-    """A base model of that one layer. Raises unless the layer has exactly these tensors.
+    """A base model of that one layer, on its tensors' device. It must have exactly these.
 
     `config` is the result of `one_layer`, and `tensors` are named as in the checkpoint.
     A table with a row for each token is left blank, since that config has hardly any.
@@ -33,8 +35,7 @@ def build_layer(
         for name in map(layer.as_first, layer.experts.stacked):
             if state[name].shape[1] != state[name].shape[2]:  # that class goes by the shapes
                 state[name] = state[name].mT
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)  # for the tensors around the layer
+    with _seeded(_device_of(state)):  # for the tensors around the layer
         model, report = _load(
             kind, config, state, dtype, attn_implementation="eager", experts_implementation="eager"
         )
@@ -86,6 +87,20 @@ def require_whole(report: Mapping[str, Any]) -> None:
         )
 
 
+def _device_of(tensors: Mapping[str, Tensor]) -> torch.device:
+    return next((x.device for x in tensors.values()), CPU)
+
+
+@contextmanager
+def _seeded(device: torch.device) -> Iterator[None]:
+    gpus = [] if device == CPU else [device]
+    with torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"):
+        torch.default_generator.manual_seed(0)
+        if gpus:
+            torch.get_device_module(device).manual_seed(0)
+        yield
+
+
 def _load(
     kind: Any, config: Any, state: Mapping[str, Tensor], dtype: torch.dtype, **options: Any
 ) -> tuple[Any, Mapping[str, Any]]:
@@ -94,6 +109,7 @@ def _load(
             None,
             config=config,
             state_dict=dict(state),
+            device_map=None if (device := _device_of(state)) == CPU else device,
             dtype=dtype,
             ignore_mismatched_sizes=True,  # the caller reports them
             use_kernels=False,  # or it may fetch code from the hub

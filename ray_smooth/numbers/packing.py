@@ -9,7 +9,8 @@ from torch import Tensor
 
 Stored = Mapping[str, Tensor]
 
-_PACKED_VALUES = 1 << 20  # of FP4 at a time, since packing takes eight floats for each
+# Of FP4 at a time, since packing takes eight floats for each.
+_CPU_PACKED_VALUES, _GPU_PACKED_VALUES = 1 << 20, 1 << 26
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class Fp4Pairs(Packing):
     def pack(self, levels_OC: Tensor) -> dict[str, Tensor]:
         from compressed_tensors.compressors import pack_fp4_to_uint8
 
-        blocks = levels_OC.split(max(_PACKED_VALUES // levels_OC.shape[1], 1))
+        values = _CPU_PACKED_VALUES if levels_OC.is_cpu else _GPU_PACKED_VALUES
+        blocks = levels_OC.split(max(values // levels_OC.shape[1], 1))
         return {self.key: torch.cat([pack_fp4_to_uint8(block) for block in blocks])}
 
     def unpack(self, stored: Stored) -> Tensor:

@@ -18,8 +18,12 @@ LIBRARIES = 1 << 30  # what torch and transformers take in each process
 ATTRIBUTED_TOKENS = 4096  # in one task of the sensitivity
 LOGITS_BLOCK = 1 << 23  # the evaluation compares this many logits at a time
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
-ROUNDED_ELEMENTS = 1 << 28  # the round stage takes a layer's experts in batches of about this size
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # in one forward pass of the transformers engine
+PARCEL_TOKENS = 16384  # of the held-out text pass from worker to worker together
+ROUNDED_ELEMENTS = {"cpu": 1 << 28, "cuda": 3 << 29}  # of a layer's experts, at once
 SEARCHED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # at once. A CPU does best within its cache
+
+_WEIGHTS_SHARE = 0.7  # of a device's memory, at most
 
 
 def default_rows(hidden_size: int, coarse: Collection[bool]) -> int:
@@ -45,7 +49,9 @@ def searcher_memory(plan: Plan, shapes: Shapes, device: str = "cpu") -> int:
     return 24 * max(*sizes, min(SEARCHED_ELEMENTS[device], sum(sizes)), 0)
 
 
-def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int) -> int:
+def rounder_memory(
+    rounded: Sequence[Projection], shapes: Shapes, rows: int, device: str = "cpu"
+) -> int:
     """The largest matrices that read one tap, with that tap's rows and its H, in float32."""
     values: Counter[tuple[str, int | None]] = Counter()
     widths = {}
@@ -58,7 +64,9 @@ def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int) -> 
     experts = len({expert for _, expert in values})
 
     def held(key: tuple[str, int | None]) -> int:
-        count = 1 if key[1] is None else min(max(ROUNDED_ELEMENTS // values[key], 1), experts)
+        count = (
+            1 if key[1] is None else min(max(ROUNDED_ELEMENTS[device] // values[key], 1), experts)
+        )
         return 7 * count * values[key] + 5 * widths[key] ** 2 + 4 * rows * widths[key]
 
     return 4 * max(map(held, values), default=0)
@@ -153,6 +161,11 @@ def rows_size(plan: Plan, rows: int, expert_rows: int, dtype: str) -> int:
 def engine_memory(shapes: Shapes, dtype: str, ranks: int) -> int:
     """The weights on one rank."""
     return sum(map(math.prod, shapes.values())) * value_bytes(dtype) // ranks
+
+
+def fits_whole(shapes: Shapes, dtype: str, memory: float) -> bool:
+    """Whether one device can calibrate with the whole model in its memory."""
+    return engine_memory(shapes, dtype, 1) <= _WEIGHTS_SHARE * memory
 
 
 def value_bytes(dtype: str) -> int:

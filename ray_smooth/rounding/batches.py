@@ -1,4 +1,4 @@
-"""Cuts the modules to round into batches, each of which is one task and one file."""
+"""Cuts the modules to round into batches, each of which is one file."""
 
 import math
 from collections.abc import Sequence
@@ -19,15 +19,16 @@ class Batch:
     projections: Sequence[Projection]
 
 
-def batches(projections: Sequence[Projection], shapes: Shapes) -> list[Batch]:
-    """The model alone decides them, so more workers give the same bytes."""
+def batches(projections: Sequence[Projection], shapes: Shapes, device: str) -> list[Batch]:
+    """The model and the kind of device decide them, so more workers give the same bytes."""
     found = []
     for layer, own in lists_by_key((p.layer, p) for p in projections).items():
         by_expert = lists_by_key((p.expert, p) for p in own)
         if dense := by_expert.pop(None, None):
             found.append(Batch(layer.name, layer, dense))
         if experts := list(by_expert.values()):
-            count = max(ROUNDED_ELEMENTS // sum(math.prod(p.shape(shapes)) for p in experts[0]), 1)
+            each = sum(math.prod(p.shape(shapes)) for p in experts[0])
+            count = max(ROUNDED_ELEMENTS[device] // each, 1)
             for start in range(0, len(experts), count):
                 some = [p for expert in experts[start : start + count] for p in expert]
                 name = f"{layer.name}.experts.{some[0].expert}-{some[-1].expert}"

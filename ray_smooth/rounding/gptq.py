@@ -3,11 +3,18 @@
 It lowers e H eᵀ for each row's error e, where H = E[x xᵀ]. docs/rounding.md has the method.
 """
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from ray_smooth.numbers.formats import NumberFormat
+from ray_smooth.numbers.levels import Levels
 from ray_smooth.smoothing.problem import Rows
+from ray_smooth.utils.gpus import HAS_TRITON
+from ray_smooth.utils.pulse import step_done
 
 # A wide panel makes the product with all the other columns twice as fast on a CPU. Narrow blocks
 # within it keep each column's own product small.
@@ -29,28 +36,35 @@ def correlations(rows: Rows) -> Tensor:
     return found_BCC
 
 
-def compensate(
-    w_BOC: Tensor,
-    step_BOG: Tensor,
-    energy_BC: Tensor,
-    correlation_BCC: Tensor,
-    form: NumberFormat,
-) -> Tensor:
-    """The weights, moved onto the levels of these steps. Columns of more energy go first."""
-    energy_BC, order_BC = energy_BC.sort(descending=True, stable=True)
-    batch_B1 = torch.arange(len(w_BOC), device=w_BOC.device)[:, None]
-    # One axis at a time. For both at once, a GPU would make 24 bytes of indices for each entry.
-    columns_BCC = order_BC[:, None].expand_as(correlation_BCC)
-    correlation_BCC = correlation_BCC[batch_B1, order_BC].gather(2, columns_BCC)
-    # With H = U Uᵀ and U upper triangular, column j takes U_ij / U_jj of each earlier error e_i.
-    # That gives the same levels as GPTQ's factor of H⁻¹, and needs no inverse.
-    upper_BCC = torch.linalg.cholesky(correlation_BCC.flip(1, 2)).flip(1, 2)
+@dataclass(frozen=True)
+class Factors:
+    """All that GPTQ needs of H. Matrices that read one input share it."""
 
+    order_BC: Tensor  # columns of more energy go first
+    shares: Sequence[Tensor]  # for each pass, in that order
+
+    @classmethod
+    def of(cls, rows: Rows, energy_BC: Tensor) -> Self:
+        """It holds at most three matrices of H's size, of which each may take many gigabytes."""
+        energy_BC, order_BC = energy_BC.sort(descending=True, stable=True)
+        batch_B1 = torch.arange(len(order_BC), device=order_BC.device)[:, None]
+        # One axis at a time. For both at once, a GPU would make 24 bytes of indices for each entry.
+        correlation_BCC = correlations(rows)[batch_B1, order_BC]
+        correlation_BCC = correlation_BCC.gather(2, order_BC[:, None].expand_as(correlation_BCC))
+        # With H = U Uᵀ and U upper triangular, column j takes U_ij / U_jj of each earlier error
+        # e_i. That gives the same levels as GPTQ's factor of H⁻¹, and needs no inverse.
+        upper_BCC = torch.linalg.cholesky(correlation_BCC.flip(1, 2)).flip(1, 2)
+        first_BCC, later_BCC = (_as_shares(x, energy_BC) for x in (upper_BCC.mT, correlation_BCC))
+        return cls(order_BC, [first_BCC, *[later_BCC] * _REFINEMENTS])
+
+
+def compensate(w_BOC: Tensor, step_BOG: Tensor, factors: Factors, form: NumberFormat) -> Tensor:
+    """The weights, moved onto the levels of these steps."""
+    order_BC, batch_B1 = factors.order_BC, torch.arange(len(w_BOC), device=w_BOC.device)[:, None]
     w_BCO, step_BGO = w_BOC.mT[batch_B1, order_BC], step_BOG.mT.contiguous()
     group_BC = order_BC // (form.columns or w_BOC.shape[2])
     error_BCO = torch.zeros_like(w_BCO)
-    for number, matrix_BCC in enumerate([upper_BCC.mT, *[correlation_BCC] * _REFINEMENTS]):
-        share_BCC = _shares(matrix_BCC, energy_BC)
+    for number, share_BCC in enumerate(factors.shares):
         for start in range(0, w_BCO.shape[1], _PANEL_COLUMNS):
             panel, known = slice(start, start + _PANEL_COLUMNS), slice(None if number else start)
             error_BCO[:, panel] += _round_panel(
@@ -60,42 +74,50 @@ def compensate(
                 share_BCC[:, panel, panel],
                 form,
             )
-    rounded_BCO = torch.empty_like(w_BCO)
-    rounded_BCO[batch_B1, order_BC] = w_BCO.sub_(error_BCO)
-    return rounded_BCO.mT
+            step_done()
+    error_BCO[batch_B1, order_BC] = w_BCO.sub_(error_BCO)  # which only lends its memory
+    return error_BCO.mT
 
 
-def _shares(matrix_BCC: Tensor, energy_BC: Tensor) -> Tensor:
-    """Entry (j, i) is the share of column i's error that column j takes."""
+def _as_shares(matrix_BCC: Tensor, energy_BC: Tensor) -> Tensor:
+    """Overwrites entry (j, i) with the share of column i's error that column j takes."""
     size_BC = energy_BC.sqrt()
-    share_BCC = matrix_BCC * size_BC[:, None]
-    share_BCC /= (matrix_BCC.diagonal(dim1=1, dim2=2) * size_BC)[..., None]
-    share_BCC.diagonal(dim1=1, dim2=2).zero_()
-    return share_BCC
+    own_BC = matrix_BCC.diagonal(dim1=1, dim2=2) * size_BC
+    matrix_BCC.mul_(size_BC[:, None]).div_(own_BC[..., None]).diagonal(dim1=1, dim2=2).zero_()
+    return matrix_BCC
 
 
 def _round_panel(
     target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, form: NumberFormat
 ) -> Tensor:
     """Round a panel's blocks in turn. Returns how much each column's error grows."""
+    round_block = _block_rounder(target_BcO)
     for start in range(0, target_BcO.shape[1], _BLOCK_COLUMNS):
         block = slice(start, start + _BLOCK_COLUMNS)
-        _round_block(
+        round_block(
             target_BcO[:, block].baddbmm(share_Bcc[:, block, :start], now_BcO[:, :start]),
             now_BcO[:, block],
             step_BcO[:, block],
             share_Bcc[:, block, block],
-            form,
+            form.levels,
         )
     return now_BcO
 
 
+def _block_rounder(x: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor, Levels], None]:
+    if x.is_cuda and HAS_TRITON:
+        from ray_smooth.rounding.kernel import round_block
+
+        return round_block
+    return _round_block
+
+
 def _round_block(
-    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, form: NumberFormat
+    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, levels: Levels
 ) -> None:
     """Round a block's columns in turn, and leave in `now_BcO` how much each one's error grows."""
     for j, (target_B1O, now_B1O, step_B1O) in enumerate(
         zip(*(x.split(1, 1) for x in (target_BcO, now_BcO, step_BcO)), strict=True)
     ):
         wanted_B1O = target_B1O.baddbmm(share_Bcc[:, j : j + 1, :j], now_BcO[:, :j])
-        now_B1O.addcmul_(form.levels.nearest(wanted_B1O.div_(step_B1O)), step_B1O, value=-1)
+        now_B1O.addcmul_(levels.nearest(wanted_B1O.div_(step_B1O)), step_B1O, value=-1)

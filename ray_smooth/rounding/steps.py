@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ray_smooth.numbers.formats import NumberFormat
 from ray_smooth.numbers.groups import grouped
+from ray_smooth.utils.devices import kind_of
 
 _BLOCK_VALUES = {"cpu": 1 << 17, "cuda": 1 << 26}  # a CPU does best within its cache
 
@@ -17,7 +18,7 @@ def search_steps(
     if not form.steps.searched:
         return plain_OG
     w_OGc, energy_Gc = (grouped(x, form.columns) for x in (w_OC, energy_C))
-    rows = max(_BLOCK_VALUES.get(w_OC.device.type, _BLOCK_VALUES["cpu"]) // w_OC.shape[1], 1)
+    rows = max(_BLOCK_VALUES[kind_of(w_OC.device)] // w_OC.shape[1], 1)
     found = []
     for some_OGc, some_OG in zip(w_OGc.split(rows), plain_OG.split(rows), strict=True):
         best_OG, least_OG = some_OG, torch.full_like(some_OG, torch.inf)

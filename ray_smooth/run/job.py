@@ -1,10 +1,13 @@
 """A checked job: its settings, its model and its text, and what follows from them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
@@ -17,6 +20,7 @@ from ray_smooth.modeling.loading import model_class, own_class_name
 from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import attention_kernel, language_config, suits_any_vllm
+from ray_smooth.plan.families import is_built_in
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.policy import Plan
 from ray_smooth.plan.rotation import Rotation
@@ -133,7 +137,18 @@ class Job:
         """What a searcher, a rounder or a converter takes. So one pool can serve them all."""
         plan, shapes = self.plan, self.shapes
         tensors = max(sizes.searcher_memory(plan, shapes), sizes.converter_memory(plan, shapes))
-        return sizes.LIBRARIES + max(tensors, self.rounder_memory)
+        return sizes.LIBRARIES + 2 * self.held_memory + max(tensors, self.rounder_memory)
+
+    @cached_property
+    def layer_bytes(self) -> int:
+        """What the largest layer takes as it is stored."""
+        layers = sizes.layer_elements(self.layout.layers, self.shapes).values()
+        return self.stored_size * max(map(sum, layers)) // sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def held_memory(self) -> int:
+        """The stored tensors of one task: a layer with its levels, or a few small layers."""
+        return max(3 * self.layer_bytes // 2, min(4 * self.layer_bytes, 1 << 29))
 
     @cached_property
     def rounder_memory(self) -> int:
@@ -156,18 +171,28 @@ class Job:
     def runs_on_vllm(self) -> bool:
         return self.generates and all(tap.vllm for tap in self.plan.taps)
 
-    def engine(self, device: str | None = None) -> EngineSpec:
-        """The engine to calibrate with. `device` is the collectors' kind, once that is known."""
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is of a built-in family, and runs in transformers' own code."""
+        return is_built_in(self.config) and not own_class_name(self.config)
+
+    def engine(self, device: str | None = None, memory: float = math.inf) -> EngineSpec:
+        """The engine to calibrate with, on devices of this kind and memory, once they are known."""
         assert self.corpus
-        taps = self.plan.taps
+        taps, stream = self.plan.taps, self.settings.engine.stream
+        dtype = self.engine_for("", self.corpus).on(torch.device(device or "cuda")).dtype
+        if stream is None and not sizes.fits_whole(self.shapes, dtype, memory):
+            stream = True
         # vLLM would run its own class in place of the model's own code, and it has kernels for
         # a quantized source only on some hardware.
         preferred = not own_class_name(self.config) and not self.source.quantization()
         preferred &= suits_any_vllm(language_config(self.config)) and not self.layout.derives_vllm
+        preferred &= not stream
         name = choose_engine(self.settings.engine, self.runs_on_vllm, preferred, device)
         return replace(
             self.engine_for(name, self.corpus),
             taps=taps,
+            stream=stream if name == "transformers" else None,
             gate_up_rows={
                 t.layer: self.layout.gate_up_rows[t.layer] for t in taps if t.expert is not None
             },

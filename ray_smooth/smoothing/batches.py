@@ -25,6 +25,11 @@ def shards(every: Sequence[PlannedSite], shapes: Shapes) -> list[list[PlannedSit
     return found
 
 
+def shard_name(shard: Sequence[PlannedSite]) -> str:
+    first, last = shard[0].site.layer, shard[-1].site.layer
+    return first.name if first == last else f"{first.name} to {last.index}"
+
+
 def batches(
     applied: Sequence[PlannedSite],
     taps: Mapping[str, Tap],

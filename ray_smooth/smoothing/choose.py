@@ -21,6 +21,8 @@ from ray_smooth.smoothing.inputs import SiteReader
 from ray_smooth.smoothing.losses import Loss, logit_loss, output_loss
 from ray_smooth.smoothing.results import LEVEL, NONE, Candidate, SiteResult
 from ray_smooth.smoothing.solver import solve
+from ray_smooth.utils.devices import kind_of
+from ray_smooth.utils.pulse import step_done
 
 _FIT_ROWS, _PROBE_ROWS, _ALL_ROWS = 512, 256, 1 << 30
 _DEFAULT_ALPHA = 0.5
@@ -56,7 +58,7 @@ def search_sites(
     A site sees the weights as the earlier sites left them.
     """
     earlier, results = Folds(), {}
-    budget = SEARCHED_ELEMENTS.get(data.device.type, SEARCHED_ELEMENTS["cpu"])
+    budget = SEARCHED_ELEMENTS[kind_of(data.device)]
     ranges = _expert_ranges([one for one in applied if schemes[one.site.name].static], data)
     for batch in batches(applied, data.taps, shapes, schemes, budget):
         scheme = schemes[batch[0].site.name]
@@ -67,6 +69,7 @@ def search_sites(
         ):
             results[result.site] = result
             earlier.add(planned.site, torch.from_numpy(result.scale).to(data.device))
+        step_done()
     return [results[planned.site.name] for planned in applied]
 
 

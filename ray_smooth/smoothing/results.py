@@ -18,6 +18,7 @@ from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Layer, Site, sites_by_layer
+from ray_smooth.utils.devices import CPU
 from ray_smooth.utils.files import changed_files, list_files
 from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.records import Record, StageRecord, atomic, read_record, write_record
@@ -151,8 +152,9 @@ class SavedFolds:
         sites = sites_by_layer(self.sites)
         return {layer: self.only(sites.get(layer, ())) for layer in layers}
 
-    def load(self) -> Folds:
-        return Folds(self.sites, {site.name: self.scales.read(site.name) for site in self.sites})
+    def load(self, device: torch.device = CPU) -> Folds:
+        scales = self.scales.on(device)
+        return Folds(self.sites, {site.name: scales.read(site.name) for site in self.sites})
 
 
 @contextmanager

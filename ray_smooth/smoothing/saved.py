@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import torch
-
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Tap
@@ -23,17 +21,21 @@ class SavedStats:
     row_chunks: Sequence[int] = ()
     ranks: int = 1
     expert_rows: bool = False
+    rows_by_layer: bool = False
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         manifest = read_manifest(folder)
-        return cls(folder, manifest.row_chunks, manifest.ranks, manifest.expert_rows)
+        rows = manifest.row_chunks, manifest.ranks, manifest.expert_rows, manifest.rows_by_layer
+        return cls(folder, *rows)
 
-    def data(self, weights: Weights, taps: Mapping[str, Tap], device: torch.device) -> SearchData:
+    def data(self, weights: Weights, taps: Mapping[str, Tap]) -> SearchData:
         """The weights, and the statistics of these taps. Without taps it reads no file."""
         stats = read_channels(self.folder, taps) if taps else {}
         for name, tap in taps.items():
             if name not in stats or stats[name].absmax.shape != (tap.width,):
                 raise SmoothError(f"{self.folder} is damaged: it lacks {name}. Calibrate again.")
-        rows = RowReader(self.folder, self.row_chunks, self.ranks, self.expert_rows)
-        return SearchData(taps, stats, rows.read, weights.read, device)
+        rows = RowReader(
+            self.folder, self.row_chunks, self.ranks, self.expert_rows, self.rows_by_layer
+        )
+        return SearchData(taps, stats, rows.read, weights.read, weights.device)

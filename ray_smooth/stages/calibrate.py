@@ -1,14 +1,18 @@
 """The calibrate stage: runs the corpus through the model, and saves each tap's statistics."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ray_smooth.corpus.chunks import Corpus, excerpt
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.engines.calibration import Calibration
+from ray_smooth.engines.calibration import Calibration, sampling
+from ray_smooth.engines.layerwise import LayerCalibration
 from ray_smooth.engines.rank import make_reference
 from ray_smooth.engines.reference import Reference
 from ray_smooth.errors import SmoothError
@@ -17,11 +21,16 @@ from ray_smooth.run.job import Job, with_rows
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output
 from ray_smooth.run.saved import Origin, Saved
+from ray_smooth.stages.measuring import evaluation_pool, state_bytes
 from ray_smooth.stages.stage import Stage
 from ray_smooth.stages.tasks import Pool, Task, Workers, run_tasks
+from ray_smooth.stages.walking import Part, run_walk, saves_every
+from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.recorder import NonFiniteActivation
 from ray_smooth.stats.store import MANIFEST, TEXT, Manifest, damaged_file, save_stats
-from ray_smooth.stats.table import Stats
+from ray_smooth.stats.table import Stats, TapStats
+from ray_smooth.utils.files import changed_files
+from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.notes import note
 from ray_smooth.utils.records import digest, remove_unfinished, saved_record
 from ray_smooth.utils.upgrade import first_sweep_inputs
@@ -181,8 +190,9 @@ class Calibrate(Stage):
         return journal
 
     def _collect(self, workers: Workers, manifest: dict[str, Any]) -> Journal:
-        job, engine, corpus = self._job, self._job.engine(workers.device), self._job.corpus
+        job, corpus = self._job, self._job.corpus
         assert corpus
+        engine = job.engine(workers.device, workers.memory)
         manifest = manifest | {
             "engine": engine.name,
             "ranks": engine.ranks,
@@ -191,22 +201,65 @@ class Calibrate(Stage):
             "row_chunks": corpus.row_chunks,
             "expert_rows": engine.expert_rows,
         }
+        if engine.stream:
+            manifest["rows_by_layer"] = True
         journal = self._store.journal("calibrate", manifest, "stats")
         if engine.name == "vllm" and job.layout.derives_vllm:
             engine = replace(engine, reference=self._reference(workers, engine, corpus))
-        log.info("Loading the model in %s.", engine.name)
         calibration = Calibration(engine, corpus, job.settings, journal.folder, manifest)
         job.texts.seen.save(calibration.folder / TEXT)
         try:
-            self.messages = workers.collect(calibration)
+            if engine.stream:
+                run_walk(workers, [self._by_layer(workers, calibration, journal)])
+            else:
+                log.info("Loading the model in %s.", engine.name)
+                self.messages = workers.collect(calibration)
         except NonFiniteActivation:
             job.weights.require_all_finite()  # a damaged weight is the likelier cause
             raise
         return journal
 
+    def _by_layer(self, workers: Workers, calibration: Calibration, journal: Journal) -> Part:
+        """For a model that no device holds. The pool's workers take its layers in turn."""
+        job, engine, corpus = self._job, calibration.engine, calibration.corpus
+        every, momentum = job.layout.layers, job.settings.calibrate.ema_momentum
+        layers = {one.name: one for one in every[: every.index(engine.taps[-1].layer) + 1]}
+        taps = lists_by_key((tap.layer.name, tap) for tap in engine.taps)
+        chunks = {str(c.number): (c, sampling(job.settings, corpus, c)) for c in corpus.chunks}
+        folder, dtype = calibration.folder, engine.on(torch.device(workers.device)).dtype
+
+        def visit(place: str) -> LayerCalibration:
+            own = replace(engine, taps=tuple(taps.get(place, ())), gate_up_rows={})
+            return LayerCalibration(job.layered, layers[place], own, chunks, momentum, folder)
+
+        def conclude(results: Mapping[str, Any]) -> None:
+            stats: dict[str, TapStats] = {}
+            for place, result in results.items():
+                totals = Totals(taps.get(place, ()), 1, momentum)
+                totals.restore({name: x.numpy() for name, x in result["totals"].items()})
+                stats |= totals.result()
+            files = {
+                name: entry for one in results.values() for name, entry in one["files"].items()
+            }
+            ordered = Stats({tap.name: stats[tap.name] for tap in engine.taps})
+            save_stats(folder, ordered, calibration.manifest | {"files": files})
+
+        return Part(
+            self.name,
+            "layers",
+            Pool(job.settings.engine.replicas, job.depth, evaluation_pool(job).memory),
+            journal,
+            sizes=dict.fromkeys(layers, 1),
+            visit=visit,
+            conclude=conclude,
+            lanes=list(chunks),
+            saves_every=saves_every(state_bytes(job, corpus.tokens, dtype), job.layer_bytes),
+            stands=lambda _, result: not changed_files(folder, result["files"]),
+        )
+
     def _reference(self, workers: Workers, engine: EngineSpec, corpus: Corpus) -> Reference:
         """What transformers sees in a little text, for vLLM's ranks to compare themselves with."""
         chunk = excerpt(corpus, _REFERENCE_TOKENS, _REFERENCE_TOKENS).chunks[0]
         task = Task("observe with transformers", make_reference, (engine, chunk))
-        pool = Pool(1, 1, self._job.worker_memory, gpu=True)
+        pool = Pool(1, 1, self._job.worker_memory)
         return run_tasks(workers, [task], pool, label="reference", unit="model")[task.name]

@@ -1,18 +1,18 @@
 """The convert stage: folds the scales into new shards, quantizes the export, and gates both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import INDEX
-from ray_smooth.errors import GateError
 from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.ranges import static_ranges
 from ray_smooth.export.tensors import QuantizedModel
-from ray_smooth.modeling.loading import load_config
 from ray_smooth.plan.configs import first_of_each_kind, language_config
+from ray_smooth.plan.site import Layer, sites_by_layer
 from ray_smooth.run.checkpoints import GateErrors, SavedCheckpoint, list_copies
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
@@ -22,21 +22,22 @@ from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.converter import Converter, Export
 from ray_smooth.stages.stage import Stage
 from ray_smooth.stages.target import Target
-from ray_smooth.stages.tasks import Pool, Task, Workers, list_written, run_tasks
+from ray_smooth.stages.tasks import Workers
+from ray_smooth.stages.walking import Part, WalkingStage
+from ray_smooth.stages.writing import Conclude, Writing
 from ray_smooth.utils.records import Listing
 
 
 @dataclass(frozen=True)
 class Gated:
-    """Shards that have passed the gate, and wait in the journal's folder to be published."""
+    """Shards that have passed the gate, and wait in the stage's journal to be published."""
 
-    journal: Journal
     shards: Mapping[ResultFolder, Shards]
     files: Mapping[ResultFolder, Listing]
     errors: GateErrors
 
 
-class Convert(Stage):
+class Convert(WalkingStage):
     name = "convert"
 
     def __init__(self, job: Job, output: Output, target: Target) -> None:
@@ -102,7 +103,11 @@ class Convert(Stage):
                 return message
         return None
 
-    def run(self, workers: Workers) -> None:
+    def discard(self) -> None:
+        """Remove the shards that wait to be published, and what the check has saved."""
+        self._output.discard_journals(["convert", "check"])
+
+    def part(self, workers: Workers, earlier: Sequence[Part]) -> Part:
         job, output, missing = self._job, self._output, self.missing()
         names = sorted(result.folder.name for result in missing)
         inputs = self.target.quantized_origin().record() | {"folders": names}
@@ -115,20 +120,13 @@ class Convert(Stage):
             ranges = static_ranges(selection, self._scales.stats.folder, folds.load())
             levels = LevelReader.open(folder) if folder else None
             export = Export(shards[output.quantized], selection, ranges, levels)
-        model = shards.get(output.model)
-        converter = Converter(job.weights, folds, model, export)
-        pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
-        try:
-            write_shards(workers, converter, pool, journal)
-            errors = gate_shards(workers, converter, pool)
-        except GateError:
-            journal.discard()
-            raise
-        files = {
-            result: list_written(workers, [one.folder / file for file in one.files], pool)
-            for result, one in shards.items()
-        }
-        self.gated = Gated(journal, shards, files, errors)
+
+        def conclude(errors: GateErrors, files: Mapping[Path, Listing]) -> None:
+            listed = {result: files[one.folder] for result, one in shards.items()}
+            self.gated = Gated(shards, listed, errors)
+
+        converter = Converter(job.weights, folds, shards.get(output.model), export)
+        return converting(workers, job, converter, journal, conclude)
 
     def _empty_shards(self, result: ResultFolder, journal: Journal) -> Shards:
         """The shards to fill. Those of an interrupted run are taken as they are."""
@@ -145,37 +143,18 @@ class Convert(Stage):
         return replace(source, folder=folder)
 
 
-def write_shards(
-    workers: Workers, converter: Converter, pool: Pool, journal: Journal | None
-) -> None:
-    source = converter.source.shards
-    tasks = [
-        Task(f"convert {piece}", converter.only(names).write, (names,), source.size(names))
-        for piece, names in source.pieces().items()
-    ]
-    run_tasks(workers, tasks, pool, label="convert", unit="B", journal=journal)
-
-
-def gate_shards(workers: Workers, converter: Converter, pool: Pool) -> GateErrors:
-    """Gate each changed layer, and read back all that was written, even before a crash."""
-    layers = converter.by_layer()
-    config = load_config(converter.source.folder, converter.source.trusted)
+def converting(
+    workers: Workers, job: Job, converter: Converter, journal: Journal, conclude: Conclude
+) -> Part:
+    """The part of a walk that writes the converter's shards and gates each changed layer."""
+    changed = sites_by_layer(converter.saved.sites)
     # Random scales test the site table, so one layer of each kind is enough.
-    stressed = first_of_each_kind(language_config(config), converter.saved.sites)
-    tasks = [
-        Task(f"gate {layer.name}", own.verify_layer, (layer, layer in stressed))
-        for layer, own in layers.items()
-    ]
-    tasks += [
-        Task(f"verify {piece}", converter.only(names).verify_piece, (names,))
-        for piece, names in converter.source.shards.pieces().items()
-    ]
-    worst = 0.0
+    stressed = first_of_each_kind(language_config(job.config), converter.saved.sites)
 
-    def watch(errors: Mapping[str, float] | None) -> None:
-        nonlocal worst
-        worst = max([worst, *(errors or {}).values()])
-        workers.set_metric("gate_error", worst)
+    def visit(names: Sequence[str], layer: Layer | None) -> Converter:
+        gated = layer if layer in changed else None
+        return replace(converter.only(names), gated=gated, stress=layer in stressed)
 
-    found = run_tasks(workers, tasks, pool, label="gate", unit="checks", watch=watch)
-    return {layer.name: found[f"gate {layer.name}"] for layer in layers}
+    targets = [converter.model, converter.export.target if converter.export else None]
+    work = Writing(converter.source.shards, job.layout.layers, [*filter(None, targets)], visit)
+    return work.part("convert", workers, job, journal, conclude)

@@ -1,13 +1,12 @@
 """The evaluate stage: compares the original with its quantized forms, unsmoothed and smoothed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from ray_smooth.errors import SmoothError
-from ray_smooth.evaluation.evaluator import Evaluator, Outputs
+from ray_smooth.evaluation.evaluator import Evaluator
+from ray_smooth.evaluation.layerwise import Outputs, Run
 from ray_smooth.evaluation.predictions import (
     NOISE,
     ORIGINAL,
@@ -17,22 +16,21 @@ from ray_smooth.evaluation.predictions import (
     NonFinitePredictions,
     is_worse,
 )
-from ray_smooth.gate.whole_model import CheckResult, WholeModelCheck
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.run.saved import Origin, Saved
-from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stages.convert import Convert
-from ray_smooth.stages.measuring import evaluation_pool
+from ray_smooth.stages.measuring import evaluation_pool, running
 from ray_smooth.stages.stage import Stage
-from ray_smooth.stages.tasks import Task, Workers, run_tasks
-from ray_smooth.utils.packed import Packed
+from ray_smooth.stages.tasks import Task, Workers
+from ray_smooth.stages.walking import Part, WalkingStage
+from ray_smooth.streaming.states import State
 from ray_smooth.utils.records import Record, digest
 
 Rival = Callable[[], Record | None]  # runs another job, and returns its figures
 
 
-class Evaluate(Stage):
+class Evaluate(WalkingStage):
     """`baselines` keeps the unsmoothed models' outputs, for the next runs of a sweep.
 
     `rival` runs the same job without its rotation, where that is to be compared with.
@@ -52,7 +50,6 @@ class Evaluate(Stage):
         self._job, self._output, self._shards, self._target = job, output, shards, shards.target
         self._baselines, self._rival = baselines, rival
         self._stats = self._target.scales.stats.folder
-        self.checked: CheckResult | None = None  # the whole-model check, if it shared the reading
         self.saved = Saved(output.evaluation, EvaluationRecord, self._origin)
 
     def _origin(self) -> Origin:
@@ -84,33 +81,38 @@ class Evaluate(Stage):
     def needs(self) -> list[Stage]:
         return self._target.for_quantizing()
 
-    def run(self, workers: Workers) -> None:
+    def part(self, workers: Workers, earlier: Sequence[Part]) -> Part:
         job, text, known = self._job, self._job.held_out, self._baselines
         assert text
-        evaluator, pool = self._target.evaluator(text), evaluation_pool(job)
-        check = whole_model_check(job, self._output) if job.publishes else None
+        evaluator = self._target.evaluator(text)
         keys = {variant: self._key(variant) for variant in (ORIGINAL, QUANTIZED)}
         left = [variant for variant, key in keys.items() if key not in known]
-        # The smoothed model goes first, since its task also runs the check and takes longest.
-        tasks = [Task(f"evaluate {SMOOTHED}", _evaluate_and_check, (evaluator, check))]
-        tasks += [Task(f"evaluate {variant}", evaluator.run, (variant,)) for variant in left]
-        ran = run_tasks(workers, tasks, pool, label="evaluate", unit="models")
-        smoothed, self.checked = ran[f"evaluate {SMOOTHED}"]
-        known |= {keys[variant]: ran[f"evaluate {variant}"].states for variant in left}
-        states = {variant: known[key] for variant, key in keys.items()}
-        states[SMOOTHED] = smoothed.states
 
-        record = {"tokens": text.tokens, "text": text.origin, "digest": text.digest()}
-        if smoothed.overflow:
-            record["overflow"] = smoothed.overflow
+        def conclude(ran: Mapping[str, Outputs]) -> None:
+            known.update({keys[variant]: ran[variant].states for variant in left})
+            states = {variant: known[key] for variant, key in keys.items()}
+            record = {"tokens": text.tokens, "text": text.origin, "digest": text.digest()}
+            if overflow := ran[SMOOTHED].overflow:
+                record["overflow"] = overflow
+            states[SMOOTHED] = ran[SMOOTHED].states
+            self.saved.save(record | self._compare(workers, evaluator, states))
+
+        runs = {variant: Run(evaluator, variant) for variant in (*left, SMOOTHED)}
+        inputs = self._origin().record() | {"runs": list(runs), "device": workers.device}
+        return running(self.name, job, self._output.journal(self.name, inputs), runs, conclude)
+
+    def _compare(
+        self, workers: Workers, evaluator: Evaluator, states: Mapping[str, list[State]]
+    ) -> Record:
+        job, figures = self._job, {}
         arguments = states, job.texts.answers(), job.settings.evaluate.served
         compare = Task("compare predictions", evaluator.compare, arguments)
         try:
-            workers.run([compare], pool, lambda _, figures: record.update(figures))
+            workers.run([compare], evaluation_pool(job), lambda _, found: figures.update(found))
         except NonFinitePredictions:
             job.weights.require_all_finite()  # a damaged weight is the likelier cause
             raise
-        self.saved.save(record)
+        return figures
 
     def enforce(self) -> None:
         if not self._job.settings.evaluate.sensitivity:  # which a failed job needs most
@@ -120,8 +122,6 @@ class Evaluate(Stage):
         """Raise if the figures break `evaluate.max_kl` or `evaluate.require_gain`."""
         options, record = self._job.settings.evaluate, self.figures()
         assert record
-        if self.checked and self.checked.failure():  # the gate and the check will name the cause
-            return
         kl, unsmoothed = record[SMOOTHED]["kl"], record[QUANTIZED]["kl"]
         is_own = self._job.chooses_scales and not self._target.scales.is_edited
         without = "smoothing or rotation" if self._job.rotation else "smoothing"
@@ -141,6 +141,7 @@ class Evaluate(Stage):
             )
         else:
             return
+        self._shards.discard()
         raise SmoothError(
             f"The quantized smoothed model's KL divergence is {kl:.4g}, {cause}, so this run "
             f"published no checkpoint. {self._output.evaluation} has the figures.{advice} {cure}"
@@ -156,20 +157,3 @@ class Evaluate(Stage):
             stats = str(self._stats) if chosen.static_taps else ""
             inputs += [str(len(chosen.caches)), stats, *sorted(chosen.kept)]
         return digest(inputs)
-
-
-def _evaluate_and_check(
-    evaluator: Evaluator, check: WholeModelCheck | None, device: torch.device
-) -> tuple[Outputs, CheckResult | None]:
-    """One walk serves the smoothed variant and the whole-model check."""
-    if not check:
-        return evaluator.run(SMOOTHED, device), None
-    model = evaluator.model(SMOOTHED, device)
-    with check.passes(model) as passes:
-        return evaluator.run_beside([passes], model, SMOOTHED), passes.result()
-
-
-def whole_model_check(job: Job, output: Output) -> WholeModelCheck:
-    assert job.check_text
-    folds = Packed(SavedFolds.open(output.scales, job.sites).by_layer(job.layout.layers))
-    return WholeModelCheck(job.layered, job.check_text, folds, job.layered_unrotated)

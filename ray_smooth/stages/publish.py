@@ -28,6 +28,9 @@ class Publish(Stage):
     def is_saved(self) -> bool:
         return all(saved.is_whole() for saved in self._shards.asked())
 
+    def saved_notes(self) -> list[str]:
+        return [text for one in self._shards.asked() if one.record for text in one.record.notes]
+
     def needs(self) -> list[Stage]:
         return [self._shards, self._check]
 
@@ -37,8 +40,7 @@ class Publish(Stage):
     def run(self, workers: Workers) -> None:
         gated, shards = self._shards.gated, self._job.weights.shards
         if shards.stamp() != self._shards.target.scales.saved.origin().inputs["model"]:
-            if gated:
-                gated.journal.discard()
+            self._shards.discard()
             raise source_changed(shards.folder)
         for saved in self._shards.asked():
             if gated and (new := gated.shards.get(saved.result)):
@@ -47,8 +49,7 @@ class Publish(Stage):
                 journal = self._output.journal("publish", {})
                 self._publish(saved, journal.folder / saved.result.folder.name, None)
                 journal.discard()
-        if gated:
-            gated.journal.discard()
+        self._shards.discard()
 
     def enforce(self) -> None:
         for saved in self._shards.asked():
@@ -61,6 +62,8 @@ class Publish(Stage):
     def _record(self, result: ResultFolder, gated: Gated) -> Record:
         assert self._check.result
         record: Record = {"layers": gated.errors, "whole_model": asdict(self._check.result)}
+        if notes := [*self._shards.notes, *self._check.notes]:
+            record["notes"] = notes
         if result == self._output.quantized:
             record["modules"] = len(self._shards.target.selection.projections)
         return record | {"files": gated.files[result]}

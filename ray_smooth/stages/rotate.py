@@ -1,12 +1,10 @@
 """The rotate stage: writes the same model in another basis, for the other stages to start from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
-
-import torch
+from typing import Any
 
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.rotated import RotatedWeights
@@ -17,15 +15,19 @@ from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.gate import rotation as gate
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.numbers.packing import TensorSpec
-from ray_smooth.run.checkpoints import SavedCheckpoint, list_copies
+from ray_smooth.plan.site import Layer
+from ray_smooth.run.checkpoints import GateErrors, SavedCheckpoint, list_copies
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output, refuse_foreign_folder
 from ray_smooth.run.saved import Origin
 from ray_smooth.settings.schema import Settings
 from ray_smooth.stages.stage import Stage
-from ray_smooth.stages.tasks import Pool, Task, Workers, list_written, run_tasks
-from ray_smooth.utils.records import Record, digest
+from ray_smooth.stages.tasks import Task, Workers, run_tasks
+from ray_smooth.stages.walking import run_walk
+from ray_smooth.stages.writing import Writing, written
+from ray_smooth.streaming.workspace import Visit, Workspace
+from ray_smooth.utils.records import Listing, Record, digest
 
 _GENERATED = ("config.json", INDEX)
 
@@ -137,28 +139,26 @@ class Rotate(Stage):
             writer.create_shards(source.shards, staged, writer.Changes((), self._untied))
             journal.mark("shards")
         target = Shards.of_files(staged, source.shards.files).unstack(rotation.stacked)
-        rotator = Rotator(self._weights, target)
-        pieces = {name: rotator.only(some) for name, some in rotator.target.pieces().items()}
-        writes = [
-            Task(f"rotate {name}", own.write, (), own.target.size()) for name, own in pieces.items()
-        ]
-        gates = [Task("gate rotated ends", gate.verify_ends, (self._weights.only(rotation.ends),))]
-        for layer in rotation.layers:
-            names = [name for name in source.layer(layer.name) if name not in rotation.joins]
-            arguments = self._weights.only(names), layer, names
-            gates.append(Task(f"gate rotated {layer.name}", gate.verify_layer, arguments))
-        checks = [Task(f"verify rotated {name}", own.verify, ()) for name, own in pieces.items()]
-        pool = Pool(job.settings.cluster.converters, job.depth, job.worker_memory)
+        record: Record = {}
+
+        def visit(names: Sequence[str], layer: Layer | None) -> Rotator:
+            return Rotator(self._weights.only(names), target.only(names), layer)
+
+        def conclude(errors: GateErrors, files: Mapping[Path, Listing]) -> None:
+            record.update(layers=ends | errors, files=files[staged])
+
+        task = Task("gate rotated ends", gate.verify_ends, (self._weights.only(rotation.ends),))
+        part = Writing(target, rotation.layers, [target], visit).part(
+            self.name, workers, job, journal, conclude
+        )
         try:
-            run_tasks(workers, writes, pool, label="rotate", unit="B", journal=journal)
-            found = run_tasks(workers, gates + checks, pool, label="gate", unit="checks")
+            found = run_tasks(workers, [task], part.pool, label="gate", unit="checks")
         except GateError:
             journal.discard()
             raise
-        return {
-            "layers": {task.name.removeprefix("gate rotated "): found[task.name] for task in gates},
-            "files": list_written(workers, [staged / file for file in source.shards.files], pool),
-        }
+        ends = {"ends": found[task.name]}
+        run_walk(workers, [part])
+        return record
 
     @cached_property
     def _weights(self) -> RotatedWeights:
@@ -177,24 +177,28 @@ class Rotate(Stage):
 
 
 @dataclass(frozen=True)
-class Rotator:
-    """Writes and reads back all the tensors of `target`."""
+class Rotator(Visit):
+    """Writes all the tensors of `target`, and gates their layer if they are one."""
 
     weights: RotatedWeights
     target: Shards
+    layer: Layer | None
 
-    def only(self, names: Sequence[str]) -> Self:
-        return replace(self, weights=self.weights.only(names), target=self.target.only(names))
+    def reads(self) -> Sequence[Shards]:
+        return [self.weights.source.shards] if self.layer else ()
 
-    def write(self, device: torch.device) -> None:
-        (file,) = self.target.files
-        with writer.writing(self.target, file) as shard:
+    def finish(self, space: Workspace) -> dict[str, Any]:
+        weights, errors = replace(self.weights, source=space.weights(self.weights.source)), {}
+        with writer.writing(self.target) as shards:
             for name in self.target.entries:
-                if self.weights.changes(name):
-                    for first_row, block in self.weights.blocks(name):
-                        shard.put(name, block, first_row)
+                if weights.changes(name):
+                    for first_row, block in weights.blocks(name):
+                        shards.put(name, block, first_row)
                 else:
-                    writer.copy_tensor(self.weights.source, name, [shard])
-
-    def verify(self, device: torch.device) -> None:
-        gate.verify_written(self.weights, self.target, list(self.target.entries))
+                    writer.copy_tensor(weights.source, name, [shards])
+            if layer := self.layer:
+                names = [
+                    n for n in weights.source.layer(layer.name) if n not in weights.rotation.joins
+                ]
+                errors[layer.name] = gate.verify_layer(weights, layer, names)
+        return written({self.target.folder.name: shards.checksums}, errors)

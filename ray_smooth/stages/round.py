@@ -1,35 +1,40 @@
 """The round stage: chooses the levels of 4-bit weights, and of any that take GPTQ."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ray_smooth.checkpoint.fold import edits_by_tensor, sites_of
+from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.checkpoint.writer import checksum
 from ray_smooth.export.levels import RECORD, SUMS, LevelsRecord, row_sums, save_levels
 from ray_smooth.export.selection import Selection
-from ray_smooth.plan.site import Projection, Tap
+from ray_smooth.plan.site import Projection, Site, Tap, sites_by_layer
 from ray_smooth.rounding.batches import Batch, batches
 from ray_smooth.rounding.matrices import BatchRounder, Method
 from ray_smooth.run.job import Job
+from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output, refuse_foreign_folder
 from ray_smooth.run.saved import Origin, Saved
 from ray_smooth.smoothing.activations import loudest_hidden
-from ray_smooth.smoothing.results import SavedFolds
+from ray_smooth.smoothing.results import SCALES, SavedFolds
 from ray_smooth.smoothing.saved import SavedStats
 from ray_smooth.stages.search import Search
 from ray_smooth.stages.stage import Stage
-from ray_smooth.stages.tasks import Pool, Task, Workers, list_written, run_tasks
+from ray_smooth.stages.tasks import Pool, Workers
+from ray_smooth.stages.walking import Part, WalkingStage
 from ray_smooth.stats.store import read_column, require_intact
+from ray_smooth.streaming.workspace import Visit, Workspace
+from ray_smooth.utils.files import changed_files
+from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.notes import note
 from ray_smooth.utils.records import digest, remove_unfinished, write_record
 
 
-class Round(Stage):
+class Round(WalkingStage):
     """It also says what the quantized model depends on, even where it has nothing to round."""
 
     name = "round"
@@ -95,45 +100,80 @@ class Round(Stage):
     def needs(self) -> list[Stage]:
         return [self.scales, *self.scales.needs()]
 
-    def run(self, workers: Workers) -> None:
-        job, origin, stats = self._job, self._origin(), self.scales.stats
-        journal = self._output.journal("round", origin.record(), "levels")
-        staged, every = journal.folder / "levels", batches(job.selection.rounded, job.shapes)
-        saved = SavedStats(stats.folder)  # a run from scales alone has no statistics
-        if self._taps:
+    def can_join(self) -> bool:
+        """A search's task knows only the scales that it has found itself."""
+        return not (self._job.imported and self._job.imported.scales)
+
+    def part(self, workers: Workers, earlier: Sequence[Part]) -> Part:
+        job, stats = self._job, self.scales.stats
+        # Each place's result says which scales it had, since they may not be known yet.
+        inputs = self._origin().plus({"device": workers.device}, scales=None).record()
+        journal = self._output.journal("round", inputs, "levels")
+        staged, saved = journal.folder / "levels", SavedStats(stats.folder)
+        if self._taps:  # a run from scales alone has no statistics
             require_intact(stats.folder, rows=True)
             saved = SavedStats.open(stats.folder)
         self._note_unsampled(saved)
-        tasks = list(self._tasks(every, saved, staged))
-        pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
-        run_tasks(workers, tasks, pool, label="round", unit="modules", journal=journal)
+        every = batches(job.selection.rounded, job.shapes, workers.device)
+        shard_of = {p.site.layer: n for n, shard in self.scales.shards.items() for p in shard}
+        places = lists_by_key((shard_of.get(one.layer, one.layer.name), one) for one in every)
+        folds = self._folds(places, earlier[0].journal if earlier else None)
+        taps = _TapsOf(self._taps, job.sites, stats.folder)
 
-        remove_unfinished(staged)
-        modules = {f"{b.name}.safetensors": [p.module for p in b.projections] for b in every}
-        files = list_written(workers, [staged / name for name in modules], pool)
-        write_record(staged / RECORD, self.saved.header() | {"files": files, "modules": modules})
-        self._output.levels.publish(staged)
-        self.saved.look_again()
-        journal.discard()
-
-    def _tasks(self, every: Sequence[Batch], stats: SavedStats, staged: Path) -> Iterator[Task]:
-        job, selection, dtypes = self._job, self._job.selection, self._job.weights.dtypes
-        folds, edits = SavedFolds.open(self._output.scales, job.sites), edits_by_tensor(job.sites)
-        site_kinds = {site.taps[-1]: site.kind for site in job.sites}
-        loudest = loudest_hidden(self._taps, partial(read_column, stats.folder))
-        for batch in every:
+        def visit(place: str) -> Rounder:
+            selection, dtypes = job.selection, job.weights.dtypes
             methods = {
-                p: Method(selection.format(p, dtypes[p.tensor]), selection.compensates(p))
-                for p in batch.projections
+                f"{batch.name}.safetensors": {
+                    p: Method(selection.format(p, dtypes[p.tensor]), selection.compensates(p))
+                    for p in batch.projections
+                }
+                for batch in places[place]
             }
-            read = {p.tap for p in methods}
-            names = sorted((read | loudest.get(batch.layer.name, set())) & self._taps.keys())
-            taps = {name: self._taps[name] for name in names}
-            kinds = {name: site_kinds[name] for name in read & site_kinds.keys()}
-            sites = sites_of([edit for p in methods for edit in edits.get(p.tensor, ())])
-            rounder = Rounder(job.weights.only(p.tensor for p in methods), stats, folds.only(sites))
-            arguments = methods, taps, kinds, staged / f"{batch.name}.safetensors"
-            yield Task(f"round {batch.name}", rounder.round, arguments, len(methods))
+            own = [p for batch in places[place] for p in batch.projections]
+            weights = job.weights.only(p.tensor for p in own)
+            return Rounder(methods, weights, saved, folds(place), *taps.read_by(own), staged)
+
+        def stands(place: str, result: Mapping[str, Any]) -> bool:
+            known = folds(place)
+            has_scales = known and _scales_digest(known.load()) == result["scales"]
+            return bool(has_scales) and not changed_files(staged, result["files"])
+
+        def conclude(results: Mapping[str, Any]) -> None:
+            remove_unfinished(staged)
+            modules = {f"{b.name}.safetensors": [p.module for p in b.projections] for b in every}
+            files = dict(sorted(item for one in results.values() for item in one["files"].items()))
+            write_record(
+                staged / RECORD, self.saved.header() | {"files": files, "modules": modules}
+            )
+            self._output.levels.publish(staged)
+            self.saved.look_again()
+            journal.discard()
+
+        pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory)
+        sizes = {place: sum(len(b.projections) for b in own) for place, own in places.items()}
+        return Part(self.name, "modules", pool, journal, sizes, visit, conclude, stands=stands)
+
+    def _folds(
+        self, places: Mapping[str, Sequence[Batch]], search: Journal | None
+    ) -> Callable[[str], SavedFolds | None]:
+        """Finds a place's scales. It has none yet if its task will first `search` for them."""
+        sites, shards = sites_by_layer(self._job.sites), self.scales.shards
+        every = None if search else SavedFolds.open(self._output.scales, self._job.sites)
+
+        def find(place: str) -> SavedFolds | None:
+            if place in shards:
+                layers = dict.fromkeys(planned.site.layer for planned in shards[place])
+            else:
+                layers = {places[place][0].layer: None}
+            own = [site for layer in layers for site in sites.get(layer, ())]
+            if not search:
+                return every and every.only(own)
+            if not own:
+                return SavedFolds((), Shards(self._output.root, {}))
+            is_done = search.file(place).exists()
+            return SavedFolds.open(search.folder / place / SCALES, own) if is_done else None
+
+        return find
 
     def _note_unsampled(self, stats: SavedStats) -> None:
         selection = self._job.selection
@@ -155,26 +195,48 @@ def _rounding_digest(selection: Selection) -> str | None:
     return digest([selection.compensates(p) for p in rounded]) if rounded else None
 
 
-@dataclass(frozen=True)
-class Rounder:
-    """Rounds a batch from the weights, the statistics and the scales, reading only its own."""
+def _scales_digest(folds: Folds) -> str:
+    return digest({site: checksum(scale) for site, scale in folds.scales.items()})
 
+
+class _TapsOf:
+    def __init__(self, taps: Mapping[str, Tap], sites: Sequence[Site], stats: Path) -> None:
+        self._taps, self._kinds = taps, {site.taps[-1]: site.kind for site in sites}
+        self._loudest = loudest_hidden(taps, partial(read_column, stats))
+
+    def read_by(self, projections: Sequence[Projection]) -> tuple[dict[str, Tap], dict[str, str]]:
+        """The taps that it takes to round these, and the kind of any site at their inputs."""
+        read = {p.tap for p in projections}
+        loudest = {name for p in projections for name in self._loudest.get(p.layer.name, ())}
+        taps = {name: self._taps[name] for name in sorted((read | loudest) & self._taps.keys())}
+        return taps, {name: self._kinds[name] for name in read & self._kinds.keys()}
+
+
+@dataclass(frozen=True)
+class Rounder(Visit):
+    """Rounds a few layers from the weights, the statistics and the scales, into `folder`."""
+
+    methods: Mapping[str, Mapping[Projection, Method]]  # by file
     weights: Weights
     stats: SavedStats
-    folds: SavedFolds
+    folds: SavedFolds | None  # None: those that the search has found in the same task
+    taps: Mapping[str, Tap]
+    kinds: Mapping[str, str]
+    folder: Path
 
-    @torch.no_grad()
-    def round(
-        self,
-        methods: Mapping[Projection, Method],
-        taps: Mapping[str, Tap],
-        kinds: Mapping[str, str],
-        path: Path,
-        device: torch.device,
-    ) -> None:
-        data = self.stats.data(self.weights, taps, device)
-        rounder, modules = BatchRounder(data, self.folds.load(), kinds), {}
-        for projection, rounded in rounder.round(methods):
-            stored = methods[projection].format.pack(rounded) | {SUMS: row_sums(rounded.values())}
-            modules[projection.module] = {key: x.cpu() for key, x in stored.items()}
-        save_levels(path, modules)
+    def reads(self) -> Sequence[Shards]:
+        return [self.weights.shards]
+
+    def finish(self, space: Workspace) -> dict[str, Any]:
+        folds = self.folds.load(space.device) if self.folds else space.folds
+        assert folds
+        data = self.stats.data(space.weights(self.weights), self.taps)
+        rounder, files = BatchRounder(data, folds, self.kinds), {}
+        for file, methods in self.methods.items():
+            modules = {}
+            for projection, rounded in rounder.round(methods):
+                stored = methods[projection].format.pack(rounded)
+                stored[SUMS] = row_sums(rounded.values())
+                modules[projection.module] = {key: x.cpu() for key, x in stored.items()}
+            files[file] = save_levels(self.folder / file, modules)
+        return {"files": files, "scales": _scales_digest(folds)}

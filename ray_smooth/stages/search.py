@@ -9,18 +9,19 @@ from typing import Any
 
 import torch
 
+from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.errors import GateError, SmoothError
 from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan.policy import PlannedSite
 from ray_smooth.plan.site import Site, Tap
 from ray_smooth.run.job import Job
-from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output
 from ray_smooth.run.saved import Origin, Saved
 from ray_smooth.settings import schema
 from ray_smooth.smoothing.activations import taps_read
-from ray_smooth.smoothing.batches import shards
+from ray_smooth.smoothing.batches import shard_name, shards
 from ray_smooth.smoothing.choose import search_sites
 from ray_smooth.smoothing.results import (
     CANDIDATES,
@@ -34,14 +35,16 @@ from ray_smooth.smoothing.results import (
 from ray_smooth.smoothing.saved import SavedStats
 from ray_smooth.stages.calibrate import Calibrate
 from ray_smooth.stages.stage import Stage
-from ray_smooth.stages.tasks import Pool, Task, Workers, run_tasks
+from ray_smooth.stages.tasks import Pool, Workers
+from ray_smooth.stages.walking import Part, WalkingStage
 from ray_smooth.stats.store import read_column, require_intact
+from ray_smooth.streaming.workspace import Visit, Workspace
 from ray_smooth.utils.files import changed_files
 from ray_smooth.utils.notes import note
 from ray_smooth.utils.records import digest, file_digest
 
 _SURVEY = {"mode": "grid", "min": 0.0, "max": 1.0, "steps": 11}
-_SURVEY_ROWS = 256
+_SURVEY_ROWS, _SURVEYED = 256, "survey"
 _SCHEME_KEYS = {"activations", "weights", "kv_cache", "group_size"}
 
 
@@ -81,7 +84,7 @@ class _SavedScales(Saved[SearchRecord]):
         return True
 
 
-class Search(Stage):
+class Search(WalkingStage):
     name = "search"
     saved: _SavedScales
 
@@ -134,24 +137,54 @@ class Search(Stage):
     def needs(self) -> list[Stage]:
         return [self.stats] if self.stats.is_wanted() else []
 
-    def run(self, workers: Workers) -> None:
-        job, journal = self._job, self._output.journal("search", self.saved.origin().record())
-        found = dict(job.imported.scales) if job.imported else {}
-        survey: list[SiteResult] = []
-        if left := [planned for planned in job.plan.applied if planned.site.name not in found]:
-            searched, survey = self._search(workers, left, journal)
-            found |= {result.site: result for result in searched}
-        ordered = [found[site.name] for site in job.sites]
-        save_results(self._output.root, ordered, self.saved.header(), survey)
-        self.saved.look_again()
-        self._output.write_plan(job.plan)
-        journal.discard()
+    @cached_property
+    def shards(self) -> dict[str, list[PlannedSite]]:
+        """The sites to search, by the place of a walk."""
+        job = self._job
+        given = job.imported.scales if job.imported else {}
+        left = [planned for planned in job.plan.applied if planned.site.name not in given]
+        return {shard_name(shard): shard for shard in shards(left, job.weights.shapes)}
 
-    def _search(
-        self, workers: Workers, applied: Sequence[PlannedSite], journal: Journal
-    ) -> tuple[list[SiteResult], list[SiteResult]]:
-        """Each site's result, and a grid of alphas on a few of the sites."""
-        job, folder = self._job, self.stats.folder
+    def part(self, workers: Workers, earlier: Sequence[Part]) -> Part:
+        job, journal = self._job, self._output.journal("search", self.saved.origin().record())
+        saved = self._checked_stats() if self.shards else SavedStats(self.stats.folder)
+        every = [planned for shard in self.shards.values() for planned in shard]
+        surveyed = self._to_survey(every) if saved.row_chunks else []
+
+        def visit(place: str) -> Searcher:
+            sites = {planned.site.name: planned.site for planned in self.shards[place]}
+            return Searcher(
+                applied=self.shards[place],
+                surveyed=[planned for planned in surveyed if planned.site.name in sites],
+                taps=taps_read(list(sites.values()), self._taps),
+                weights=job.weights.only(p.tensor for site in sites.values() for p in site.slices),
+                stats=saved,
+                options=job.settings.search,
+                schemes={name: job.site_schemes[name] for name in sites},
+                folder=journal.folder / place,
+            )
+
+        def conclude(results: Mapping[str, Any]) -> None:
+            found = dict(job.imported.scales) if job.imported else {}
+            curves: dict[str, SiteResult] = {}
+            for place in results:
+                found |= {one.site: one for one in load_results(journal.folder / place)}
+                curves |= {
+                    one.site: one for one in load_results(journal.folder / place / _SURVEYED)
+                }
+            ordered = [found[site.name] for site in job.sites]
+            survey = [curves[planned.site.name] for planned in surveyed]
+            save_results(self._output.root, ordered, self.saved.header(), survey)
+            self.saved.look_again()
+            self._output.write_plan(job.plan)
+            journal.discard()
+
+        pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory)
+        sizes = {place: len(shard) for place, shard in self.shards.items()}
+        return Part(self.name, "sites", pool, journal, sizes, visit, conclude)
+
+    def _checked_stats(self) -> SavedStats:
+        folder = self.stats.folder
         saved = SavedStats.open(folder)
         require_intact(folder, rows=True)
         if not any(absmax.any() for absmax in read_column(folder, "absmax").values()):
@@ -159,28 +192,7 @@ class Search(Stage):
                 f"Every activation in {folder} is zero, so there is nothing to choose scales by. "
                 "Check that the calibration data is not only padding."
             )
-
-        def task(name: str, method: Any, some: Sequence[PlannedSite], size: int) -> Task:
-            sites = [planned.site for planned in some]
-            weights = job.weights.only(part.tensor for site in sites for part in site.slices)
-            schemes = {site.name: job.site_schemes[site.name] for site in sites}
-            taps = taps_read(sites, self._taps)
-            searcher = Searcher(some, taps, weights, saved, job.settings.search, schemes)
-            return Task(name, method, (searcher, journal.folder / name), size)
-
-        searches = [
-            task(_shard_name(shard), Searcher.search, shard, len(shard))
-            for shard in shards(applied, job.weights.shapes)
-        ]
-        sample = self._to_survey(applied) if saved.row_chunks else []
-        surveys = [task("survey alphas", Searcher.survey, sample, 0)] if sample else []
-        pool = Pool(job.settings.cluster.searchers, job.depth, job.worker_memory, gpu=True)
-        run_tasks(workers, searches + surveys, pool, label="search", unit="sites", journal=journal)
-
-        def results(tasks: Sequence[Task]) -> list[SiteResult]:
-            return [one for task in tasks for one in load_results(journal.folder / task.name)]
-
-        return results(searches), results(surveys)
+        return saved
 
     def _to_survey(self, applied: Sequence[PlannedSite]) -> list[PlannedSite]:
         """A middle site of each applier for which the search itself tries no grid of alphas."""
@@ -197,34 +209,34 @@ class Search(Stage):
 
 
 @dataclass(frozen=True)
-class Searcher:
-    """Searches a shard from the weights and the saved statistics, reading only its own layers."""
+class Searcher(Visit):
+    """Searches a shard from the weights and the saved statistics, and saves that in `folder`."""
 
     applied: Sequence[PlannedSite]
+    surveyed: Sequence[PlannedSite]  # each tries a grid of alphas alone, only for the report
     taps: Mapping[str, Tap]
     weights: Weights
     stats: SavedStats
     options: schema.Search
     schemes: Mapping[str, Scheme]
+    folder: Path
 
-    def search(self, folder: Path, device: torch.device) -> None:
-        data = self.stats.data(self.weights, self.taps, device)
-        results = search_sites(self.applied, data, self.weights.shapes, self.options, self.schemes)
+    def reads(self) -> Sequence[Shards]:
+        return [self.weights.shards]
+
+    def finish(self, space: Workspace) -> None:
+        data, shapes = self.stats.data(space.weights(self.weights), self.taps), self.weights.shapes
+        results = search_sites(self.applied, data, shapes, self.options, self.schemes)
         if not self.stats.row_chunks:
             results = [_unmeasured(result) for result in results]
-        save_results(folder, results, {})
+        save_results(self.folder, results, {})
+        scales = {one.site: torch.from_numpy(one.scale).to(space.device) for one in results}
+        space.folds = Folds([planned.site for planned in self.applied], scales)
 
-    def survey(self, folder: Path, device: torch.device) -> None:
-        """Try a grid of alphas on each site alone, for the report. Nothing of it is applied."""
-        full = self.stats.data(self.weights, self.taps, device)
-        data = replace(full, rows=lambda tap, _: full.rows(tap, _SURVEY_ROWS))
-        others = data, self.weights.shapes, self.options.model_copy(update=_SURVEY), self.schemes
-        save_results(folder, [search_sites([one], *others)[0] for one in self.applied], {})
-
-
-def _shard_name(shard: Sequence[PlannedSite]) -> str:
-    first, last = shard[0].site.layer, shard[-1].site.layer
-    return f"search {first.name}" if first == last else f"search {first.name} to {last.index}"
+        few = replace(data, rows=lambda tap, _: data.rows(tap, _SURVEY_ROWS))
+        others = few, shapes, self.options.model_copy(update=_SURVEY), self.schemes
+        curves = [search_sites([one], *others)[0] for one in self.surveyed]
+        save_results(self.folder / _SURVEYED, curves, {})
 
 
 def _unmeasured(result: SiteResult) -> SiteResult:

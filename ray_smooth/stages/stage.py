@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,16 @@ class Stage(ABC):
     @abstractmethod
     def run(self, workers: Workers) -> None:
         """Do the work, and save its result."""
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Those that it makes in this run. They are saved with its result."""
+        return self.saved.notes if self.saved else []
+
+    def saved_notes(self) -> list[str]:
+        """Those of the run that made the result which this one reuses."""
+        record = self.saved.load() if self.saved and self.is_saved() else None
+        return record.notes if record else []
 
     def is_goal(self) -> bool:
         """Whether the run must end with this result, even if no later stage reads it."""

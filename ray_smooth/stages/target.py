@@ -1,15 +1,13 @@
 """The target stage: gives the most harmful modules more bits, until `quant.target_kl` holds."""
 
-import logging
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.errors import SmoothError
 from ray_smooth.evaluation.evaluator import Evaluator
-from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED, EvaluationRecord
+from ray_smooth.evaluation.predictions import SMOOTHED, EvaluationRecord
 from ray_smooth.evaluation.recipes import layer_recipes
 from ray_smooth.export import raising
 from ray_smooth.export.raising import Raise
@@ -18,13 +16,12 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.run.saved import Origin, Saved
 from ray_smooth.smoothing.results import SavedFolds
-from ray_smooth.stages.measuring import evaluation_pool, unit_losses
+from ray_smooth.stages.measuring import unit_losses
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.stage import Stage
-from ray_smooth.stages.tasks import Task, Workers, run_tasks
+from ray_smooth.stages.tasks import Workers
+from ray_smooth.stages.trials import Trials
 from ray_smooth.utils.records import Record, StageRecord, digest, saved_record
-
-log = logging.getLogger(__name__)
 
 _TEXT = "the target's held-out text"  # among the inputs
 _WIDEST_MARGIN = 1.15  # a few sequences give an interval too wide to aim by
@@ -110,28 +107,28 @@ class Target(Stage):
         assert job.held_out
         assert target
         ranking, sizing = job.texts.for_target
-        chosen_on = _Trials(workers, job, partial(self.evaluator, sizing), "to choose on")
-        confirmed_on = _Trials(workers, job, partial(self.evaluator, job.held_out), "to confirm on")
-        raises: list[Raise] = []
-        if chosen_on.with_margin([]) > target or confirmed_on.kl([]) > target:
-            raises = self._in_order(workers, ranking)
+        journal = self._output.journal(self.name, self._origin().record())
+        texts = {"to choose on": sizing, "to confirm on": job.held_out}
+        trials = Trials(workers, job, journal, self.evaluator, texts)
+        chosen_on, confirmed_on = (partial(trials.figures, text) for text in texts)
+        trials.run([(text, 0) for text in texts])
+        if _with_margin(chosen_on(0)) > target or _kl(confirmed_on(0)) > target:
+            trials.raises = self._in_order(workers, ranking)
 
-        counts = range(len(raises))
-        count = bisect_left(counts, True, key=lambda n: chosen_on.with_margin(raises[:n]) <= target)
-        first_kl = confirmed_on.kl(raises[:count])
+        most = len(trials.raises)
+        count = trials.least("to choose on", 0, lambda figures: _with_margin(figures) <= target)
+        first_kl = _kl(confirmed_on(count))
         if first_kl > target:
-            if (best := confirmed_on.kl(raises)) > target:
+            if (best := _kl(confirmed_on(most))) > target:
                 raise SmoothError(
                     f"quant.target_kl={target:g} cannot be met. The best KL divergence is "
                     f"{best:.3g}, with nearly every module unquantized. Set a target above that, "
                     "and the same command goes on from the saved scales."
                 )
-            count = bisect_left(
-                counts, True, count + 1, key=lambda n: confirmed_on.kl(raises[:n]) <= target
-            )
+            count = trials.least("to confirm on", count + 1, lambda figures: _kl(figures) <= target)
         found = {
-            "raised": raising.taken(raises[:count]),
-            "chosen_kl": chosen_on.kl(raises[:count]),
+            "raised": raising.taken(trials.raises[:count]),
+            "chosen_kl": _kl(chosen_on(count)),
             "first_kl": first_kl,
             "confirmed": first_kl <= target,
         }
@@ -146,35 +143,11 @@ class Target(Stage):
         return raising.in_order(job.selection, quant, job.shapes, losses, at_8)
 
 
-class _Trials:
-    """Evaluates the model on one text, after the first few of one list of raises."""
+def _kl(figures: Record) -> float:
+    return figures[SMOOTHED]["kl"]
 
-    def __init__(
-        self, workers: Workers, job: Job, evaluator: Callable[[Selection], Evaluator], text: str
-    ) -> None:
-        self._workers, self._job, self._evaluator, self._text = workers, job, evaluator, text
-        run = evaluator(job.selection).run
-        self._original = self._run(Task(f"original {text}", run, (ORIGINAL,))).states
-        self._figures: dict[int, Record] = {}
 
-    def kl(self, raises: Sequence[Raise]) -> float:
-        return self._tried(raises)[SMOOTHED]["kl"]
-
-    def with_margin(self, raises: Sequence[Raise]) -> float:
-        """The top of the KL divergence's interval, which other text is unlikely to exceed."""
-        top, intervals = _WIDEST_MARGIN * self.kl(raises), self._tried(raises).get("intervals")
-        return min(top, intervals[SMOOTHED]["kl"][1]) if intervals else top
-
-    def _tried(self, raises: Sequence[Raise]) -> Record:
-        job, count = self._job, len(raises)
-        if count not in self._figures:
-            selection = raising.apply(job.selection, job.settings.quant, raising.taken(raises))
-            score = self._evaluator(selection).score
-            task = Task(f"try {count} raises {self._text}", score, (self._original,))
-            self._figures[count] = self._run(task)
-            log.info("%d raises give %.4g on the text %s.", count, self.kl(raises), self._text)
-        return self._figures[count]
-
-    def _run(self, task: Task) -> Any:
-        pool = evaluation_pool(self._job)
-        return run_tasks(self._workers, [task], pool, label="target", unit="model")[task.name]
+def _with_margin(figures: Record) -> float:
+    """The top of the KL divergence's interval, which other text is unlikely to exceed."""
+    top, intervals = _WIDEST_MARGIN * _kl(figures), figures.get("intervals")
+    return min(top, intervals[SMOOTHED]["kl"][1]) if intervals else top

@@ -1,7 +1,7 @@
-"""What the stages share: tasks, the workers that run them, and the loop that keeps a journal."""
+"""What the stages share: tasks, and the workers that run them."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,12 +11,10 @@ from typing import Any, Protocol
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.calibration import Calibration, sampling
 from ray_smooth.engines.rank import Rank
-from ray_smooth.run.journal import Journal
 from ray_smooth.settings.schema import Cluster
-from ray_smooth.utils.files import describe
+from ray_smooth.stages.walker import LayerTask, Outcome
 from ray_smooth.utils.notes import collecting, note
 from ray_smooth.utils.progress import Progress
-from ray_smooth.utils.records import Listing
 
 log = logging.getLogger(__name__)
 
@@ -27,23 +25,24 @@ _COUNTED = {"search": "sites_searched", "convert": "bytes_written"}  # their met
 class Task:
     """One call of `function`. It carries all that it needs, and no more of the model than that."""
 
-    name: str  # for the dashboard, the log and the journal
+    name: str  # for the dashboard and the log
     function: Callable[..., Any]
     args: tuple[Any, ...]
     size: int = 1  # in the units of the stage's progress
 
 
 Done = Callable[[Task, Any], None]  # gets each task's result, in the caller's thread
+Route = Callable[[], Sequence[LayerTask]]  # the tasks that a walk has left
+Visited = Callable[[LayerTask, Mapping[str, Outcome]], None]
 
 
 @dataclass(frozen=True)
 class Pool:
-    """The workers that a stage asks for."""
+    """The workers that a stage asks for. Each gets a GPU, if the cluster has any."""
 
     wanted: int | None  # None: as many as there is room for
     most: int
-    memory: int  # of each, in bytes
-    gpu: bool = False  # if the cluster has any
+    memory: int  # of each on a CPU, in bytes
 
 
 class Workers(Protocol):
@@ -57,6 +56,10 @@ class Workers(Protocol):
     def device(self) -> str:
         """The kind that engines get: "cuda" or "cpu"."""
 
+    @property
+    def memory(self) -> float:
+        """What the smallest device has, in bytes. It is infinite if that is unknown."""
+
     def begin(self, run: str, cluster: Cluster) -> None:
         """Get ready for a run that has work to do."""
 
@@ -65,6 +68,12 @@ class Workers(Protocol):
 
     def run(self, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
         """Call `task.function(*task.args, device)` for each task, in any order."""
+
+    def walk(self, route: Route, pool: Pool, done: Visited) -> None:
+        """Give the tasks to a `Walker` on each worker, and their outcomes to `done`, in order.
+
+        Each lane's states go from one task to the next. After a loss, it asks for the route again.
+        """
 
     def collect(self, calibration: Calibration) -> int:
         """Run a calibration on its collectors and a reducer. Returns the reducer's messages."""
@@ -83,7 +92,7 @@ def progress(
 
     def publish(done: int, rate: float) -> None:
         workers.set_metric("progress", done / max(total, 1), label)
-        if label == "calibrate":
+        if (label, unit) == ("calibrate", "tokens"):
             workers.set_metric("tokens_per_second", rate)
         elif label in _COUNTED:
             workers.set_metric(_COUNTED[label], done)
@@ -96,44 +105,20 @@ def progress(
         workers.set_metric("stage", 0, label)
 
 
-def list_written(workers: Workers, paths: Iterable[Path], pool: Pool) -> Listing:
-    """Each file's entry for a record. The workers read them, side by side."""
-    tasks = [Task(f"digest {path.parent.name}/{path.name}", _describe, (path,)) for path in paths]
-    listing: Listing = {}
-    workers.run(tasks, pool, lambda task, entry: listing.update({task.args[0].name: entry}))
-    return dict(sorted(listing.items()))
-
-
-def _describe(path: Path, device: object) -> dict[str, Any]:
-    return describe(path, with_time=True)
-
-
 def run_tasks(
-    workers: Workers,
-    tasks: Sequence[Task],
-    pool: Pool,
-    *,
-    label: str,
-    unit: str,
-    journal: Journal | None = None,
-    watch: Callable[[Any], None] = lambda _: None,
+    workers: Workers, tasks: Sequence[Task], pool: Pool, *, label: str, unit: str
 ) -> dict[str, Any]:
-    """Run the tasks that the journal lacks, and return their results by name."""
-    left = [task for task in tasks if not (journal and journal.has(task.name))]
-    total, results = sum(task.size for task in tasks), {}
-    with progress(workers, label, total, unit, total - sum(task.size for task in left)) as bar:
+    """Run the tasks, and return their results by name."""
+    results = {}
+    with progress(workers, label, sum(task.size for task in tasks), unit) as bar:
 
         def done(task: Task, outcome: tuple[Any, list[str]]) -> None:
             results[task.name], notes = outcome
             note(*notes)
-            if journal:
-                journal.mark(task.name)
-            watch(results[task.name])
             bar.advance(task.size)
 
-        workers.run(
-            [replace(t, function=partial(_with_notes, t.function)) for t in left], pool, done
-        )
+        noting = [replace(task, function=partial(_with_notes, task.function)) for task in tasks]
+        workers.run(noting, pool, done)
     return results
 
 

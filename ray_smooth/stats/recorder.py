@@ -1,8 +1,6 @@
 """Accumulates one rank's statistics for one chunk. Only `finish` waits for the device."""
 
-import importlib.util
 import math
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,14 +14,13 @@ from ray_smooth.stats import merge
 from ray_smooth.stats.experts import ExpertsRecorder, RoutedRows
 from ray_smooth.stats.reservoir import Reservoir, row_keys
 from ray_smooth.stats.rows import ExpertRows, Sample
+from ray_smooth.utils.gpus import HAS_TRITON
+from ray_smooth.utils.pulse import step_done
 
 FIRST_ROWS = 32  # rows of first tokens to keep, over the whole corpus
 
 _BLOCK_COLUMNS = 512  # a copy of them stays in a CPU's cache
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-# Triton builds its launcher with the machine's C compiler.
-_HAS_TRITON = bool(importlib.util.find_spec("triton") and any(map(shutil.which, ("gcc", "clang"))))
 
 
 @dataclass(frozen=True)
@@ -108,6 +105,7 @@ class Recorder:
         self, stream: str, ids_T: Tensor, positions_T: Tensor, lengths: Sequence[int]
     ) -> None:
         """Announce whole sequences, laid end to end in any order."""
+        step_done()
         sampling = self._sampling
         strided = None
         if sampling.fraction < 1:
@@ -238,7 +236,7 @@ def _where(mask_T: Tensor, count: int) -> Tensor:
 
 
 def _later_columns(x_TC: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
-    if x_TC.is_cuda and _HAS_TRITON:
+    if x_TC.is_cuda and HAS_TRITON:
         from ray_smooth.stats.fused import later_columns
 
         return later_columns(x_TC, batch.first_T)

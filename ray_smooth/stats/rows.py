@@ -1,4 +1,4 @@
-"""Sampled rows on disk: one file for each sampled chunk and rank, read one tap at a time."""
+"""Sampled rows on disk: a file for each sampled chunk and rank or layer, read by tap."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ray_smooth.checkpoint.weights import all_finite
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.site import Tap
+from ray_smooth.plan.site import Layer, Tap
 from ray_smooth.utils.records import atomic
 from ray_smooth.utils.upgrade import DATA_METADATA
 
@@ -48,17 +48,19 @@ class ExpertRows(Sample):
         return self.first_RC.split(first), self.later_RC.split(later)
 
 
-def _path(folder: Path, chunk: int, rank: int) -> Path:
-    return folder / "rows" / f"chunk-{chunk:05}-rank-{rank:02}.safetensors"
+def rows_file(chunk: int, part: int | Layer) -> str:
+    """The file of one rank's or one layer's rows, within the statistics' folder."""
+    name = f"{part.stack}.{part.index}" if isinstance(part, Layer) else f"rank-{part:02}"
+    return f"rows/chunk-{chunk:05}-{name}.safetensors"
 
 
-def save_rows(folder: Path, chunk: int, rank: int, samples: Mapping[str, Sample]) -> None:
+def save_rows(path: Path, samples: Mapping[str, Sample]) -> None:
     tensors: dict[str, Tensor] = {}
     for name, sample in samples.items():
         tensors |= {f"{name}/first": sample.first_RC, f"{name}/later": sample.later_RC}
         if isinstance(sample, ExpertRows):
             tensors[f"{name}/counts"] = sample.counts_KE
-    with atomic(_path(folder, chunk, rank)) as temporary:
+    with atomic(path) as temporary:
         _save(tensors, temporary)
 
 
@@ -77,12 +79,18 @@ class RowReader:
     """Joins the ranks' shards and the chunks. It keeps files open, so make one for each task."""
 
     def __init__(
-        self, folder: Path, chunks: Sequence[int], ranks: int, experts: bool = True
+        self,
+        folder: Path,
+        chunks: Sequence[int],
+        ranks: int,
+        experts: bool = True,
+        by_layer: bool = False,
     ) -> None:
         self._folder, self._chunks, self._ranks, self._experts = folder, chunks, ranks, experts
+        self._by_layer = by_layer
         self._files: dict[Path, Any] = {}
         # A layer's experts share their tensors, and safetensors 0.8 leaks a little at each fetch.
-        self._tensors: dict[tuple[int, int, str], Tensor] = {}
+        self._tensors: dict[tuple[Path, str], Tensor] = {}
 
     def read(self, tap: Tap, limit: int) -> Sample:
         """Up to `limit` later rows, taken from the chunks in turn, and all the first rows."""
@@ -98,23 +106,23 @@ class RowReader:
     def _sample(self, tap: Tap, chunk: int, limit: int) -> Sample:
         """The files are mapped, so only the tap's own rows are read."""
         name, own = tap.name, [slice(None), slice(limit)]
+        ranks = range(0, self._ranks, tap.replication(self._ranks))
+        paths = [self._folder / rows_file(chunk, tap.layer if self._by_layer else r) for r in ranks]
         if tap.layer.experts and tap.expert is not None:
             name = tap.layer.experts.name
-            counts_KE = self._tensor(chunk, 0, f"{name}/counts")[:, : tap.expert + 1]
+            counts_KE = self._tensor(paths[0], f"{name}/counts")[:, : tap.expert + 1]
             own = [slice(sum(counts[:-1]), sum(counts)) for counts in counts_KE.tolist()]
-        ranks = range(0, self._ranks, tap.replication(self._ranks))
-        first = [self._tensor(chunk, rank, f"{name}/first")[own[0]] for rank in ranks]
-        later = [self._tensor(chunk, rank, f"{name}/later")[own[1]] for rank in ranks]
-        for rank, *parts in zip(ranks, first, later, strict=True):
+        first = [self._tensor(path, f"{name}/first")[own[0]] for path in paths]
+        later = [self._tensor(path, f"{name}/later")[own[1]] for path in paths]
+        for path, *parts in zip(paths, first, later, strict=True):
             if not all(map(all_finite, parts)):
-                path = _path(self._folder, chunk, rank)
                 raise SmoothError(f"{path} is damaged: {name} is not finite. Calibrate again.")
         return Sample(torch.cat(first, -1), torch.cat(later, -1))
 
-    def _tensor(self, chunk: int, rank: int, name: str) -> Tensor:
-        if (key := (chunk, rank, name)) not in self._tensors:
-            self._tensors[key] = self._fetch(_path(self._folder, chunk, rank), name)
-        return self._tensors[key]
+    def _tensor(self, path: Path, name: str) -> Tensor:
+        if (path, name) not in self._tensors:
+            self._tensors[path, name] = self._fetch(path, name)
+        return self._tensors[path, name]
 
     def _fetch(self, path: Path, name: str) -> Tensor:
         try:

@@ -36,6 +36,7 @@ class Manifest(StageRecord):
     ranks: int
     row_chunks: list[int]
     expert_rows: bool
+    rows_by_layer: bool = False  # whether a chunk has a file of rows for each layer
 
 
 def load_stats(path: str | os.PathLike[str]) -> Stats:
@@ -83,8 +84,10 @@ def save_stats(folder: Path, stats: Stats, manifest: dict[str, Any]) -> None:
         pq.write_table(
             table, temporary, row_group_size=256, use_dictionary=False, write_page_checksum=True
         )
-    others = [*folder.glob(TEXT), *folder.glob(_ROWS)]
-    files = list_files(folder, [_CHANNELS, *(p.relative_to(folder).as_posix() for p in others)])
+    known = manifest.get("files", {})  # by their writers, so they need not be read again
+    rows = {path.relative_to(folder).as_posix() for path in folder.glob(_ROWS)}
+    files = list_files(folder, [_CHANNELS, *(path.name for path in folder.glob(TEXT))])
+    files |= known | list_files(folder, rows - known.keys(), with_times=True)
     write_record(folder / MANIFEST, manifest | {"files": files})  # last: the folder is then whole
 
 

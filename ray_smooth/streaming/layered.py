@@ -1,8 +1,10 @@
 """A model as a task gets it that walks through all of it, one layer at a time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
+
+import torch
 
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.plan.names import layer_of, stacks_of
@@ -27,6 +29,14 @@ class LayeredModel:
         names = lists_by_key((layer_of(name, stacks), name) for name in weights.shapes)
         inside = {layer: weights.only(own) for layer, own in names.items() if layer}
         return cls(layers, base, head, weights.only(names.get(None, ())), Packed(inside))
+
+    def only(self, layer: Layer) -> Self:
+        """For a task that runs this one layer."""
+        return replace(self, weights={layer.name: self.weights[layer.name]})
+
+    def read_ends(self, device: torch.device) -> dict[str, torch.Tensor]:
+        ends = self.ends.on(device)
+        return {name: ends.read(name) for name in ends.dtypes}
 
     def require_all_finite(self) -> None:
         """Read every tensor, to name one that is not finite."""

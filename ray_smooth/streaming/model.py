@@ -1,7 +1,6 @@
 """Runs a model of any size through its own forward pass, holding one layer at a time."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -12,29 +11,40 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ray_smooth.checkpoint.holding import Holder
+from ray_smooth.checkpoint.weights import Weights
+from ray_smooth.modeling.experts import run_experts
 from ray_smooth.modeling.hooks import Find, Modules, StopForward, usual_experts
 from ray_smooth.modeling.loading import load_config, quiet
 from ray_smooth.modeling.one_layer import build_ends, build_layer
 from ray_smooth.modeling.widening import narrow_norms
 from ray_smooth.plan.configs import SHARED_KV, attention_kernel, language_config, one_layer
-from ray_smooth.plan.experts import expert_of, in_groups, is_held_whole, is_routing, renumbered
+from ray_smooth.plan.experts import is_routing, renumbered
 from ray_smooth.plan.names import is_token_table
 from ray_smooth.plan.site import Layer
-from ray_smooth.streaming.expert_groups import LayerOnDisk, run_in_groups
+from ray_smooth.streaming.expert_groups import ExpertGroups, Look
 from ray_smooth.streaming.layered import LayeredModel
 from ray_smooth.streaming.states import Batch, State
+from ray_smooth.streaming.tensors import LayerTensors
 from ray_smooth.utils.patching import replaced
 from ray_smooth.utils.process import return_freed_memory
+from ray_smooth.utils.pulse import step_done
 
 Values = Callable[[str, Tensor], Tensor]  # from a tensor's name and stored values to those that run
+Hooks = Callable[[Find, Layer], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
 class Form:
-    """How a layer runs: what becomes of its tensors, and what is hooked into it meanwhile."""
+    """How a layer runs: what becomes of its tensors, and what is hooked into it meanwhile.
+
+    `hooks` may change what it computes. `watch` and `look` only observe, and see each token once.
+    """
 
     values: Values = lambda _, stored: stored
-    hooks: Callable[[Find, Layer], AbstractContextManager[object]] = lambda *_: nullcontext()
+    hooks: Hooks = lambda *_: nullcontext()
+    watch: Hooks = lambda *_: nullcontext()
+    look: Look | None = None
 
 
 AS_STORED = Form()
@@ -43,8 +53,8 @@ AS_STORED = Form()
 class StreamedModel:
     """A model whose layers are empty shells until one is loaded.
 
-    A layer that has run gives its saved output in place of running again. If it `groups_experts`,
-    very many experts stay on the disk until they run.
+    A layer that has run gives its saved output in place of running again. `ends` has the tensors
+    outside the layers, if they have been read already.
     """
 
     def __init__(
@@ -52,12 +62,11 @@ class StreamedModel:
         source: LayeredModel,
         dtype: torch.dtype,
         device: torch.device,
-        groups_experts: bool = True,
+        ends: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.source, self.dtype, self.device = source, dtype, device
-        self._groups_experts, ends = groups_experts, source.ends
-        self._config = load_config(ends.folder, ends.trusted)
-        tensors = {name: ends.read(name) for name in ends.dtypes}
+        self._config = load_config(source.ends.folder, source.ends.trusted)
+        tensors = source.read_ends(device) if ends is None else ends
         self._ends = build_ends(self._config, tensors, dtype, source.head)
         self._build_shell()
 
@@ -92,55 +101,60 @@ class StreamedModel:
             ):
                 _transplant(type(module)(module.config), module, self.device)
 
-    def read(self, layer: Layer) -> Mapping[str, Tensor]:
+    def read(self, layer: Layer) -> LayerTensors:
         """A layer's tensors, for `loaded`."""
         return_freed_memory()
         weights = self.source.weights[layer.name]
-        routed = (
-            name for name in weights.layer(layer.name) if expert_of(name, layer.experts) is not None
-        )
-        elements = sum(math.prod(weights.shapes[name]) for name in routed)
-        if is_held_whole(elements) or not self._groups_experts:
-            return weights.read_layer(layer.name)
-        return LayerOnDisk(weights, layer)
+        held = Holder(self.device).hold([weights.shards])
+        return LayerTensors.to_run(weights.on(self.device, held), layer)
 
     @contextmanager
-    def loaded(self, layer: Layer, tensors: Mapping[str, Tensor], form: Form) -> Iterator[None]:
+    def loaded(
+        self, layer: Layer, tensors: LayerTensors, form: Form
+    ) -> Iterator[ExpertGroups | None]:
         """Fill a layer's shell with what `form` makes of each tensor."""
         with ExitStack() as stack:
             stack.enter_context(form.hooks(self.modules.get, layer))  # groups of experts wrap these
             stack.callback(self.layers[layer].to, "meta")
-            if isinstance(tensors, LayerOnDisk):
-                stack.enter_context(self._loaded_in_groups(layer, tensors, form.values))
+            values = {name: form.values(name, x) for name, x in tensors.kept.items()}
+            groups = None
+            if tensors.groups:
+                groups = self._in_groups(layer, tensors, values, form.values)
             else:
-                values = {name: form.values(name, x) for name, x in tensors.items()}
                 _transplant(self._build(layer, values), self.layers[layer], self.device)
-                del values
+            del values
             if layer.experts:
-                self._load_token_table(layer, layer.experts.router)
-            yield
+                self._load_token_table(layer, layer.experts.router, tensors.weights)
+                module = self.modules.get(layer, layer.experts.module)
+                if groups:
+                    stack.enter_context(replaced(module, "forward", groups.forward))
+                elif form.look:
+                    seen = partial(run_experts, module, form.look)
+                    stack.enter_context(replaced(module, "forward", seen))
+            yield groups
 
-    def _load_token_table(self, layer: Layer, router: str) -> None:
+    def _load_token_table(self, layer: Layer, router: str, weights: Weights) -> None:
         """Some routers look each token's experts up in a table of whole numbers."""
-        weights = self.source.weights[layer.name]
         for name in filter(is_token_table, weights.shapes):
-            table = weights.read_table(name).to(self.device)
+            table = weights.read_table(name)
             setattr(self.modules.get(layer, router), name.rpartition(".")[2], table)
 
-    def _loaded_in_groups(
-        self, layer: Layer, tensors: LayerOnDisk, form: Values
-    ) -> AbstractContextManager[object]:
+    def _in_groups(
+        self, layer: Layer, tensors: LayerTensors, shared: Mapping[str, Tensor], form: Values
+    ) -> ExpertGroups:
         experts, shell = layer.experts, self.layers[layer]
         assert experts
-        shared = {name: form(name, x) for name, x in tensors.shared.items()}
-        stored = self.source.weights[layer.name].shapes
-        groups = {kept: names for names, kept in in_groups([*tensors], experts, stored)}
+        shared = {name: _at_least(x, self.dtype) for name, x in shared.items()}
 
-        def build(kept: range) -> nn.Module:
-            own = {name: form(name, tensors[name]) for name in groups[kept] if name not in shared}
-            return self._build(layer, renumbered(shared | own, experts, kept), len(kept))
+        def build(kept: range, values: Callable[[str], Tensor]) -> nn.Module:
+            own = {name: values(name) for name in tensors.groups[kept]}
+            return self._build(layer, renumbered({**shared, **own}, experts, kept), len(kept))
 
-        first = build(next(iter(groups)))
+        def blank(name: str) -> Tensor:
+            zero = torch.zeros((), dtype=self.dtype, device=self.device)
+            return zero.expand(tensors.weights.shapes[name])
+
+        first = build(next(iter(tensors.groups)), blank)
         # That layer routes to its own experts alone, so it gets back the whole router.
         whole = {x.shape: x for name, x in shared.items() if is_routing(name, experts)}
         shapes = {name: x.shape for name, x in shell.state_dict().items()}
@@ -151,11 +165,10 @@ class StreamedModel:
         module = shell.get_submodule(experts.module)
 
         def load(kept: range) -> None:
-            _transplant(build(kept).get_submodule(experts.module), module, self.device)
+            built = build(kept, lambda name: form(name, tensors[name]))
+            _transplant(built.get_submodule(experts.module), module, self.device)
 
-        return replaced(
-            module, "forward", partial(run_in_groups, module, module.forward, groups, load)
-        )
+        return ExpertGroups(module, tensors.groups, load)
 
     def _build(
         self, layer: Layer, tensors: Mapping[str, Tensor], experts: int | None = None
@@ -181,6 +194,7 @@ class StreamedModel:
             suppress(StopForward),
         ):
             self.finish(inputs, state, but=layer)
+        step_done()
         return after
 
     def finish(self, inputs: Batch, state: State, but: Layer | None = None) -> Any:
@@ -191,6 +205,11 @@ class StreamedModel:
                     stub = lambda *_, stack=layer.stack, **__: state[stack]  # noqa: E731
                     stubs.enter_context(replaced(module, "forward", stub))
             return self.model(**inputs, use_cache=False)
+
+
+def _at_least(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Widened once, so that each group's layer need not make its own copy."""
+    return x.to(dtype) if x.itemsize < dtype.itemsize else x
 
 
 def _transplant(built: nn.Module, shell: nn.Module, device: torch.device) -> None:

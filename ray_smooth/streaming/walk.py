@@ -1,7 +1,7 @@
-"""The walk: the one loop over a model's layers. It reads each once, for all its visitors."""
+"""A layer as a walk's visitors get it, and the walk that stays in one process."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,8 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ray_smooth.plan.site import Layer
+from ray_smooth.streaming.expert_groups import ExpertGroups
 from ray_smooth.streaming.model import AS_STORED, Form, StreamedModel
-from ray_smooth.streaming.states import Batch, State, States
+from ray_smooth.streaming.states import Batch, State, States, moved
+from ray_smooth.streaming.tensors import LayerTensors
+from ray_smooth.utils.devices import CPU
 
 
 @dataclass(frozen=True)
@@ -20,16 +23,32 @@ class LoadedLayer:
 
     model: StreamedModel
     layer: Layer
-    tensors: Mapping[str, Tensor]
+    tensors: LayerTensors
 
-    def built(self, form: Form, twin: StreamedModel | None = None) -> AbstractContextManager[None]:
+    def built(
+        self, form: Form, twin: StreamedModel | None = None
+    ) -> AbstractContextManager[ExpertGroups | None]:
         """Fill the layer's shell, in the walk's own model or in a twin of it."""
         return (twin or self.model).loaded(self.layer, self.tensors, form)
 
     @torch.no_grad()
     def run(self, states: States, form: Form = AS_STORED) -> States:
-        with self.built(form):
-            return States(states.batches, (self.model.advance(self.layer, *one) for one in states))
+        def passes() -> Iterator[State]:
+            return (self.model.advance(self.layer, *one) for one in states)
+
+        with self.built(form) as groups, ExitStack() as stack:
+            # Groups of experts go outside and batches inside, so the batches run up to them first.
+            calls = groups.calls(passes()) if groups else []
+            stack.enter_context(form.watch(self.model.modules.get, self.layer))
+            if groups:
+                stack.enter_context(groups.answering(calls, form.look))
+            return States(states.batches, passes())
+
+    def pass_on(
+        self, batches: Sequence[Batch], states: Sequence[State] | None, form: Form
+    ) -> list[State]:
+        """The same, for states that come from another worker and go to the next."""
+        return [moved(state, CPU) for _, state in self.run(States(batches, states), form)]
 
     @torch.enable_grad()
     def backward(self, inputs: States, gradients: States, form: Form = AS_STORED) -> States:
@@ -73,7 +92,10 @@ class Forward:
     """A visitor that takes batches through the layers. `form` gives each layer's."""
 
     def __init__(
-        self, batches: Sequence[Batch], form: Callable[[Layer], Form], keeps_inputs: bool = False
+        self,
+        batches: Sequence[Batch],
+        form: Callable[[LoadedLayer], Form],
+        keeps_inputs: bool = False,
     ) -> None:
         self.states, self._form, self._keeps_inputs = States(batches), form, keeps_inputs
         self.inputs: dict[Layer, States] = {}  # for a backward walk
@@ -81,7 +103,7 @@ class Forward:
     def visit(self, layer: LoadedLayer) -> None:
         if self._keeps_inputs:
             self.inputs[layer.layer] = self.states
-        self.states = layer.run(self.states, self._form(layer.layer))
+        self.states = layer.run(self.states, self._form(layer))
 
 
 def tracked(state: State) -> State:

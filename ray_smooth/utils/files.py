@@ -12,11 +12,11 @@ _TRUSTED_BYTES = 1 << 23  # a file of this size is read again only if its time h
 _THREADS = 8
 
 
-def describe(path: Path, with_time: bool = False) -> dict[str, Any]:
-    """A file's entry in a listing. With its time, a large one is cheap to check later."""
+def describe(path: Path, digest: str) -> dict[str, Any]:
+    """The entry of a file that was just written. Its time makes a large one cheap to check."""
     status = path.stat()
-    entry = {"size": status.st_size, "digest": file_digest(path)}
-    if with_time and status.st_size >= _TRUSTED_BYTES:
+    entry = {"size": status.st_size, "digest": digest}
+    if status.st_size >= _TRUSTED_BYTES:
         entry["mtime_ns"] = status.st_mtime_ns
     return entry
 
@@ -26,11 +26,19 @@ def describe_bytes(data: bytes) -> dict[str, Any]:
     return {"size": len(data), "digest": bytes_digest(data)}
 
 
-def list_files(folder: Path, names: Iterable[str]) -> Listing:
+def list_files(folder: Path, names: Iterable[str], with_times: bool = False) -> Listing:
+    def entry(name: str) -> dict[str, Any]:
+        path = folder / name
+        digest = file_digest(path)
+        return (
+            describe(path, digest)
+            if with_times
+            else {"size": path.stat().st_size, "digest": digest}
+        )
+
     ordered = sorted(names)
     with ThreadPoolExecutor(_THREADS) as threads:
-        entries = threads.map(describe, [folder / name for name in ordered])
-        return dict(zip(ordered, entries, strict=True))
+        return dict(zip(ordered, threads.map(entry, ordered), strict=True))
 
 
 def changed_files(folder: Path, listing: Mapping[str, Mapping[str, Any]]) -> list[str]:

@@ -1,9 +1,14 @@
 """The GPUs of this machine, as its driver lists them."""
 
+import importlib.util
+import shutil
 import subprocess
 from dataclasses import dataclass
 
 _QUERY = ("nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits")
+
+# Triton builds its launcher with the machine's C compiler.
+HAS_TRITON = bool(importlib.util.find_spec("triton") and any(map(shutil.which, ("gcc", "clang"))))
 
 
 @dataclass(frozen=True, order=True)

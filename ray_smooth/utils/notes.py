@@ -16,9 +16,9 @@ def note(*texts: str) -> None:
 
 
 @contextmanager
-def collecting(silent: bool = False) -> Iterator[list[str]]:
+def collecting(silent: bool = False, into: list[str] | None = None) -> Iterator[list[str]]:
     """Lists the notes made within it, once each. They are also passed on, unless it is `silent`."""
-    notes: list[str] = []
+    notes = [] if into is None else into
     pass_on = _hear.get()
 
     def hear(text: str) -> None:

@@ -75,7 +75,7 @@ def write_record(path: Path, content: Mapping[str, Any]) -> None:
     write_bytes(path, record_text(content).encode())
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes | memoryview) -> None:
     with atomic(path) as temporary:
         temporary.write_bytes(data)
 
@@ -114,9 +114,13 @@ def digest(value: Any) -> str:
 
 
 def bytes_digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    return short_digest(hashlib.sha256(data))
 
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return short_digest(hashlib.file_digest(file, "sha256"))
+
+
+def short_digest(sha256: Any) -> str:
+    return str(sha256.hexdigest()[:16])

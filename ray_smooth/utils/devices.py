@@ -1,0 +1,18 @@
+"""What tensor code needs to know of the device that it runs on."""
+
+import psutil
+import torch
+
+CPU = torch.device("cpu")
+
+
+def kind_of(device: torch.device) -> str:
+    """The key for sizes that suit the device: "cpu", or else "cuda"."""
+    return "cpu" if device.type == "cpu" else "cuda"
+
+
+def memory_of(device: torch.device) -> int:
+    """All of its memory, in bytes."""
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().total)
+    return int(torch.get_device_module(device).mem_get_info(device)[1])
