@@ -16,8 +16,9 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.remote.destination import Destination
 from ray_smooth.remote.download import RemoteModel, download_data
 from ray_smooth.remote.upload import Upload
+from ray_smooth.report.disk import check_disk, disk
 from ray_smooth.report.finished import FinishedRun
-from ray_smooth.report.needs import check_disk, disk, needs
+from ray_smooth.report.needs import needs
 from ray_smooth.report.plan import data_lines, plan_table
 from ray_smooth.report.public import public_pages
 from ray_smooth.report.summary import Result, conclude
@@ -94,6 +95,7 @@ def run(
             return _dry_run(job, output)
         if job.corpus and not source.has_weights():
             job.engine()  # refuse a bad choice before the download
+        stack.enter_context(output.locked())  # until the workers have ended
         runner = _Runner(output, shared or stack.enter_context(sharing()), stack, output.root.name)
         Output(root).keep_clock(job.texts.clock)
         upload = Upload(destination, output, job) if destination else None

@@ -17,7 +17,6 @@ from functools import partial
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
@@ -121,32 +120,50 @@ def _release(key):
     _State.counts.held -= _State.storages.pop(key)
 
 
+def _mapped(change, x):
+    """Arguments and results nest only in lists. torch's own tree functions take far longer."""
+    if isinstance(x, torch.Tensor):
+        return change(x)
+    return type(x)([_mapped(change, one) for one in x]) if type(x) in (list, tuple) else x
+
+
+def _tensors(x):
+    found = []
+    _mapped(found.append, x)
+    return found
+
+
 def _dispatch(func, *args, **kwargs):
+    if torch.is_inference_mode_enabled() and func._can_decompose():  # autograd would have
+        return func.decompose(*args, **kwargs)
+    if func.is_view and not kwargs:
+        with torch.inference_mode(args[0].is_inference()):
+            return _mapped(OnGpu, func(args[0].inner, *args[1:]))
     with _State.lock:
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        target = kwargs.get("device") or GPU
-        if func is aten.copy_.default:
-            target = args[0].device
+        tensors = _tensors((args, *kwargs.values()))
+        target = args[0].device if func is aten.copy_.default else kwargs.get("device") or GPU
         _count_copy(func, args, tensors, target)
-        inner_args, inner_kwargs = tree_map(_unwrapped, (args, kwargs))
+        args = _mapped(_unwrapped, args)
+        kwargs = {key: _mapped(_unwrapped, x) for key, x in kwargs.items()}
+        if kwargs.get("device") and target.type == GPU.type:
+            kwargs["device"] = CPU
         if target == META:
-            return func(*inner_args, **inner_kwargs)
-        run = _run_hollow if _State.hollow else _run_real
-        found = run(func, inner_args, inner_kwargs, target)
+            return func(*args, **kwargs)
+        found = (_run_hollow if _State.hollow else _run_real)(func, args, kwargs, target)
         if target == CPU:
             return found
-        _count_work(func, inner_args, inner_kwargs, found)
-        own = {id(x.inner): x for x in tensors if isinstance(x, OnGpu)}
-        same = own if func._schema.is_mutable else {}
-        return tree_map_only(
-            torch.Tensor, lambda x: same[id(x)] if id(x) in same else OnGpu(x), found
+        found = tuple(found) if isinstance(found, tuple) else found
+        _count_work(func, args, kwargs, found)
+        own = (
+            {id(x.inner): x for x in tensors if isinstance(x, OnGpu)}
+            if func._schema.is_mutable
+            else {}
         )
+        return _mapped(lambda x: own[id(x)] if id(x) in own else OnGpu(x), found)
 
 
 def _unwrapped(x):
-    if isinstance(x, OnGpu):
-        return x.inner
-    return CPU if isinstance(x, torch.device) and x.type == GPU.type else x
+    return x.inner if isinstance(x, OnGpu) else x
 
 
 def _count_copy(func, args, tensors, target):
@@ -168,8 +185,7 @@ def _are_indices(tensors):
 
 
 def _count_work(func, args, kwargs, found):
-    outputs = [x for x in tree_leaves(found) if isinstance(x, torch.Tensor)]
-    inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    inputs, outputs = _tensors(args), _tensors(found)
     packet = func.overloadpacket
     if func.is_view or packet in (*_ALLOCATING, aten._unsafe_view, aten.unsafe_split):
         return
@@ -201,7 +217,7 @@ def _run_real(func, args, kwargs, target):
 
 def _run_hollow(func, args, kwargs, target):
     """Floats have only shapes. Small whole numbers keep their values, which steer the code."""
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    tensors = _tensors(args)
     if any(x.is_meta for x in tensors):
         if func in (aten._local_scalar_dense.default, aten.equal.default):
             return 0.0 if args[0].is_floating_point() and func is not aten.equal.default else True
@@ -220,7 +236,7 @@ def _run_hollow(func, args, kwargs, target):
         found = func(*args, **kwargs)
         if target == CPU or func.is_view or func._schema.is_mutable:
             return found
-        return tree_map_only(torch.Tensor, lambda x: x if _keeps_values(x) else x.to(META), found)
+        return _mapped(lambda x: x if _keeps_values(x) else x.to(META), found)
     found = _on_meta(func, args, kwargs)
     if not tensors and _keeps_values(found):
         return func(*args, **kwargs)
@@ -245,32 +261,26 @@ def _on_meta(func, args, kwargs):
             for i in args[1]
         )
         args = args[0], [i for some in masks for i in some]
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(META), (args, kwargs))
-    kwargs = kwargs | ({"device": META} if "device" in kwargs else {})
-    if func.is_view or func.overloadpacket is aten._unsafe_view:
-        return func(*args, **kwargs)
-    key = func, repr(tree_map_only(torch.Tensor, _layout, (args, kwargs)))
-    if key not in _State.results:
+    is_view = func.is_view or func.overloadpacket is aten._unsafe_view
+    key = func, repr((_mapped(_layout, args), kwargs))
+    if is_view or key not in _State.results:
+        args = _mapped(lambda x: x.to(META), args)
         if func is aten._grouped_mm.default:  # whose own rule takes only bfloat16
             found = args[0].new_empty(len(args[0]), args[1].shape[-1])
         else:
-            found = func(*args, **kwargs)
-        _State.results[key] = tree_map_only(torch.Tensor, _layout, found)
-    return tree_map_only(_Layout, _Layout.empty, _State.results[key])
-
-
-@dataclass(frozen=True)
-class _Layout:
-    shape: tuple
-    stride: tuple
-    dtype: torch.dtype
-
-    def empty(self):
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=META)
+            found = func(*args, **kwargs | ({"device": META} if "device" in kwargs else {}))
+        if is_view:
+            return found
+        _State.results[key] = tuple(found) if isinstance(found, tuple) else found
+    return _mapped(_blank, _State.results[key])
 
 
 def _layout(x):
-    return _Layout(tuple(x.shape), x.stride(), x.dtype)
+    return x.shape, x.stride(), x.dtype
+
+
+def _blank(x):
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META)
 
 
 def _even_choice(scores, count, dim=-1, *_, **__):

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import uuid
 from dataclasses import replace
 
 import torch
@@ -183,5 +184,5 @@ def convert_sites(job, scales, folder, sites, workers=None):
     writer.create_shards(job.weights.shards, folder)
     folds = SavedFolds.open(save_scales(scales, folder.parent), sites)
     converter = Converter(job.weights, folds, replace(job.weights.shards, folder=folder))
-    journal = Journal(folder.with_suffix(".journal"), {})
+    journal = Journal(folder.with_suffix(".journal"), {"run": uuid.uuid4().hex})
     run_walk(workers, [convert.converting(workers, job, converter, journal, lambda *_: None)])

@@ -10,7 +10,7 @@ from ray_smooth.engines.transformers_engine import start
 from ray_smooth.evaluation.evaluator import Evaluator
 from ray_smooth.evaluation.predictions import VARIANTS, is_worse
 from ray_smooth.report.account import verdict
-from ray_smooth.stats.rows import RowReader
+from ray_smooth.smoothing.saved import SavedStats
 from ray_smooth.streaming.model import StreamedModel
 from tests import stages, tiny
 from tests.device import DEVICE
@@ -109,7 +109,9 @@ def test_the_streaming_engine_holds_one_layer_and_gives_the_same_statistics(
     assert held == {1}
     for tap in jobs["whole"].plan.taps:
         np.testing.assert_equal(vars(streamed[tap.name]), vars(whole[tap.name]))
-        rows = [vars(RowReader(tmp_path / way / "stats", [0, 1], 1).read(tap, 99)) for way in jobs]
+        saved = (SavedStats.open(tmp_path / way / "stats") for way in jobs)
+        rows = [vars(one.data(jobs["whole"].weights, {}).rows(tap, 99)) for one in saved]
+        assert len(rows[0]["later_RC"])
         torch.testing.assert_close(*rows, rtol=0, atol=0)
 
 

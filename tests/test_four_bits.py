@@ -277,6 +277,7 @@ def test_a_kill_just_after_the_levels_are_published_blocks_no_later_run(
 
     settings = SETTINGS | {"quant": "w4a16", "stage": "round"}
     with monkeypatch.context() as patch:
+        stages.run(checkpoint(), tmp_path, **settings | {"stage": "search"})
         patch.setattr(Saved, "look_again", killed)
         with pytest.raises(KeyboardInterrupt):
             stages.run(checkpoint(), tmp_path, **settings)

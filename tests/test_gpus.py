@@ -27,7 +27,7 @@ from ray_smooth.engines.vllm_options import llm_options
 from ray_smooth.export.serving import serving
 from ray_smooth.patches.check import NEWEST, OLDEST
 from ray_smooth.plan.sizes import kv_bytes, searcher_memory
-from ray_smooth.report.needs import disk
+from ray_smooth.report.disk import disk
 from ray_smooth.settings.schema import compose
 from tests import command, stages, tiny
 
@@ -187,8 +187,8 @@ def test_auto_takes_vllm_only_on_the_device_of_its_build(
 
 def test_a_job_on_cpus_does_not_start_a_cuda_build(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("ray_smooth.engines.base.vllm_device", lambda: "cuda")
-    monkeypatch.setattr(stages.InProcess, "device", "cpu")
-    result = stages.run(checkpoint(), tmp_path, engine="auto", stage="calibrate")
+    workers = stages.InProcess(device=torch.device("cpu"))
+    result = stages.run(checkpoint(), tmp_path, workers=workers, engine="auto", stage="calibrate")
     assert result.summary["calibration"]["engine"] == "transformers"
 
 
@@ -275,9 +275,50 @@ def test_the_plan_counts_a_gpus_batches_and_a_cpus_wider_numbers(llama, tmp_path
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     narrow, wide = (disk(job, ["stats"], device)["sampled rows"] for device in ("cuda", "cpu"))
     assert wide == 2 * narrow
-    settings = {"stage": "plan", "cluster.device": "cpu"}
+    settings = {"stage": "plan", "cluster.device": "cpu", "engine.stream": False}
     text = str(smooth(llama, tmp_path, data=llama / "ids.jsonl", settings=settings))
     assert re.search(r"in float32: 1 devices .* 27\.0GB of weights", text)
+
+
+def plan_lines(model, folder, **settings):
+    settings = {"stage": "plan", "quant": "nvfp4_experts", "write_model": False} | settings
+    text = str(smooth(model, folder, data=model / "ids.jsonl", settings=settings))
+    return text[text.index("The run will need") :]
+
+
+def test_the_plan_gives_the_time_here_and_on_gpus(hy3, tmp_path, monkeypatch):
+    def on_gpus(text):
+        return re.search(r"about \d+ min on (\d+) GPUs as fast as H100s: calibrate (\d+) s", text)
+
+    fake_gpus(tmp_path, monkeypatch)
+    here = plan_lines(hy3, tmp_path / "out")
+    asked = plan_lines(hy3, tmp_path / "out", **{"cluster.device": "cuda", "cluster.searchers": 1})
+
+    stages_named = r"calibrate .*, search .*, round .*, evaluate .*, convert .*, the rest"
+    assert re.search(rf"^  time +about .* on this machine's \d+ cores: {stages_named}", here, re.M)
+    assert "300TFLOP/s in 16 bits" in here
+    assert "storage moves 2.00GB/s" in here
+    assert "cores" not in asked
+    assert (on_gpus(here)[1], on_gpus(asked)[1]) == ("8", "1")
+
+
+def test_the_plan_gives_the_disk_the_servers_and_the_experts_tokens(hy3, tmp_path, monkeypatch):
+    fake_gpus(tmp_path, monkeypatch, "2048, Small")
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**9))
+    config = transformers.AutoConfig.from_pretrained(hy3)
+
+    text = plan_lines(hy3, tmp_path / "new/out", **{"data.samples": 10, "data.length": 100})
+
+    tokens = 1000 * config.num_experts_per_tok // config.num_experts
+    assert f"each will see about {tokens:,} of those tokens" in text
+    each, total = re.search(r"disk +(.*): (\S+)GB in all, and only 1.00GB are free", text).groups()
+    units = {"k": 1e-6, "M": 1e-3, "G": 1}
+    parts = [float(n) * units[unit] for n, unit in re.findall(r"([\d.]+)(\w)B for", each)]
+    assert sum(parts) == pytest.approx(float(total), rel=0.01)
+    assert 1.61 < parts[-1] < 3.22  # so two such GPUs hold it, and one does not
+    assert "are 2 of 2 GB" in text
+    assert re.search(r"a worker takes up to \S+, which does NOT fit", text)
+    assert "the workers take its layers in turn" in text
 
 
 def test_no_model_is_built_with_kernels_from_the_hub(checkpoint, tmp_path, monkeypatch):

@@ -64,7 +64,7 @@ def check_that_gptq_compiles():
 
     for name in ("nvfp4", "int4"):
         constants = kernel.constants(FORMATS[name].levels, 32)
-        types = ["*fp32"] * 4 + ["i32"] * 5 + ["constexpr"] * len(constants)
+        types = ["*fp32"] * 4 + ["i32"] * 4 + ["constexpr"] * len(constants)
         signature = dict(zip(kernel._kernel.arg_names, types, strict=True))
         built = compile(ASTSource(kernel._kernel, signature, constants), GPUTarget("cuda", 90, 32))
         assert "div.rn" in built.asm["ptx"]

@@ -123,6 +123,18 @@ def test_transformers_decodes_block_fp8_as_we_do(checkpoint, tmp_path):
     assert not tiny.changed(read_all(source), model.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("quant", "other"), [("fp8_dynamic", "int-quantized"), ("int8_dynamic", "float-quantized")]
+)
+def test_a_group_of_bytes_may_lie_under_the_other_types_format(quant, other, checkpoint, tmp_path):
+    source = stages.run(checkpoint(), tmp_path, export=True, quant=quant, search="fixed").quantized
+    expected, config = read_all(source), read_config(source)["quantization_config"]
+    for group in config["config_groups"].values():
+        group.pop("format", None)
+    edit_json(source / "config.json", quantization_config=config | {"format": other})
+    assert not tiny.changed(read_all(source), expected)
+
+
 def asymmetric(source, folder):
     """int4 with zero points, which we never write, so compressed-tensors does."""
     model = tiny.load(source).bfloat16()

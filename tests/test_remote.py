@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
@@ -241,6 +241,13 @@ def test_a_download_is_retried_resumed_and_renewed(bucket, tmp_path, monkeypatch
         assert min(call[2] for call in calls) == 500
         bucket.put("d/a.jsonl", lines(RECORDS[:2]))
         assert Path(download.download_data(url, tmp_path)).read_text() == lines(RECORDS[:2])
+
+        for records in (RECORDS, RECORDS[:2]):  # the object changes while a part of it is there
+            bucket.put("d/a.jsonl", lines(records))
+            failures["bytes=500-599"] = ["503 Busy"] * 2
+            with suppress(SmoothError):
+                download.download_data(url, tmp_path / "other")
+        assert not list((tmp_path / "other/.partial").iterdir())
 
         failures[None] = ["503 Busy"] * 2
         with pytest.raises(SmoothError, match=r"Cannot list .*Wait, \$AWS_ACCESS_KEY_ID"):

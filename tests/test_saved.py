@@ -72,12 +72,13 @@ def test_a_note_is_logged_once_and_a_silent_one_never(caplog):
     assert caplog.messages == ["a", "c"]
 
 
-def test_a_tasks_note_reaches_the_summary_and_that_of_a_rerun(checkpoint, tmp_path):
+@pytest.mark.parametrize("samples", [0, 1])
+def test_a_tasks_note_reaches_the_summary_and_that_of_a_rerun(samples, checkpoint, tmp_path):
     def overflow(tensors):
         tensors["lm_head.weight"].fill_(6e4)[::2] *= -1
 
     source = edited(checkpoint("llama", "float16"), tmp_path / "source", overflow)
-    settings = {"evaluate.samples": 1, "evaluate.max_kl": None, "evaluate.require_gain": False}
+    settings = {"evaluate.samples": samples, "evaluate.max_kl": None}
     first, second = (stages.run(source, tmp_path / "out", **settings) for _ in range(2))
     assert redone(second) == []
     assert sum("overflows in float16" in one for one in first.summary["notes"]) == 1

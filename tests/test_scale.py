@@ -19,7 +19,7 @@ from ray_smooth.stages.tasks import Pool, Task
 from ray_smooth.utils import files
 from ray_smooth.utils.pulse import step_done
 from tests import stages, tiny
-from tests.command import assert_same_results
+from tests.command import assert_same_results, contents
 from tests.device import DEVICE
 from tests.faults import kill, sabotage
 from tests.test_quantized_sources import in_fp8
@@ -31,7 +31,7 @@ WALKS = ["calibrate", "search, round", "evaluate, convert, check"]
 
 
 def mixture(folder, count=8, layers=4):
-    model = tiny.build("deepseek_v3", num_hidden_layers=layers, n_routed_experts=count)
+    model = tiny.build("deepseek_v3", num_hidden_layers=layers, n_routed_experts=count, n_group=2)
     return in_fp8(tiny.save(model.bfloat16(), folder / "plain"), folder / "fp8")[0]
 
 
@@ -143,7 +143,7 @@ def test_a_walk_goes_on_from_its_last_whole_states(damaged, first, source, undis
         stages.by_default(source, tmp_path, workers=again, **settings)
 
     assert again.ran[0] == f"calibrate model.layers.{first}"
-    assert_same_results(tmp_path / "stats", undisturbed / "stats")
+    assert contents(tmp_path / "stats") == contents(undisturbed / "stats")
 
 
 def _size(path):
@@ -198,15 +198,18 @@ def test_a_layers_experts_share_one_factorization(source, tmp_path, monkeypatch)
     )
     monkeypatch.setitem(batches.ROUNDED_ELEMENTS, DEVICE.type, 4 * 3 * 64 * 128)
 
-    stages.by_default(source, tmp_path, **SETTINGS, stage="round")
+    stages.run(source, tmp_path, **SETTINGS, stage="round")  # with GPTQ only for the experts
 
     # Each of three layers has one input of gate and up, and two stacks of four inputs of down.
     assert Counter(stacks) == {(1, 128): 3, (4, 64): 6}
 
 
 def test_trials_that_share_a_walk_raise_the_same_modules(checkpoint, tmp_path, monkeypatch):
+    text = tmp_path / "ids.jsonl"
+    text.write_text("".join(f"{ids}\n" for ids in tiny.token_ids(shape=(32, 32)).tolist()))
+    tmp_path /= "out"
     settings = {"quant": "w4a16", "quant.group_size": 32, "export": True, "write_model": False}
-    settings |= {"evaluate.samples": 2, "evaluate.length": 64}
+    settings |= {"evaluate.samples": 2, "evaluate.length": 64, "evaluate.path": text}
     loss = stages.run(checkpoint(), tmp_path, **settings).summary["quality"]["smoothed"]["kl"]
     settings |= {"quant.target_kl": loss / 2, "overwrite": True}
     found, walks = [], []

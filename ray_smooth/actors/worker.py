@@ -1,5 +1,6 @@
 """The worker actor. One pool searches, converts, verifies and evaluates, and imports torch once."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,8 @@ class Worker:
     def keep(self, kind: Callable[[Any], Any] | None) -> None:
         """Make the object that the steps work on, or drop it."""
         self._kept = kind(self._device) if kind else None
+        if not kind and self._device.type != "cpu":
+            gc.collect()  # its models refer to themselves
 
     @ray.method(num_returns=2)
     def step(self, method: Callable[..., Any], *args: Any) -> tuple[Any, None]:

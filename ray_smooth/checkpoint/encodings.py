@@ -11,7 +11,7 @@ from ray_smooth.checkpoint.shards import DTYPES, FLOATS
 from ray_smooth.errors import SmoothError
 from ray_smooth.numbers.formats import FORMATS, NumberFormat
 from ray_smooth.numbers.levels import integers
-from ray_smooth.numbers.packing import INTEGER_BYTES, Stored, integer_words
+from ray_smooth.numbers.packing import FP8_BYTES, INTEGER_BYTES, Stored, integer_words
 
 Shape = tuple[int, ...]
 
@@ -98,11 +98,12 @@ def declared_encodings(quantization: Mapping[str, Any]) -> list[Encoding]:
 def _of_group(weights: Mapping[str, Any], form: str) -> Encoding:
     bits, strategy = int(weights["num_bits"]), weights["strategy"]
     integer = replace(FORMATS["int8"], levels=integers(bits))
+    # A config that mixes types may name only one format, and these three store a byte alike.
+    in_bytes = INTEGER_BYTES.name, FP8_BYTES.name, "naive-quantized"
     if weights["type"] != "int":
-        known = {"nvfp4-pack-quantized": FORMATS["nvfp4"]}
-        known |= dict.fromkeys(("float-quantized", "naive-quantized"), FORMATS["fp8"])
+        known = {"nvfp4-pack-quantized": FORMATS["nvfp4"]} | dict.fromkeys(in_bytes, FORMATS["fp8"])
     else:
-        known = dict.fromkeys((INTEGER_BYTES.name, "naive-quantized"), integer)
+        known = dict.fromkeys(in_bytes, integer)
         if bits in (2, 4, 8):
             known["pack-quantized"] = replace(integer, packing=integer_words(bits))
     if form not in known or known[form].levels.bits != bits:

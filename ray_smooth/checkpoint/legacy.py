@@ -1,5 +1,6 @@
 """Turns old .bin weights into safetensors for the length of a run. No pickled code is run."""
 
+import json
 import logging
 import os
 import shutil
@@ -13,9 +14,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from ray_smooth.checkpoint.shards import Shards, refuse_absent
-from ray_smooth.checkpoint.source import LEGACY_INDEX, SINGLE, Source
-from ray_smooth.checkpoint.writer import write_index
+from ray_smooth.checkpoint.shards import refuse_absent
+from ray_smooth.checkpoint.source import INDEX, LEGACY_INDEX, SINGLE, Source
 from ray_smooth.errors import SmoothError
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ def as_safetensors(source: Source, folder: Path) -> Iterator[Source]:
 
 
 def _convert(source: Source, folder: Path) -> None:
-    shards, written = source.legacy_shards(), []
+    shards, size = source.legacy_shards(), 0
+    files: dict[str, str] = {}
     promised = source.weight_map(LEGACY_INDEX) if len(shards) > 1 else {}
     for number, shard in enumerate(shards, 1):
         path, tensors = source.folder / shard, _load(source.folder / shard)
@@ -52,8 +53,11 @@ def _convert(source: Source, folder: Path) -> None:
         shutil.copymode(path, folder / name)
         # With the original's time, every conversion has the same fingerprint.
         os.utime(folder / name, ns=(path.stat().st_mtime_ns,) * 2)
-        written.append(name)
-    write_index(Shards.of_files(folder, written), folder)
+        files |= dict.fromkeys(tensors, name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if len(shards) > 1:  # in the tensors' own order, since stored results have a copy of it
+        content = {"metadata": {"total_size": size}, "weight_map": files}
+        (folder / INDEX).write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _load(path: Path) -> dict[str, torch.Tensor]:

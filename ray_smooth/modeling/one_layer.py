@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from ray_smooth.errors import GateError, SmoothError
@@ -19,6 +20,7 @@ from ray_smooth.plan.names import is_buffer, is_token_table
 from ray_smooth.plan.site import Layer
 from ray_smooth.plan.stacked import restack
 from ray_smooth.utils.devices import CPU
+from ray_smooth.utils.patching import replaced
 
 
 def build_layer(
@@ -104,7 +106,11 @@ def _seeded(device: torch.device) -> Iterator[None]:
 def _load(
     kind: Any, config: Any, state: Mapping[str, Tensor], dtype: torch.dtype, **options: Any
 ) -> tuple[Any, Mapping[str, Any]]:
-    with quiet():
+    # It would reserve as much of a GPU again, for tensors that are there already.
+    with (
+        quiet(),
+        replaced(transformers.modeling_utils, "caching_allocator_warmup", lambda *_: None),
+    ):
         return kind.from_pretrained(
             None,
             config=config,

@@ -32,6 +32,7 @@ class ReplayedPass:
         history: list[Effect],
     ) -> None:
         self._layers, self._forward, self._device, self.history = layers, forward, device, history
+        self._on_device = [_copied(effect, device) for effect in history]
 
     def run_layer(self, layer: Layer) -> None:
         """Add the next layer to the history. It must be loaded."""
@@ -41,6 +42,7 @@ class ReplayedPass:
                 key: list(x) if isinstance(x, list) else dict(x)
                 for key, x in _containers(args, kwargs).items()
             }
+            self._on_device.append(_copied((output, contents), self._device))
             self.history = [*self.history, _copied((output, contents), CPU)]
             raise StopForward
 
@@ -56,12 +58,12 @@ class ReplayedPass:
     @contextmanager
     def _replaying(self) -> Iterator[None]:
         with ExitStack() as stubs:
-            for module, effect in zip(self._layers.values(), self.history, strict=False):
+            for module, effect in zip(self._layers.values(), self._on_device, strict=False):
                 stubs.enter_context(replaced(module, "forward", partial(self._repeat, effect)))
             yield
 
     def _repeat(self, effect: Effect, *args: Any, **kwargs: Any) -> Any:
-        output, contents = _copied(effect, self._device)
+        output, contents = _copied(effect, self._device)  # the model may write to them
         for key, container in _containers(args, kwargs).items():
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents[key])

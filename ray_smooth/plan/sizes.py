@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ray_smooth.plan.configs import has_delta_nets, has_latent, has_mamba, head_dim, layer_configs
-from ray_smooth.plan.experts import GROUP_ELEMENTS, expert_of, is_held_whole
+from ray_smooth.plan.experts import expert_of, group_elements, is_held_whole
 from ray_smooth.plan.layout import Layout
-from ray_smooth.plan.names import numbered
+from ray_smooth.plan.names import layer_of, numbered, stacks_of
 from ray_smooth.plan.policy import Plan, PlannedSite
 from ray_smooth.plan.site import Layer, Projection
 from ray_smooth.plan.stacked import Shapes
@@ -37,7 +37,7 @@ def elements(applied: Sequence[PlannedSite], shapes: Shapes) -> int:
     return sum(math.prod(shapes[name]) for name in tensors)
 
 
-def searcher_memory(plan: Plan, shapes: Shapes, device: str = "cpu") -> int:
+def searcher_memory(plan: Plan, shapes: Shapes, device: str) -> int:
     """The largest site or batch of sites, in the six float32 copies that judging them takes."""
 
     def held(planned: PlannedSite) -> int:
@@ -49,9 +49,7 @@ def searcher_memory(plan: Plan, shapes: Shapes, device: str = "cpu") -> int:
     return 24 * max(*sizes, min(SEARCHED_ELEMENTS[device], sum(sizes)), 0)
 
 
-def rounder_memory(
-    rounded: Sequence[Projection], shapes: Shapes, rows: int, device: str = "cpu"
-) -> int:
+def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int, device: str) -> int:
     """The largest matrices that read one tap, with that tap's rows and its H, in float32."""
     values: Counter[tuple[str, int | None]] = Counter()
     widths = {}
@@ -67,7 +65,8 @@ def rounder_memory(
         count = (
             1 if key[1] is None else min(max(ROUNDED_ELEMENTS[device] // values[key], 1), experts)
         )
-        return 7 * count * values[key] + 5 * widths[key] ** 2 + 4 * rows * widths[key]
+        weights, h = count * values[key], widths[key] ** 2
+        return max(2 * weights + 3 * h + 4 * rows * widths[key], 7 * weights + 2 * h)
 
     return 4 * max(map(held, values), default=0)
 
@@ -84,10 +83,20 @@ def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple
     return {layer: (own, routed) for layer, (own, routed) in counts.items()}
 
 
-def converter_memory(plan: Plan, shapes: Shapes) -> int:
-    """The gate holds the largest layer as stored and in float32, with room for one more copy."""
-    layers = layer_elements(plan.by_layer() or {tap.layer for tap in plan.taps}, shapes).values()
-    return 12 * max(own + min(routed, 2 * GROUP_ELEMENTS) for own, routed in layers)
+def converter_memory(layout: Layout, shapes: Shapes, device: str) -> int:
+    """The gate holds the largest layer as stored and in float32, with room for one more copy.
+
+    The whole-model check shares its walk, and holds the tensors around the layers.
+    """
+    layers = layer_elements(layout.layers, shapes).values()
+    largest = max(own + min(routed, 2 * group_elements(device)) for own, routed in layers)
+    return 12 * largest + 6 * _around(layout, shapes)
+
+
+def _around(layout: Layout, shapes: Shapes) -> int:
+    """The values outside the layers. A layer that the config does not count is never loaded."""
+    stacks = stacks_of(layout.layers)
+    return sum(math.prod(shape) for name, shape in shapes.items() if not layer_of(name, stacks))
 
 
 def evaluator_memory(
@@ -97,7 +106,8 @@ def evaluator_memory(
     lengths: Sequence[int],
     checked: int,
     eager: bool,
-    models: int = 1,
+    models: int,
+    device: str,
 ) -> int:
     """The peak of a worker that evaluates sequences of these `lengths`, and checks some tokens.
 
@@ -105,12 +115,11 @@ def evaluator_memory(
     when it checks a rotated one against the original.
     """
     layers = layer_elements(layout.layers, shapes).values()
-    around = sum(map(math.prod, shapes.values())) - sum(map(sum, layers))
-    held = [
-        own + (routed if is_held_whole(routed) else 4 * GROUP_ELEMENTS) for own, routed in layers
-    ]
-    # In float32, and as stored for the check. A layer is also held as read and restacked.
-    weights = models * (6 if checked else 4) * around + (8 + 2 * models) * max(held)
+    around = _around(layout, shapes)
+    group = 4 * group_elements(device) if device == "cpu" else 2 * group_elements(device)
+    held = [own + (routed if is_held_whole(routed) else group) for own, routed in layers]
+    # In float32, and as stored. A layer is also held as read and restacked.
+    weights = models * 6 * around + (8 + 2 * models) * max(held)
     longest = max([*lengths, checked])
     activations = (
         12 * longest * _layer_outputs(layout, shapes)

@@ -124,10 +124,13 @@ def _fetch(store: Store, objects: Mapping[str, Stored], folder: Path, root: Path
     (root / ".partial").mkdir(exist_ok=True)
     with FileLock(root / ".lock"):
         parts = {
-            name: root / ".partial" / digest([store.url, name, vars(stored)])
+            name: root / ".partial" / f"{digest([store.url, name])}.{digest(vars(stored))}"
             for name, stored in objects.items()
             if not _is_copy(folder / name, stored)
         }
+        for part in parts.values():
+            for outdated in {*part.parent.glob(f"{part.stem}.*")} - {part}:
+                outdated.unlink()
         if parts:
             _complete(store, objects, parts, root)
         for name, part in parts.items():

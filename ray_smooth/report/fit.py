@@ -1,4 +1,4 @@
-"""Whether calibration fits the GPUs, and at which tensor-parallel size."""
+"""Whether the job and its export fit the GPUs, and at which tensor-parallel sizes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +8,14 @@ from ray_smooth.engines.vllm_options import largest_step
 from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import language_config
 from ray_smooth.plan.ranks import cuts_evenly
+from ray_smooth.report.disk import disk
 from ray_smooth.run.job import Job
 from ray_smooth.utils.gpus import Gpu
 from ray_smooth.utils.progress import size
 
+USUAL_GPU = Gpu(80 * 10**9, "H100")
+
+_SERVED_SHARE = 0.75  # of a server's memory may go to weights, and the rest to its KV cache
 _RUNTIME = 2 << 30  # CUDA's context, NCCL's buffers and what the allocator cannot use
 _USUAL_GPUS = (24, 48, 80, 141)  # in GB
 _MOST_RANKS = 64
@@ -68,13 +72,36 @@ def fit_lines(job: Job, engine: EngineSpec, gpus: Sequence[Gpu]) -> Iterator[str
     gpu, needed = min(gpus), rank_memory(job, engine, "cuda").total
     fits = needed <= gpu.memory and engine.ranks <= len(gpus)
     yield f"{len(gpus)} of them, the smallest {gpu.name} with {size(gpu.memory)}"
-    verdict = "fits" if fits else "does NOT fit"
-    yield f"calibration {verdict}: it needs {engine.ranks} with {size(needed)} each"
-    if engine.name == "transformers" and not fits:
-        yield "the transformers engine then holds one layer at a time, which is slower"
+    if not engine.stream:
+        verdict = "fits" if fits else "does NOT fit"
+        yield f"calibration {verdict}: it needs {engine.ranks} with {size(needed)} each"
     if (ranks := least(gpu.memory)) and ranks <= len(gpus):
-        if ranks != engine.ranks:
+        if ranks != engine.ranks or engine.stream:
             replicas = f"{len(gpus) // ranks} at a time"
             yield f"engine.tensor_parallel_size={ranks} is the least that fits, with {replicas}"
     elif totals:
         yield f"vLLM needs {ranks or f'over {_MOST_RANKS}'} such GPUs"
+
+
+def gpu_memory(job: Job) -> int:
+    """The most that a worker takes of its GPU."""
+    return job.held_memory + max(job.stage_memory("cuda").values()) + _RUNTIME
+
+
+def worker_fit(job: Job, gpus: Sequence[Gpu]) -> str:
+    needed = gpu_memory(job)
+    too_much = ", which does NOT fit" if gpus and needed > min(gpus).memory else ""
+    return f"on a GPU, a worker takes up to {size(needed)}{too_much}"
+
+
+def serving_fit(job: Job, allowed: Sequence[int], gpus: Sequence[Gpu]) -> str:
+    """How many GPUs hold the export, at one of the `allowed` tensor-parallel sizes."""
+    export = disk(job, ["quantized"])["the export"]
+
+    def least(memory: float) -> object:
+        enough = (ranks for ranks in allowed if export <= _SERVED_SHARE * memory * ranks)
+        return next(enough, f"over {allowed[-1]}")
+
+    kinds = [min(gpus).memory] if gpus else [each * 1e9 for each in _USUAL_GPUS]
+    cells = ", ".join(f"{least(each)} of {each / 1e9:.0f} GB" for each in kinds)
+    return f"the fewest GPUs that serve its {size(export)}, with room for a KV cache, are {cells}"

@@ -1,96 +1,96 @@
 """What a planned run will need."""
 
-import math
-import shutil
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from ray_smooth.errors import SmoothError
 from ray_smooth.export.serving import serving
-from ray_smooth.export.size import stored_bytes
 from ray_smooth.plan import sizes
+from ray_smooth.report import estimate
 from ray_smooth.report.account import serving_line
-from ray_smooth.report.fit import fit_lines, rank_memory
+from ray_smooth.report.disk import disk, folders_of, free_room
+from ray_smooth.report.fit import USUAL_GPU, fit_lines, rank_memory, serving_fit, worker_fit
 from ray_smooth.run.job import Job
-from ray_smooth.stats.recorder import FIRST_ROWS
+from ray_smooth.utils.devices import CPU, memory_of
 from ray_smooth.utils.gpus import Gpu
 from ray_smooth.utils.progress import size
 
-_VECTOR_BYTES = 6 * 4 + 32  # of a channel, in the statistics and in the reducer's saved totals
+_USUAL_COUNT = 8  # of GPUs, to plan for where none is in sight
 
 
 def needs(job: Job, gpus: Sequence[Gpu] = ()) -> str:
-    plan, settings = job.plan, job.settings
-    device = "cuda" if gpus or settings.cluster.device == "cuda" else "cpu"
-    lines = ["The run will need:"]
-    if job.corpus:
-        engine, corpus = job.engine(device).on(torch.device(device)), job.corpus
-        held = rank_memory(job, engine, device)
-        cache = f", {size(held.cache)} of KV cache" if held.cache else ""
-        lines += [
-            f"  calibration  {corpus.tokens:,} tokens in {corpus.sequences:,} sequences and "
-            f"{len(corpus.chunks)} chunks, at {len(plan.taps):,} taps",
-            f"  engine       {engine.name} in {engine.dtype}: {engine.ranks} devices for each "
-            f"replica, each with about {size(held.weights)} of weights{cache} and "
-            f"{size(held.activations)} of activations",
-            f"  GPUs         {'; '.join(fit_lines(job, job.engine('cuda'), gpus))}",
-        ]
+    device = "cuda" if gpus or job.settings.cluster.device == "cuda" else "cpu"
+    rows = [*_calibration(job, gpus, device)] if job.corpus else []
     if job.exports:
-        lines.append(f"  serving      {serving_line(serving(job.selection, job.layout.taps))}")
-    memory = {
-        "searcher": sizes.searcher_memory(plan, job.shapes, device),
-        "rounder": job.rounder_memory,
-        "converter": sizes.converter_memory(plan, job.shapes),
-        "evaluator": job.evaluator_memory,
-    }
-    asked = {
-        "rotated": settings.rotate,
-        "stats": True,
-        "levels": True,
-        "model": settings.write_model,
-        "quantized": job.exports,
-    }
-    parts = [folder for folder, wanted in asked.items() if wanted]
-    lines += [
-        "  memory       "
-        + ", ".join(f"{size(n)} for each {who}" for who, n in memory.items() if n)
-        + f", and up to {size(sizes.LIBRARIES)} more in each for its libraries",
-        "  disk         "
-        + ", ".join(f"{size(n)} for {what}" for what, n in disk(job, parts, device).items()),
-    ]
-    return "\n".join(lines)
+        found = serving(job.selection, job.layout.taps)
+        rows += [("serving", serving_line(found))]
+        rows += [("", serving_fit(job, found["tensor_parallel_sizes"], gpus))]
+    rows += [("memory", _memory(job, device)), ("", worker_fit(job, gpus))]
+    rows += [("disk", _disk(job, device)), *_time(job, gpus, device)]
+    return "\n".join(["The run will need:", *(f"  {label:<13}{text}" for label, text in rows)])
 
 
-def disk(job: Job, folders: Collection[str], device: str = "cuda") -> dict[str, int]:
-    """The bytes that these folders of the output will take. A CPU may widen the rows."""
-    found, options = {}, job.settings.calibrate
-    if "rotated" in folders:
-        found["the rotated model"] = job.size
-    if "stats" in folders and job.corpus:
-        rows = min(options.sampled_rows + FIRST_ROWS, job.corpus.tokens)
-        expert_rows = min(options.expert_rows, job.corpus.tokens)
-        dtype = job.engine_for("", job.corpus).on(torch.device(device)).dtype
-        found["sampled rows"] = sizes.rows_size(job.plan, rows, expert_rows, dtype)
-        found["statistics"] = _VECTOR_BYTES * sum(job.tap_widths.values())
-    if "levels" in folders and job.selection.rounded:
-        found["the levels"] = stored_bytes(job.selection, job.selection.rounded, job.shapes)
-    if "model" in folders:
-        found["the model"] = job.size
-    if "quantized" in folders:
-        tensors = {projection.tensor for projection in job.selection.projections}
-        values = sum(math.prod(job.shapes[name]) for name in tensors)
-        every = sum(map(math.prod, job.shapes.values()))
-        unquantized = job.size * (every - values) // every
-        quantized = stored_bytes(job.selection, job.selection.projections, job.shapes)
-        found["the export"] = quantized + unquantized
-    return found
-
-
-def check_disk(output: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(output).free):
-        raise SmoothError(
-            f"This run will write about {size(needed)} to {output}, which has {size(free)} free. "
-            "Make room, or choose another output_dir."
+def _calibration(job: Job, gpus: Sequence[Gpu], device: str) -> Iterator[tuple[str, str]]:
+    corpus, gpu = job.corpus, min(gpus, default=USUAL_GPU)
+    assert corpus
+    yield (
+        "calibration",
+        f"{corpus.tokens:,} tokens in {corpus.sequences:,} sequences and "
+        f"{len(corpus.chunks)} chunks, at {len(job.plan.taps):,} taps",
+    )
+    if shares := [p.share for p in job.layout.projections if p.expert is not None]:
+        yield (
+            "experts",
+            f"each will see about {round(corpus.tokens * min(shares)):,} of those tokens, and one "
+            "that is seldom chosen far fewer",
         )
+    engine = job.engine(device, gpu.memory if device == "cuda" else memory_of(CPU))
+    engine = engine.on(torch.device(device))
+    held = rank_memory(job, engine, device)
+    cache = f", {size(held.cache)} of KV cache" if held.cache else ""
+    whole = (
+        f"{engine.ranks} devices for each replica, each with about {size(held.weights)} of "
+        f"weights{cache} and {size(held.activations)} of activations"
+    )
+    how = "the workers take its layers in turn" if engine.stream else whole
+    yield "engine", f"{engine.name} in {engine.dtype}: {how}"
+    yield "GPUs", "; ".join(fit_lines(job, job.engine("cuda", gpu.memory), gpus))
+
+
+def _memory(job: Job, device: str) -> str:
+    memory = job.stage_memory(device).items()
+    each = ", ".join(f"{size(n)} for each {who}" for who, n in memory if n)
+    return (
+        f"{each}, and in each up to {size(2 * job.held_memory)} of stored layers and "
+        f"{size(sizes.LIBRARIES)} for its libraries"
+    )
+
+
+def _disk(job: Job, device: str) -> str:
+    parts = disk(job, folders_of(job), device)
+    total, free = sum(parts.values()), free_room(Path(job.settings.output_dir or ".").resolve())
+    each = ", ".join(f"{size(n)} for {what}" for what, n in parts.items())
+    verdict = "" if total <= free else "only "
+    return f"{each}: {size(total)} in all, and {verdict}{size(free)} are free"
+
+
+def _time(job: Job, gpus: Sequence[Gpu], device: str) -> Iterator[tuple[str, str]]:
+    count = len(gpus) or job.settings.cluster.searchers or _USUAL_COUNT
+    machines = [estimate.gpus(count, min(gpus, default=USUAL_GPU).memory)]
+    if device == "cpu":
+        machines.insert(0, estimate.cores(len(os.sched_getaffinity(0)), memory_of(CPU)))
+    for machine in machines:
+        seconds = estimate.stage_seconds(job, machine)
+        each = ", ".join(f"{stage} {_roughly(own)}" for stage, own in seconds.items())
+        label = "time" if machine is machines[0] else ""
+        yield label, f"about {_roughly(sum(seconds.values()))} on {machine.name}: {each}"
+        yield "", f"  assuming {machine.rates}"
+    yield "", f"  and that storage moves {size(estimate.STORAGE)}/s in all"
+
+
+def _roughly(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"

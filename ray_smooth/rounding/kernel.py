@@ -33,7 +33,6 @@ def _kernel(  # type: ignore[no-untyped-def]
     now,
     step,
     share,
-    columns,
     outputs,
     target_stride,
     now_stride,
@@ -42,27 +41,27 @@ def _kernel(  # type: ignore[no-untyped-def]
     LEAST: tl.constexpr,
     SHIFT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PADDED: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ):
     matrix = tl.program_id(1).to(tl.int64)
     target, now = target + matrix * target_stride, now + matrix * now_stride
-    step, share = step + matrix * step_stride, share + matrix * columns * columns
+    step, share = step + matrix * step_stride, share + matrix * COLUMNS * COLUMNS
     rows_O = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    own_c = tl.arange(0, COLUMNS)
+    own_c = tl.arange(0, PADDED)
     places_cO = own_c[:, None] * outputs + rows_O[None, :]
-    inside_cO = (own_c < columns)[:, None] & (rows_O < outputs)[None, :]
+    inside_cO = (own_c < COLUMNS)[:, None] & (rows_O < outputs)[None, :]
     wanted_cO = tl.load(target + places_cO, mask=inside_cO, other=0.0)
     now_cO = tl.load(now + places_cO, mask=inside_cO, other=0.0)
     for j in range(COLUMNS):
         is_own_c1 = (own_c == j)[:, None]
         wanted_O = tl.sum(tl.where(is_own_c1, wanted_cO, 0.0), 0)
-        inside_O = (rows_O < outputs) & (j < columns)
-        step_O = tl.load(step + j * outputs + rows_O, mask=inside_O, other=1.0)
+        step_O = tl.load(step + j * outputs + rows_O, mask=rows_O < outputs, other=1.0)
         rounded_O = _nearest(tl.div_rn(wanted_O, step_O), LARGEST, LEAST, SHIFT) * step_O
         error_O = tl.sum(tl.where(is_own_c1, now_cO, 0.0), 0) - rounded_O
         now_cO = tl.where(is_own_c1, error_O[None, :], now_cO)
-        later_c = (own_c > j) & (own_c < columns)
-        share_c = tl.load(share + own_c * columns + j, mask=later_c, other=0.0)
+        later_c = (own_c > j) & (own_c < COLUMNS)
+        share_c = tl.load(share + own_c * COLUMNS + j, mask=later_c, other=0.0)
         wanted_cO += share_c[:, None] * error_O[None, :]
     tl.store(now + places_cO, now_cO, mask=inside_cO)
 
@@ -76,7 +75,8 @@ def constants(levels: Levels, columns: int) -> dict[str, float]:
         "LARGEST": levels.largest,
         "LEAST": float(least),
         "SHIFT": 1.5 * 2 ** (23 - bits),
-        "COLUMNS": triton.next_power_of_2(columns),
+        "COLUMNS": columns,
+        "PADDED": triton.next_power_of_2(columns),
         "OUTPUTS": _OUTPUTS,
     }
 
@@ -93,7 +93,7 @@ def round_block(
     launch = _kernel[triton.cdiv(outputs, _OUTPUTS), matrices]
     with torch.cuda.device_of(target_BcO):
         strides = (x.stride(0) for x in tensors)
-        sizes = columns, outputs, *strides
+        sizes = outputs, *strides
         launch(*tensors, share_Bcc.contiguous(), *sizes, **constants(levels, columns))
     if tensors[1] is not now_BcO:
         now_BcO.copy_(tensors[1])

@@ -16,6 +16,7 @@ from ray_smooth.corpus.load import Texts
 from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.export.schemes import site_schemes
 from ray_smooth.export.selection import Selection
+from ray_smooth.export.size import stored_bytes
 from ray_smooth.modeling.loading import model_class, own_class_name
 from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan import sizes
@@ -29,6 +30,7 @@ from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported
 from ray_smooth.settings.schema import Settings
 from ray_smooth.streaming.layered import LayeredModel
+from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.records import digest, file_digest
 
 
@@ -105,9 +107,22 @@ class Job:
         """transformers' name for the base model."""
         return self.layout.base.removesuffix(".")
 
+    def stage_memory(self, device: str) -> dict[str, int]:
+        """What each kind of worker computes with on such a device, beside its `held_memory`."""
+        plan, shapes, rows = self.plan, self.shapes, self.settings.calibrate.sampled_rows
+        return {
+            "searcher": sizes.searcher_memory(plan, shapes, device),
+            "rounder": sizes.rounder_memory(self.selection.rounded, shapes, rows, device),
+            "converter": sizes.converter_memory(self.layout, shapes, device),
+            "evaluator": self._evaluator_memory(device),
+        }
+
     @cached_property
     def evaluator_memory(self) -> int:
-        """What a worker takes for the evaluation and the whole-model check. 0 without either."""
+        """What a CPU worker takes for the evaluation and the whole-model check."""
+        return self._evaluator_memory("cpu")
+
+    def _evaluator_memory(self, device: str) -> int:
         lengths = [
             [sum(one) for chunk in text.chunks for one in zip(*chunk.lengths.values(), strict=True)]
             if text
@@ -121,7 +136,7 @@ class Job:
         config = language_config(self.config)
         models = 2 if self.rotation and self.check_text else 1
         memory = sizes.evaluator_memory(
-            self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager, models
+            self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager, models, device
         )
         if self.held_out and (self.settings.evaluate.sensitivity or self.texts.for_target):
             longest = max(chunk.tokens for chunk in self.held_out.chunks)
@@ -135,9 +150,8 @@ class Job:
     @cached_property
     def worker_memory(self) -> int:
         """What a searcher, a rounder or a converter takes. So one pool can serve them all."""
-        plan, shapes = self.plan, self.shapes
-        tensors = max(sizes.searcher_memory(plan, shapes), sizes.converter_memory(plan, shapes))
-        return sizes.LIBRARIES + 2 * self.held_memory + max(tensors, self.rounder_memory)
+        tensors = self.stage_memory("cpu") | {"evaluator": 0}
+        return sizes.LIBRARIES + 2 * self.held_memory + max(tensors.values())
 
     @cached_property
     def layer_bytes(self) -> int:
@@ -145,15 +159,12 @@ class Job:
         layers = sizes.layer_elements(self.layout.layers, self.shapes).values()
         return self.stored_size * max(map(sum, layers)) // sum(map(math.prod, self.shapes.values()))
 
-    @property
+    @cached_property
     def held_memory(self) -> int:
         """The stored tensors of one task: a layer with its levels, or a few small layers."""
-        return max(3 * self.layer_bytes // 2, min(4 * self.layer_bytes, 1 << 29))
-
-    @cached_property
-    def rounder_memory(self) -> int:
-        rows = self.settings.calibrate.sampled_rows
-        return sizes.rounder_memory(self.selection.rounded, self.shapes, rows)
+        rounded = lists_by_key((p.layer, p) for p in self.selection.rounded).values()
+        levels = max((stored_bytes(self.selection, own, self.shapes) for own in rounded), default=0)
+        return max(self.layer_bytes + levels, min(4 * self.layer_bytes, 1 << 29))
 
     @cached_property
     def site_schemes(self) -> Mapping[str, Scheme]:

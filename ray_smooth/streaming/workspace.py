@@ -1,5 +1,6 @@
 """What a stage does to a layer on a worker, and what that worker offers it."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from ray_smooth.streaming.layered import LayeredModel
 from ray_smooth.streaming.model import StreamedModel
 from ray_smooth.streaming.tensors import LayerTensors
 from ray_smooth.streaming.walk import LoadedLayer
+from ray_smooth.utils.devices import CPU
 from ray_smooth.utils.process import return_freed_memory
 
 
@@ -53,6 +55,8 @@ class Workspace:
         """Hold a task's tensors, and start to read those of this worker's next."""
         self._held, self.folds = {}, None
         self.drop_decoded()
+        if self.device != CPU:
+            gc.collect()  # a model's modules refer to each other, and would keep their tensors
         self._held = self._holder.hold(reads)
         self._holder.read_ahead(following)
 
