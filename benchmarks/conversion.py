@@ -18,11 +18,12 @@ from benchmarks.common import peak_actor_memory, planned, timed
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.source import INDEX
+from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output
 from ray_smooth.smoothing.results import SavedFolds
-from ray_smooth.stages.convert import gate_shards, write_shards
+from ray_smooth.stages.convert import converting
 from ray_smooth.stages.converter import Converter
-from ray_smooth.stages.tasks import Pool
+from ray_smooth.stages.walking import run_walk
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 IDS = '{"input_ids": [1, 2, 3]}'
@@ -57,7 +58,7 @@ def measure(workers: RayWorkers, root: Path, layers: int) -> None:
     save_file(scales, output.scales, {"format_version": "1"})
     workers.begin("benchmark", job.settings.cluster)
     workers.release()  # new workers, whose peak memory is this model's
-    pool, shards = Pool(None, 2, 0), job.weights.shards
+    shards = job.weights.shards
 
     def copy() -> float:
         subprocess.run(["sync"], check=True)
@@ -72,13 +73,14 @@ def measure(workers: RayWorkers, root: Path, layers: int) -> None:
         copying, target = copy(), replace(shards, folder=output.model.folder)
         writer.create_shards(shards, target.folder)
         converter = Converter(job.weights, SavedFolds.open(output.scales, sites), target)
-        convert = timed(partial(write_shards, workers, converter, pool, None))
-        gate = timed(partial(gate_shards, workers, converter, pool))
+        journal = Journal(root / "journal", {"sites": len(sites), "layers": layers})
+        part = converting(workers, job, converter, journal, lambda *_: None)
+        convert = timed(partial(run_walk, workers, [part]))
         shutil.rmtree(target.folder)
     print(
-        f"{layers} layers, {job.size / 1e9:.1f} GB: cp and sync {copying:.1f} s, conversion "
-        f"{convert:.1f} s ({convert / copying:.2f}x), gate {gate:.1f} s ({gate / convert:.2f}x the "
-        f"conversion), peak memory of a worker {peak_actor_memory() / 2**30:.2f} GiB",
+        f"{layers} layers, {job.size / 1e9:.1f} GB: cp and sync {copying:.1f} s, conversion and "
+        f"gate {convert:.1f} s ({convert / copying:.2f}x), "
+        f"peak memory of a worker {peak_actor_memory() / 2**30:.2f} GiB",
         flush=True,
     )
 

@@ -109,7 +109,7 @@ def report(name: str, scratch: Path) -> None:
     print(
         f"  {total:.0f} min counted and {planned['the rest'] / 60:.0f} for starting and Python, "
         f"against {sum(planned.values()) / 60:.0f} planned. The plan's peak is "
-        f"{size(gpu_memory(job))}: {job.held_memory / 1e9} {job.stage_memory('cuda')}.",
+        f"{size(gpu_memory(job))}.",
         flush=True,
     )
 

@@ -5,6 +5,7 @@ import json
 import random
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,14 +20,17 @@ from benchmarks.divergence import Judge, windows
 from benchmarks.exports import load_export
 from ray_smooth import smooth
 from ray_smooth.corpus.chunks import Corpus, make_chunks
-from ray_smooth.evaluation.evaluator import Evaluator
+from ray_smooth.evaluation.evaluator import Evaluator, batches
 from ray_smooth.evaluation.intervals import half_width, positive_interval
 from ray_smooth.evaluation.recipes import layer_recipes
 from ray_smooth.export import raising
+from ray_smooth.export.served import as_served
 from ray_smooth.export.size import stored_bytes
 from ray_smooth.modeling.loading import quiet
 from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.smoothing.results import SavedFolds
+from ray_smooth.streaming.model import Form
+from ray_smooth.streaming.walk import Forward, LoadedLayer, walk
 
 CPU = torch.device("cpu")
 CALIBRATION = {"engine": "transformers", "data.samples": 16, "data.length": 512}
@@ -116,7 +120,7 @@ def target(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
         SavedFolds.open(args.folder / "scales.safetensors", job.sites),
     )
     evaluator = Evaluator(job.layered, text, recipes={})
-    original = evaluator.run("original", CPU).states
+    original = evaluator.run_original(CPU)
     for seed in range(3):
         units, raised = list(job.selection.units), {}
         random.Random(seed).shuffle(units)
@@ -124,8 +128,16 @@ def target(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
             raised[units.pop()] = raising.EIGHT_BITS
         stats, levels = args.folder / "stats", args.folder / "levels"
         recipes = layer_recipes(layers, selection(raised), folds, stats, levels)
-        figures = replace(evaluator, recipes=recipes).score(original, CPU)
+        trial, model = replace(evaluator, recipes=recipes), evaluator.model("smoothed", CPU)
+        served = Forward(batches(text, CPU), partial(_as_exported, trial))
+        walk(model, [served])
+        states = {"original": original, "smoothed": [state for _, state in served.states]}
+        figures = trial.compare(states, None, False, CPU)
         print(f"random choice {seed}: {figures['smoothed']['kl']:.4f}", flush=True)
+
+
+def _as_exported(evaluator: Evaluator, layer: LoadedLayer) -> Form:
+    return as_served(evaluator.quantized(layer, "smoothed"))
 
 
 def main() -> None:

@@ -24,10 +24,8 @@ WIDE = {"hidden_size": 1024, "intermediate_size": 512, "moe_intermediate_size": 
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
 STAGES = ("calibrate", "search", "round", "evaluate", "convert")
 HOLDERS = {  # of memory, and their tasks
-    "searcher": ("search", "survey"),
-    "rounder": ("round",),
-    "converter": ("convert", "gate", "verify"),
-    "evaluator": ("evaluate", "compare"),
+    "search and round": ("search",),
+    "evaluate and convert": ("evaluate", "compare", "convert", "verify"),
     "collector": ("calibrate",),
 }
 CASES = {  # layers, experts, sequences of 256 tokens

@@ -151,15 +151,14 @@ def test_any_one_unrotated_tensor_fails_the_gate(name, checkpoint, tmp_path, mon
 
 
 def test_a_tensor_that_is_written_unrotated_fails_the_gate(checkpoint, tmp_path, monkeypatch):
-    write, name = Rotator.write, "model.layers.1.mlp.down_proj.weight"
+    write, name = Rotator._write, "model.layers.1.mlp.down_proj.weight"
 
-    def copy_one(self, device):
+    def copy_one(self, weights):
         with monkeypatch.context() as patch:
             patch.setattr(RotatedWeights, "changes", lambda _, other: other != name)
-            write(self, device)
+            return write(self, weights)
 
-    copy_one.__name__ = "write"
-    monkeypatch.setattr(Rotator, "write", copy_one)
+    monkeypatch.setattr(Rotator, "_write", copy_one)
     with pytest.raises(GateError, match=f"{name}, as written, is not the rounding"):
         rotated(checkpoint(), tmp_path)
 
@@ -221,7 +220,7 @@ def test_running_again_redoes_only_what_is_missing(checkpoint, tmp_path):
 
     assert again() == set()
     shutil.rmtree(out / "rotated")
-    assert again() == {"rotate", "gate", "verify", "digest"}
+    assert again() == {"rotate", "gate", "verify"}
     assert command.results(out) == expected
     (source / "LICENSE").write_text("A model.")
     assert again() == set()

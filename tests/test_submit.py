@@ -128,7 +128,7 @@ def test_a_submitted_job_succeeds_with_its_metrics_and_readable_names(head, chec
     tasks, actors = (
         head.api(f"v0/{kind}?detail=1")["data"]["result"]["result"] for kind in ("tasks", "actors")
     )
-    assert {"calibrate chunk 0", "search model.layers.1", "gate model.layers.1"} <= {
+    assert {"calibrate chunk 0", "search model.layers.1", "verify model/model.safetensors"} <= {
         t["name"] for t in tasks
     }
     assert {"collector of replica 0", "reducer", "worker 0"} <= {a["repr_name"] for a in actors}

@@ -151,8 +151,9 @@ def writing(target: Shards) -> Iterator[ShardWriter]:
         writer.sync()
 
 
-def checksum(values: Tensor) -> int:
-    return zlib.crc32(_bytes_of(values))
+def checksum(values: Tensor, before: int = 0) -> int:
+    """`before` is that of the tensor's earlier rows."""
+    return zlib.crc32(_bytes_of(values), before)
 
 
 def _bytes_of(values: Tensor) -> memoryview:

@@ -1,6 +1,6 @@
 """The gate for a rotation. Given x R, a rotated layer must give y R, where the original gave y."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ray_smooth.checkpoint.rotated import RotatedWeights
 from ray_smooth.checkpoint.rotation_matrix import rotate
+from ray_smooth.checkpoint.writer import checksum
+from ray_smooth.errors import GateError
 from ray_smooth.gate import layer as gate
 from ray_smooth.gate.groups import GatedLayer
 from ray_smooth.modeling.loading import load_config
@@ -69,3 +71,15 @@ def verify_ends(rotated: RotatedWeights, device: torch.device) -> dict[str, floa
 
     before, after = partial(run, False), partial(run, True)
     return gate.compare("the model around its layers", before, after, _WHAT, _CURE)
+
+
+def verify_written(rotated: RotatedWeights, written: Mapping[str, int]) -> None:
+    """Raise unless each tensor that the rotation changes has the checksum of that rounding."""
+    for name in filter(rotated.changes, written):
+        expected = 0
+        for _, block in rotated.blocks(name):
+            expected = checksum(block, expected)
+        if written[name] != expected:
+            raise GateError(
+                f"The gate failed: {name}, as written, is not the rounding of its rotation."
+            )

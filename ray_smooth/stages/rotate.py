@@ -189,6 +189,14 @@ class Rotator(Visit):
 
     def finish(self, space: Workspace) -> dict[str, Any]:
         weights, errors = replace(self.weights, source=space.weights(self.weights.source)), {}
+        checksums = self._write(weights)
+        gate.verify_written(weights, checksums)
+        if layer := self.layer:
+            names = [n for n in weights.source.layer(layer.name) if n not in weights.rotation.joins]
+            errors[layer.name] = gate.verify_layer(weights, layer, names)
+        return written({self.target.folder.name: checksums}, errors)
+
+    def _write(self, weights: RotatedWeights) -> writer.Checksums:
         with writer.writing(self.target) as shards:
             for name in self.target.entries:
                 if weights.changes(name):
@@ -196,9 +204,4 @@ class Rotator(Visit):
                         shards.put(name, block, first_row)
                 else:
                     writer.copy_tensor(weights.source, name, [shards])
-            if layer := self.layer:
-                names = [
-                    n for n in weights.source.layer(layer.name) if n not in weights.rotation.joins
-                ]
-                errors[layer.name] = gate.verify_layer(weights, layer, names)
-        return written({self.target.folder.name: shards.checksums}, errors)
+        return shards.checksums
