@@ -1,5 +1,6 @@
 # For a cluster that has only Ray. Where the image has these packages, leave this file out.
 pip:
+  - accelerate>=1.1
   - backports.zstd>=1;python_version<"3.14"
   - compressed-tensors>=0.17
   - filelock>=3.12

@@ -222,11 +222,12 @@ class _Runner:
             else:
                 note(*stage.saved_notes())
             stage.enforce()
+        done = [one.name for one in wanted if one.is_saved()]
         for place in {self._output, store}:
-            place.discard_journals([*(one.name for one in wanted if one.is_saved()), "publish"])
+            place.discard_journals([*done, *(["check"] if "convert" in done else []), "publish"])
 
     def _run_stage(self, stage: Stage, walk: Sequence[WalkingStage]) -> None:
-        """Run a stage, and with it the later ones of its walk that can join it."""
+        """Run a stage and the later ones of its walk, together where they can be."""
         workers, together = (
             self._shared.workers,
             [*walk[:1], *(s for s in walk[1:] if s.can_join())],
@@ -245,7 +246,9 @@ class _Runner:
             entry = self._times[one.name]
             entry["seconds"] = round(entry["seconds"] + share * (time.monotonic() - start), 2)
             entry["reused"] = False
-        for one in together[1:]:  # a failed check is the cause of bad figures, so it comes first
+        for one in walk[1:]:  # a failed check is the cause of bad figures, so it comes first
+            if not one.is_saved():
+                self._run_stage(one, ())
             one.enforce()
 
 

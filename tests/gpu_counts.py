@@ -76,7 +76,6 @@ def weights_go_up_as_stored_and_only_results_come_down(folder, count=8, samples=
         return probe.run_layer(model, *args)
 
     with as_if_large() as patch, counting() as counted:
-        patch.setattr("ray_smooth.plan.experts.GPU_GROUPS", 1)
         patch.setattr(Encoding, "decode", counted_decode)
         patch.setattr(Walker, "advance", counted_advance)
         patch.setattr(RowReader, "read", counted_rows)

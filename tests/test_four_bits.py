@@ -16,14 +16,12 @@ from ray_smooth.export import ranges
 from ray_smooth.numbers.formats import NumberFormat
 from ray_smooth.numbers.steps import Fp8UnderGlobalScale
 from ray_smooth.plan import experts
-from ray_smooth.rounding import batches
 from ray_smooth.run.saved import Saved
 from ray_smooth.smoothing import results
 from ray_smooth.stats import store
 from ray_smooth.streaming.model import StreamedModel
 from tests import stages, tiny
 from tests.command import contents
-from tests.device import DEVICE
 from tests.marks import slow_matrix
 from tests.test_evaluation import held_out
 from tests.test_expert_forms import FORMS
@@ -181,7 +179,7 @@ def test_a_wrong_encoding_fails_the_gate(quant, fault, checkpoint, tmp_path, mon
 
 
 def test_an_interrupted_round_goes_on_to_the_same_bytes(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setitem(batches.ROUNDED_ELEMENTS, DEVICE.type, 50_000)
+    monkeypatch.setattr("ray_smooth.plan.sizes.ROUNDED_ELEMENTS", 50_000)
     monkeypatch.setattr("ray_smooth.smoothing.batches._SHARD_LAYERS", 1)
     source, settings = checkpoint("granitemoe"), SETTINGS | {"quant": "nvfp4"}
     first, second = stages.Killed("search, round model.layers.1"), stages.InProcess()

@@ -1,18 +1,20 @@
 """What lets a large mixture finish: few reads of it, any number of workers, and resuming."""
 
-import itertools
+import math
 import time
 from collections import Counter
 from contextlib import contextmanager
 
 import pytest
+from ray.exceptions import ObjectLostError, RayTaskError
 
 from ray_smooth import SmoothError, load_stats, smooth
+from ray_smooth.actors import waiting
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint import holding, shards
 from ray_smooth.gate import written
 from ray_smooth.plan import experts, sizes
-from ray_smooth.rounding import batches, gptq
+from ray_smooth.rounding import gptq
 from ray_smooth.settings.schema import compose
 from ray_smooth.stages import trials, walking
 from ray_smooth.stages.tasks import Pool, Task
@@ -45,7 +47,8 @@ def as_if_large():
     """Each layer is a task, its experts come in groups, and each parcel of text is one chunk."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experts, "WHOLE_ELEMENTS", 0)
-        patch.setattr(experts, "GROUP_ELEMENTS", 1 << 13 if DEVICE.type == "cuda" else 1 << 16)
+        patch.setattr(experts, "GROUP_ELEMENTS", 1 << 16)
+        patch.setattr(experts, "ROOMY_GROUPS", 1)
         patch.setattr(sizes, "PARCEL_TOKENS", 1)
         patch.setattr("ray_smooth.smoothing.batches._SHARD_LAYERS", 1)
         yield patch
@@ -189,6 +192,27 @@ def test_a_model_that_no_device_holds_is_streamed_by_default(checkpoint):
     assert (tight.name, tight.stream) == ("transformers", True)
 
 
+def test_only_a_gpu_with_room_takes_many_experts_at_once():
+    kinds = [("cuda", 80e9), ("cuda", 24e9), ("cuda", math.inf), ("cpu", 1e12)]
+    assert [sizes.is_roomy(*kind) for kind in kinds] == [True, False, False, False]
+
+
+def test_a_stage_that_walks_alone_passes_its_notes_on(checkpoint, tmp_path):
+    settings = {"quant": "nvfp4", "calibrate.expert_rows": 0}
+    stages.run(checkpoint("mixtral"), tmp_path, stage="search", **settings)
+    notes = stages.run(checkpoint("mixtral"), tmp_path, stage="round", **settings).summary["notes"]
+    assert sum("GPTQ needs sampled rows" in one for one in notes) == 1
+
+
+def test_states_that_went_with_a_node_count_as_a_lost_worker(monkeypatch):
+    def get(_):
+        raise RayTaskError("step", "", ObjectLostError("00", None, ""))
+
+    monkeypatch.setattr("ray.get", get)
+    with pytest.raises(waiting.ActorLost):
+        waiting._result(None, has_peers=False)
+
+
 def test_a_layers_experts_share_one_factorization(source, tmp_path, monkeypatch):
     stacks, factors = [], gptq.Factors.of
     monkeypatch.setattr(
@@ -196,7 +220,7 @@ def test_a_layers_experts_share_one_factorization(source, tmp_path, monkeypatch)
         "of",
         lambda rows, energy: stacks.append(energy.shape) or factors(rows, energy),
     )
-    monkeypatch.setitem(batches.ROUNDED_ELEMENTS, DEVICE.type, 4 * 3 * 64 * 128)
+    monkeypatch.setattr(sizes, "ROUNDED_ELEMENTS", 4 * 3 * 64 * 128)
 
     stages.run(source, tmp_path, **SETTINGS, stage="round")  # with GPTQ only for the experts
 
@@ -246,7 +270,7 @@ def test_any_number_of_real_workers_gives_the_same_bytes_even_if_one_is_lost(
 
 
 def work(steps, pause, device):
-    for _ in itertools.repeat(None, steps):
+    for _ in range(steps):
         time.sleep(pause)
         step_done()
     return "done"

@@ -59,12 +59,15 @@ def _result(call: Any, has_peers: bool) -> Any:
         cause = error.cause
         if not isinstance(cause, SmoothError) and _TAKEN_PORT.search(str(cause)):
             raise ActorLost(_first_line(cause)) from error  # new actors pick another
+        if isinstance(cause, RayError):  # an argument went with its worker or its node
+            raise ActorLost(_first_line(cause)) from error
         if isinstance(cause, SmoothError | OSError | ReducerLost):
             raise cause from None
         if type(cause).__name__ in ("OutOfMemoryError", "MemoryError"):
             raise SmoothError(
                 f"An actor ran out of memory: {cause}\nLower data.length or calibrate.rows, "
-                "or spread the model with engine=vllm and engine.tensor_parallel_size."
+                "or spread the model with engine=vllm and engine.tensor_parallel_size. If no "
+                "GPU holds one layer, set cluster.device=cpu."
             ) from None
         if _CUDA_ERROR.search(str(cause)):
             raise SmoothError(

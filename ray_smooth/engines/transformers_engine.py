@@ -44,8 +44,9 @@ class TransformersEngine:
     def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
         self.device, self._taps = device, spec.taps
         config = load_config(spec.model, spec.trusted)
+        # Decoded tensors wait on the host, since loading them takes their room again.
         weights = weights.on(device)
-        state = {n: weights.read(n) for n in weights.dtypes} if weights.is_decoded else None
+        state = {n: weights.read(n).cpu() for n in weights.dtypes} if weights.is_decoded else None
         with quiet():
             model, report = model_class(config, spec.head).from_pretrained(
                 None if state else spec.model,

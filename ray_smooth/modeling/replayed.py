@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import StopForward
 from ray_smooth.plan.site import Layer
 from ray_smooth.utils.devices import CPU
@@ -46,9 +47,12 @@ class ReplayedPass:
             self.history = [*self.history, _copied((output, contents), CPU)]
             raise StopForward
 
+        earlier = len(self.history)
         hook = self._layers[layer].register_forward_hook(keep, with_kwargs=True)
         with self._replaying(), hook, suppress(StopForward):
             self._forward()
+        if len(self.history) == earlier:
+            raise SmoothError(f"The model does not run {layer.name}, so it cannot be checked.")
 
     def output(self) -> Any:
         """What `forward` returns, once every layer has run."""

@@ -14,7 +14,7 @@ from ray_smooth.plan.tensors import DISAGREES, LayerTensors
 
 GROUP_ELEMENTS = 1 << 27  # the gate takes a layer's experts in groups of about this size
 WHOLE_ELEMENTS = 1 << 31  # above this, so do the evaluation and the whole-model check
-GPU_GROUPS = 8  # a GPU takes so many groups as one
+ROOMY_GROUPS = 8  # a GPU with much memory takes so many groups as one
 
 _STACKED_IN_TRANSFORMERS = [(f"experts.{up}_proj", "experts.down_proj") for up in ("gate_up", "up")]
 _BY_EXPERT = ("expert_bias", "e_score_correction_bias", "per_expert_scale", "router_bias")
@@ -124,17 +124,17 @@ def is_held_whole(routed: int) -> bool:
     return routed <= WHOLE_ELEMENTS
 
 
-def group_elements(device: str) -> int:
-    return GROUP_ELEMENTS * (1 if device == "cpu" else GPU_GROUPS)
+def group_elements(roomy: bool) -> int:
+    return GROUP_ELEMENTS * (ROOMY_GROUPS if roomy else 1)
 
 
 def in_groups(
-    names: Sequence[str], experts: Experts, shapes: Shapes, device: str
+    names: Sequence[str], experts: Experts, shapes: Shapes, roomy: bool
 ) -> Iterator[tuple[list[str], range]]:
     """Cut a layer's experts into groups. Each comes with its tensors and all the shared ones."""
     owners = {name: expert_of(name, experts) for name in names}
     routed = sum(math.prod(shapes[name]) for name, owner in owners.items() if owner is not None)
-    groups = max(min(routed // group_elements(device), experts.count // 2), 1)
+    groups = max(min(routed // group_elements(roomy), experts.count // 2), 1)
     for start, stop in pairwise(experts.count * group // groups for group in range(groups + 1)):
         yield [n for n, e in owners.items() if e is None or start <= e < stop], range(start, stop)
 

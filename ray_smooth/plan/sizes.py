@@ -20,10 +20,20 @@ LOGITS_BLOCK = 1 << 23  # the evaluation compares this many logits at a time
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # in one forward pass of the transformers engine
 PARCEL_TOKENS = 16384  # of the held-out text pass from worker to worker together
-ROUNDED_ELEMENTS = {"cpu": 1 << 28, "cuda": 3 << 29}  # of a layer's experts, at once
+ROUNDED_ELEMENTS = 1 << 28  # the round stage takes a layer's experts in batches of about this size
 SEARCHED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # at once. A CPU does best within its cache
 
 _WEIGHTS_SHARE = 0.7  # of a device's memory, at most
+_ROOMY_BYTES, _ROOMY_BATCHES = 75e9, 6
+
+
+def is_roomy(device: str, memory: float) -> bool:
+    """Whether it is a GPU that is known to have the memory for many experts at once."""
+    return device != "cpu" and _ROOMY_BYTES <= memory < math.inf
+
+
+def rounded_elements(roomy: bool) -> int:
+    return ROUNDED_ELEMENTS * (_ROOMY_BATCHES if roomy else 1)
 
 
 def default_rows(hidden_size: int, coarse: Collection[bool]) -> int:
@@ -49,7 +59,7 @@ def searcher_memory(plan: Plan, shapes: Shapes, device: str) -> int:
     return 24 * max(*sizes, min(SEARCHED_ELEMENTS[device], sum(sizes)), 0)
 
 
-def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int, device: str) -> int:
+def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int, roomy: bool) -> int:
     """The largest matrices that read one tap, with that tap's rows and its H, in float32."""
     values: Counter[tuple[str, int | None]] = Counter()
     widths = {}
@@ -63,7 +73,7 @@ def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int, dev
 
     def held(key: tuple[str, int | None]) -> int:
         count = (
-            1 if key[1] is None else min(max(ROUNDED_ELEMENTS[device] // values[key], 1), experts)
+            1 if key[1] is None else min(max(rounded_elements(roomy) // values[key], 1), experts)
         )
         weights, h = count * values[key], widths[key] ** 2
         return max(2 * weights + 3 * h + 4 * rows * widths[key], 7 * weights + 2 * h)
@@ -83,13 +93,13 @@ def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple
     return {layer: (own, routed) for layer, (own, routed) in counts.items()}
 
 
-def converter_memory(layout: Layout, shapes: Shapes, device: str) -> int:
+def converter_memory(layout: Layout, shapes: Shapes, roomy: bool) -> int:
     """The gate holds the largest layer as stored and in float32, with room for one more copy.
 
     The whole-model check shares its walk, and holds the tensors around the layers.
     """
     layers = layer_elements(layout.layers, shapes).values()
-    largest = max(own + min(routed, 2 * group_elements(device)) for own, routed in layers)
+    largest = max(own + min(routed, 2 * group_elements(roomy)) for own, routed in layers)
     return 12 * largest + 6 * _around(layout, shapes)
 
 
@@ -107,7 +117,7 @@ def evaluator_memory(
     checked: int,
     eager: bool,
     models: int,
-    device: str,
+    roomy: bool,
 ) -> int:
     """The peak of a worker that evaluates sequences of these `lengths`, and checks some tokens.
 
@@ -116,7 +126,7 @@ def evaluator_memory(
     """
     layers = layer_elements(layout.layers, shapes).values()
     around = _around(layout, shapes)
-    group = 4 * group_elements(device) if device == "cpu" else 2 * group_elements(device)
+    group = (2 if roomy else 4) * group_elements(roomy)
     held = [own + (routed if is_held_whole(routed) else group) for own, routed in layers]
     # In float32, and as stored. A layer is also held as read and restacked.
     weights = models * 6 * around + (8 + 2 * models) * max(held)

@@ -83,13 +83,13 @@ def fit_lines(job: Job, engine: EngineSpec, gpus: Sequence[Gpu]) -> Iterator[str
         yield f"vLLM needs {ranks or f'over {_MOST_RANKS}'} such GPUs"
 
 
-def gpu_memory(job: Job) -> int:
+def gpu_memory(job: Job, gpu: Gpu = USUAL_GPU) -> int:
     """The most that a worker takes of its GPU."""
-    return job.held_memory + max(job.stage_memory("cuda").values()) + _RUNTIME
+    return job.held_memory + max(job.stage_memory("cuda", gpu.memory).values()) + _RUNTIME
 
 
 def worker_fit(job: Job, gpus: Sequence[Gpu]) -> str:
-    needed = gpu_memory(job)
+    needed = gpu_memory(job, min(gpus, default=USUAL_GPU))
     too_much = ", which does NOT fit" if gpus and needed > min(gpus).memory else ""
     return f"on a GPU, a worker takes up to {size(needed)}{too_much}"
 

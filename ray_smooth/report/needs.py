@@ -27,7 +27,7 @@ def needs(job: Job, gpus: Sequence[Gpu] = ()) -> str:
         found = serving(job.selection, job.layout.taps)
         rows += [("serving", serving_line(found))]
         rows += [("", serving_fit(job, found["tensor_parallel_sizes"], gpus))]
-    rows += [("memory", _memory(job, device)), ("", worker_fit(job, gpus))]
+    rows += [("memory", _memory(job, gpus, device)), ("", worker_fit(job, gpus))]
     rows += [("disk", _disk(job, device)), *_time(job, gpus, device)]
     return "\n".join(["The run will need:", *(f"  {label:<13}{text}" for label, text in rows)])
 
@@ -59,8 +59,8 @@ def _calibration(job: Job, gpus: Sequence[Gpu], device: str) -> Iterator[tuple[s
     yield "GPUs", "; ".join(fit_lines(job, job.engine("cuda", gpu.memory), gpus))
 
 
-def _memory(job: Job, device: str) -> str:
-    memory = job.stage_memory(device).items()
+def _memory(job: Job, gpus: Sequence[Gpu], device: str) -> str:
+    memory = job.stage_memory(device, min(gpus, default=USUAL_GPU).memory).items()
     each = ", ".join(f"{size(n)} for each {who}" for who, n in memory if n)
     return (
         f"{each}, and in each up to {size(2 * job.held_memory)} of stored layers and "

@@ -107,22 +107,23 @@ class Job:
         """transformers' name for the base model."""
         return self.layout.base.removesuffix(".")
 
-    def stage_memory(self, device: str) -> dict[str, int]:
+    def stage_memory(self, device: str, memory: float = math.inf) -> dict[str, int]:
         """What each kind of worker computes with on such a device, beside its `held_memory`."""
         plan, shapes, rows = self.plan, self.shapes, self.settings.calibrate.sampled_rows
+        roomy = sizes.is_roomy(device, memory)
         return {
             "searcher": sizes.searcher_memory(plan, shapes, device),
-            "rounder": sizes.rounder_memory(self.selection.rounded, shapes, rows, device),
-            "converter": sizes.converter_memory(self.layout, shapes, device),
-            "evaluator": self._evaluator_memory(device),
+            "rounder": sizes.rounder_memory(self.selection.rounded, shapes, rows, roomy),
+            "converter": sizes.converter_memory(self.layout, shapes, roomy),
+            "evaluator": self._evaluator_memory(roomy),
         }
 
     @cached_property
     def evaluator_memory(self) -> int:
         """What a CPU worker takes for the evaluation and the whole-model check."""
-        return self._evaluator_memory("cpu")
+        return self._evaluator_memory(roomy=False)
 
-    def _evaluator_memory(self, device: str) -> int:
+    def _evaluator_memory(self, roomy: bool) -> int:
         lengths = [
             [sum(one) for chunk in text.chunks for one in zip(*chunk.lengths.values(), strict=True)]
             if text
@@ -136,7 +137,7 @@ class Job:
         config = language_config(self.config)
         models = 2 if self.rotation and self.check_text else 1
         memory = sizes.evaluator_memory(
-            self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager, models, device
+            self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager, models, roomy
         )
         if self.held_out and (self.settings.evaluate.sensitivity or self.texts.for_target):
             longest = max(chunk.tokens for chunk in self.held_out.chunks)

@@ -246,10 +246,10 @@ class Calibrate(Stage):
 
         return Part(
             self.name,
-            "layers",
+            "tokens",  # of which each layer counts for its share
             Pool(job.settings.engine.replicas, job.depth, evaluation_pool(job).memory),
             journal,
-            sizes=dict.fromkeys(layers, 1),
+            sizes={name: (corpus.tokens + n) // len(layers) for n, name in enumerate(layers)},
             visit=visit,
             conclude=conclude,
             lanes=list(chunks),

@@ -13,6 +13,7 @@ from ray_smooth.checkpoint.writer import checksum
 from ray_smooth.export.levels import RECORD, SUMS, LevelsRecord, row_sums, save_levels
 from ray_smooth.export.selection import Selection
 from ray_smooth.plan.site import Projection, Site, Tap, sites_by_layer
+from ray_smooth.plan.sizes import is_roomy
 from ray_smooth.rounding.batches import Batch, batches
 from ray_smooth.rounding.matrices import BatchRounder, Method
 from ray_smooth.run.job import Job
@@ -106,15 +107,18 @@ class Round(WalkingStage):
 
     def part(self, workers: Workers, earlier: Sequence[Part]) -> Part:
         job, stats = self._job, self.scales.stats
+        roomy = is_roomy(workers.device, workers.memory)
         # Each place's result says which scales it had, since they may not be known yet.
-        inputs = self._origin().plus({"device": workers.device}, scales=None).record()
+        inputs = (
+            self._origin().plus({"device": workers.device, "roomy": roomy}, scales=None).record()
+        )
         journal = self._output.journal("round", inputs, "levels")
         staged, saved = journal.folder / "levels", SavedStats(stats.folder)
         if self._taps:  # a run from scales alone has no statistics
             require_intact(stats.folder, rows=True)
             saved = SavedStats.open(stats.folder)
         self._note_unsampled(saved)
-        every = batches(job.selection.rounded, job.shapes, workers.device)
+        every = batches(job.selection.rounded, job.shapes, roomy)
         shard_of = {p.site.layer: n for n, shard in self.scales.shards.items() for p in shard}
         places = lists_by_key((shard_of.get(one.layer, one.layer.name), one) for one in every)
         folds = self._folds(places, earlier[0].journal if earlier else None)

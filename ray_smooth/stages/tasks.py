@@ -92,7 +92,7 @@ def progress(
 
     def publish(done: int, rate: float) -> None:
         workers.set_metric("progress", done / max(total, 1), label)
-        if (label, unit) == ("calibrate", "tokens"):
+        if label == "calibrate":
             workers.set_metric("tokens_per_second", rate)
         elif label in _COUNTED:
             workers.set_metric(_COUNTED[label], done)

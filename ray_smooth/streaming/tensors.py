@@ -8,7 +8,8 @@ from torch import Tensor
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.plan.experts import expert_of, in_groups, is_held_whole
 from ray_smooth.plan.site import Layer
-from ray_smooth.utils.devices import kind_of
+from ray_smooth.plan.sizes import is_roomy
+from ray_smooth.utils.devices import kind_of, memory_of
 
 
 class LayerTensors(Mapping[str, Tensor]):
@@ -22,7 +23,8 @@ class LayerTensors(Mapping[str, Tensor]):
         self.groups: dict[range, list[str]] = {}
         if layer.experts and grouped:
             names = [name for name in names if expert_of(name, layer.experts) is None]
-            found = in_groups(self._names, layer.experts, weights.shapes, kind_of(weights.device))
+            roomy = is_roomy(kind_of(weights.device), memory_of(weights.device))
+            found = in_groups(self._names, layer.experts, weights.shapes, roomy)
             self.groups = {kept: [n for n in some if n not in names] for some, kept in found}
         self.kept = {name: weights.read(name) for name in names}
 

@@ -19,13 +19,14 @@ def note(*texts: str) -> None:
 def collecting(silent: bool = False, into: list[str] | None = None) -> Iterator[list[str]]:
     """Lists the notes made within it, once each. They are also passed on, unless it is `silent`."""
     notes = [] if into is None else into
-    pass_on = _hear.get()
+    pass_on, heard = _hear.get(), set()
 
     def hear(text: str) -> None:
-        if text not in notes:
+        if text not in notes:  # which an inner collection may have added to
             notes.append(text)
-            if not silent:
-                pass_on(text)
+        if not silent and text not in heard:
+            heard.add(text)
+            pass_on(text)
 
     token = _hear.set(hear)
     try:
