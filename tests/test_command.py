@@ -109,6 +109,7 @@ def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
     wait_until(lambda: not marked(mark), 30)
 
 
+@pytest.mark.matrix
 def test_a_killed_driver_leaves_nothing_that_loads_and_the_same_command_resumes(
     checkpoint, tmp_path
 ):

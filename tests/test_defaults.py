@@ -229,7 +229,7 @@ def test_a_run_keeps_its_first_date(recorded, checkpoint, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
+@pytest.mark.parametrize("name", in_ci(["qwen2_vl"], ["qwen2_5_vl"]))
 def test_either_naming_of_a_multimodal_checkpoint_gives_the_same_model(
     name, stream, checkpoint, tmp_path
 ):

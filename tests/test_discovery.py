@@ -14,6 +14,7 @@ from ray_smooth import SmoothError, SmoothQuantConfig
 from ray_smooth.plan import families
 from ray_smooth.plan.site import Site
 from tests import command, stages, tiny
+from tests.marks import in_ci
 from tests.test_checkpoints import edit_json
 
 NEWEST = [
@@ -88,7 +89,10 @@ def test_discovery_finds_a_built_in_familys_folds_and_no_other(name, checkpoint,
     assert folds(discovered) == folds(declared)
 
 
-@pytest.mark.parametrize("model_type", random.Random(0).sample(discovery.MODEL_TYPES, 8))
+SAMPLE = random.Random(0).sample(discovery.MODEL_TYPES, 8)
+
+
+@pytest.mark.parametrize("model_type", in_ci(SAMPLE[:4], SAMPLE))
 def test_a_sample_of_transformers_models_keep_their_logits(model_type, tmp_path):
     outcome, detail = discovery.judge(model_type, tmp_path)
     assert outcome == discovery.KEPT, detail

@@ -11,6 +11,7 @@ import transformers
 from ray_smooth import SmoothError, SmoothQuantConfig
 from ray_smooth.plan.spellings import ignore_list, target_list
 from tests import stages, tiny
+from tests.marks import slow_matrix
 from tests.test_checkpoints import edit_json, edited
 from tests.test_quantized_sources import decoded_copy, read_all
 
@@ -111,8 +112,10 @@ def test_gpt_oss_is_calibrated_without_a_look_inside_its_experts(checkpoint):
 @pytest.mark.parametrize(
     ("name", "ignore"),
     [
-        *((name, []) for name in ("gemma4_text-moe", "granitemoe", "mistral4", "qwen3_vl_moe")),
-        *((name, []) for name in ("llama4_text", "nemotron_h", "qwen3_5_moe")),
+        *((name, []) for name in ("granitemoe", "llama4_text", "qwen3_5_moe")),
+        *slow_matrix(
+            *((name, []) for name in ("gemma4_text-moe", "mistral4", "qwen3_vl_moe", "nemotron_h"))
+        ),
         ("llama4_text", ["*.experts"]),
     ],
 )

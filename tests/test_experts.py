@@ -51,7 +51,7 @@ def routed_through(model, ids):
     return calls
 
 
-@pytest.mark.parametrize("name", tiny.MIXTURES)
+@pytest.mark.parametrize("name", in_ci(tiny.MIXTURES[::3], tiny.MIXTURES))
 def test_a_smoothed_model_chooses_the_same_experts(name, checkpoint, tmp_path):
     stages.smooth(checkpoint(name), tmp_path)
     before, after = (

@@ -59,14 +59,14 @@ def load_export(folder):
     ("name", "settings"),
     [
         *(("llama", {"quant": preset}) for preset in options("quant") if preset != "nvfp4_experts"),
-        ("llama", {"quant": "fp8_static", "quant.rounding": "gptq"}),
         ("llama", {"quant": "w4a16", "quant.per_module": MIXED}),
         ("llama", {"quant": "fp8_static", "quant.kv_cache": "fp8"}),
         ("llama", {"quant.ignore": ["layers.0.mlp", "*.o_proj", "lm_head"]}),
         ("llava", {"quant": "nvfp4a16", "quant.per_module": {"*.o_proj": "fp8_dynamic"}}),
-        ("phi3", {"quant": "fp8_static"}),
-        ("opt-post-norm", {"quant": "int8_static"}),
         *slow_matrix(
+            ("phi3", {"quant": "fp8_static"}),
+            ("opt-post-norm", {"quant": "int8_static"}),
+            ("llama", {"quant": "fp8_static", "quant.rounding": "gptq"}),
             ("llama", {"quant": "int8_static", "quant.rounding": "gptq"}),
             ("llama", {"quant": "fp8_block", "quant.rounding": "gptq"}),
             ("llama", {"quant": "w4a16", "quant.rounding": "nearest", "quant.group_size": 32}),

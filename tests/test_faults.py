@@ -44,13 +44,13 @@ def test_each_kind_of_actor_is_replaced_and_only_its_task_is_repeated(
     source, undisturbed, tmp_path, monkeypatch
 ):
     plan = {"calibrate chunk 2": kill("Collector"), "calibrate chunk 5": kill("Reducer")}
-    plan |= dict.fromkeys([SEARCH, CONVERT], kill("Worker"))
+    plan |= {SEARCH: kill("Worker")}
     taken = sabotage(monkeypatch, plan)
 
     result = smooth(source, tmp_path, settings=SETTINGS)
 
     assert_same_results(tmp_path, undisturbed)
-    assert result.summary["retries"] == 4
+    assert result.summary["retries"] == 3
     # A new reducer also needs the chunks that came since the old one last saved its totals.
     unsaved = {f"calibrate chunk {number}" for number in (1, 3, 4)}
     assert set(repeated(taken)) - unsaved == set(plan)

@@ -209,6 +209,7 @@ def test_two_runs_cannot_write_one_folder(source, folder):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.matrix
 def test_the_reducer_gets_as_many_messages_for_20_layers_as_for_2(checkpoint, tmp_path):
     counts = []
     for depth in (2, 20):

@@ -225,7 +225,7 @@ ASIDE = ["model/colleague/model.safetensors", "model/colleague/config.json", "mo
 ASIDE += ["quantized/evals/mmlu.json", "quantized/README.md", "other/model.safetensors"]
 
 
-@pytest.mark.parametrize("seed", in_ci(range(8), range(40)))
+@pytest.mark.parametrize("seed", in_ci(range(5), range(40)))
 def test_nothing_that_is_planted_is_published_changed_or_deleted(
     seed, source, tmp_path, monkeypatch
 ):

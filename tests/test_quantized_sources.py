@@ -159,7 +159,7 @@ def asymmetric(source, folder):
     [
         *slow_matrix({"quant": "w4a16"}, {"quant": "int8_static"}),
         {"quant": "nvfp4"},
-        {"quant": "fp8_static", "quant.kv_cache": "fp8"},
+        *slow_matrix({"quant": "fp8_static", "quant.kv_cache": "fp8"}),
         {"quant": "fp8_dynamic", "quant.per_module": {"*.mlp": "w4a8"}},
         None,
     ],

@@ -15,7 +15,7 @@ from ray_smooth import SmoothError, load_stats
 from ray_smooth.plan.site import Address, Layer, Tap
 from ray_smooth.stats.merge import LATER_MAX, LATER_SQUARES, Totals
 from ray_smooth.stats.recorder import NonFiniteActivation, Recorder, Sampling
-from ray_smooth.stats.rows import RowReader, save_rows
+from ray_smooth.stats.rows import RowReader, rows_file, save_rows
 from ray_smooth.stats.store import save_stats
 from tests import stages, tiny
 from tests.device import DEVICE
@@ -107,7 +107,7 @@ def test_squares_are_summed_in_float32_and_a_massive_first_token_stays_apart(dty
 
 
 def test_rows_are_as_readable_as_any_other_file(tmp_path):
-    save_rows(tmp_path, 0, 0, record([sequences(0, [9])], Sampling(1, 4))[1])
+    save_rows(tmp_path / rows_file(0, 0), record([sequences(0, [9])], Sampling(1, 4))[1])
     (tmp_path / "other").touch()
     (rows,) = (tmp_path / "rows").iterdir()
     assert rows.stat().st_mode == (tmp_path / "other").stat().st_mode
@@ -119,7 +119,7 @@ def test_rows_that_do_not_fit_on_the_disk_give_the_systems_error_and_no_file(tmp
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
     try:
         with pytest.raises(OSError, match="File too large"):
-            save_rows(tmp_path, 0, 0, samples)
+            save_rows(tmp_path / rows_file(0, 0), samples)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert not list((tmp_path / "rows").iterdir())
@@ -171,7 +171,7 @@ def test_ranks_merge_to_what_one_rank_sees_in_any_order_and_despite_repeats(tmp_
             partial, rows = record([chunk], sampling, taps, 4, lambda tap, own=own: own[tap.name])
             assert set(partial.vectors) == {(2, 1), (4, 2), (8, 4)}
             messages.append((number, rank, partial))
-            save_rows(tmp_path, number, rank, rows)
+            save_rows(tmp_path / rows_file(number, rank), rows)
     totals = Totals(taps, 4, 0.9)
     for message in random.Random(0).sample(messages * 2, 24):
         totals.add(*message)
@@ -255,7 +255,7 @@ def saved(tmp_path):
     chunk = sequences(0, [50])
     chunk[0][1][9, 6] = -900
     stats = merged([chunk], Sampling())
-    save_stats(tmp_path / "stats", stats, MANIFEST)
+    save_stats(tmp_path / "stats", stats, {"chunks": 1} | MANIFEST)
     return stats
 
 

@@ -87,3 +87,15 @@ def test_the_scales_give_the_same_checkpoints_and_the_rows_a_new_search(settings
 def test_a_run_from_the_statistics_gets_their_held_out_text(settings):
     text = stages.plan("source", stats="out", **{"evaluate.samples": 4}).held_out
     assert text.digest() == json.loads(Path("out/evaluation.json").read_text())["digest"]
+
+
+@pytest.mark.parametrize("settings", range(3, FORMAT_VERSION + 1), indirect=True)
+def test_rows_that_were_stored_by_layer_give_the_same_scales(settings, in_process):
+    found = []
+    for stats in ("out/stats", "streamed/stats"):
+        smooth("source", f"from/{stats}", settings={"stats": stats, "stage": "search"})
+        found.append(load_file(f"from/{stats}/scales.safetensors"))
+    assert [path.name for path in Path("streamed/stats/rows").iterdir()] == [
+        "chunk-00000-layers.0.safetensors"
+    ]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=0)

@@ -242,7 +242,7 @@ class Calibrate(Stage):
                 name: entry for one in results.values() for name, entry in one["files"].items()
             }
             ordered = Stats({tap.name: stats[tap.name] for tap in engine.taps})
-            save_stats(folder, ordered, calibration.manifest | {"files": files})
+            save_stats(folder, ordered, calibration.manifest, files)
 
         return Part(
             self.name,

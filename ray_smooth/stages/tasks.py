@@ -86,7 +86,7 @@ class Workers(Protocol):
 
 @contextmanager
 def progress(
-    workers: Workers, label: str, total: int, unit: str, done: int = 0
+    workers: Workers, label: str, total: int, unit: str, done: int = 0, quiet: bool = False
 ) -> Iterator[Progress]:
     """Show how far a stage is, in the log and as metrics."""
 
@@ -99,7 +99,7 @@ def progress(
 
     workers.set_metric("stage", 1, label)
     try:
-        with Progress(label, total, unit, done, publish) as bar:
+        with Progress(label, total, unit, done, publish, quiet) as bar:
             yield bar
     finally:
         workers.set_metric("stage", 0, label)

@@ -96,7 +96,8 @@ def run_walk(workers: Workers, parts: Sequence[Part]) -> None:
         for name, course in reversed(courses.items()):
             sizes = course.part.sizes
             counts = sum(sizes.values()), course.part.unit, sum(map(sizes.__getitem__, course.done))
-            bars[name] = stack.enter_context(progress(workers, name, *counts))
+            quiet = name != parts[0].name  # they advance together
+            bars[name] = stack.enter_context(progress(workers, name, *counts, quiet))
 
         def done(task: LayerTask, outcomes: Mapping[str, Outcome]) -> None:
             for name, outcome in outcomes.items():

@@ -16,7 +16,7 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.table import Stats, TapStats
 from ray_smooth.utils.files import changed_files, list_files
-from ray_smooth.utils.records import StageRecord, atomic, load_record, write_record
+from ray_smooth.utils.records import Listing, StageRecord, atomic, load_record, write_record
 from ray_smooth.utils.upgrade import DATA_METADATA
 
 MANIFEST = "manifest.json"
@@ -71,7 +71,10 @@ def require_intact(folder: Path, rows: bool) -> None:
         )
 
 
-def save_stats(folder: Path, stats: Stats, manifest: dict[str, Any]) -> None:
+def save_stats(
+    folder: Path, stats: Stats, manifest: dict[str, Any], rows: Listing | None = None
+) -> None:
+    """`rows` lists the files of rows, if their writers have done that."""
     columns = {"tap": pa.array(list(stats))}
     for name in _COUNTS:
         columns[name] = pa.array([getattr(tap, name) for tap in stats.values()], pa.int64())
@@ -84,10 +87,9 @@ def save_stats(folder: Path, stats: Stats, manifest: dict[str, Any]) -> None:
         pq.write_table(
             table, temporary, row_group_size=256, use_dictionary=False, write_page_checksum=True
         )
-    known = manifest.get("files", {})  # by their writers, so they need not be read again
-    rows = {path.relative_to(folder).as_posix() for path in folder.glob(_ROWS)}
+    names = (path.relative_to(folder).as_posix() for path in folder.glob(_ROWS))
     files = list_files(folder, [_CHANNELS, *(path.name for path in folder.glob(TEXT))])
-    files |= known | list_files(folder, rows - known.keys(), with_times=True)
+    files |= rows or list_files(folder, names, with_times=True)
     write_record(folder / MANIFEST, manifest | {"files": files})  # last: the folder is then whole
 
 

@@ -14,17 +14,26 @@ _LOG_EVERY_SECONDS = 15.0
 
 
 class Progress:
-    """Shows how far a stage is. `done` comes from an earlier run, and `publish` gets updates."""
+    """Shows how far a stage is. `done` comes from an earlier run, and `publish` gets updates.
+
+    A `quiet` one says only when it has ended.
+    """
 
     def __init__(
-        self, stage: str, total: int, unit: str, done: int, publish: Callable[[int, float], None]
+        self,
+        stage: str,
+        total: int,
+        unit: str,
+        done: int,
+        publish: Callable[[int, float], None],
+        quiet: bool = False,
     ) -> None:
         self._stage, self._total, self._unit, self._publish = stage, total, unit, publish
         self._done = self._earlier = done
         self._start = self._logged = time.monotonic()
-        self._bar = None
+        self._bar, self._quiet = None, quiet
         publish(done, 0.0)
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not quiet:
             self._bar = tqdm(
                 desc=stage,
                 total=total,
@@ -39,6 +48,8 @@ class Progress:
         now = time.monotonic()
         rate = (self._done - self._earlier) / max(now - self._start, 1e-9)
         self._publish(self._done, rate)
+        if self._quiet:
+            return
         if self._bar is not None:
             self._bar.update(amount)
         elif now - self._logged >= _LOG_EVERY_SECONDS and rate and self._done < self._total:
