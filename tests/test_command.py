@@ -17,6 +17,7 @@ import pytest
 
 from tests import command
 from tests.command import wait_until
+from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +79,7 @@ def test_a_wrong_site_table_fails_the_gate_and_publishes_nothing(dtype, checkpoi
     assert not list((tmp_path / "out").rglob("model.safetensors"))
 
 
-@pytest.mark.parametrize("dashboard", [False, True])
+@pytest.mark.parametrize("dashboard", in_ci([False], [True]))
 def test_the_embedded_ray_has_a_dashboard_only_on_request_and_ends_at_ctrl_c(
     dashboard, checkpoint, tmp_path, capfd
 ):

@@ -247,7 +247,7 @@ def test_tensors_that_match_no_module_are_refused(tmp_path):
         stages.plan(source)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", in_ci([True], [False]))
 def test_a_bfloat16_model_whose_norms_stay_in_float32_runs(stream, tmp_path):
     source = tiny.save(shrunk("deepseek_v4").bfloat16(), tmp_path / "source")
     settings = {"engine.dtype": "bfloat16", "engine.stream": stream, "data.samples": 2}

@@ -11,7 +11,7 @@ import transformers
 from ray_smooth import SmoothError, SmoothQuantConfig
 from ray_smooth.plan.spellings import ignore_list, target_list
 from tests import stages, tiny
-from tests.marks import slow_matrix
+from tests.marks import in_ci, slow_matrix
 from tests.test_checkpoints import edit_json, edited
 from tests.test_quantized_sources import decoded_copy, read_all
 
@@ -89,7 +89,7 @@ def test_each_experts_statistics_are_those_of_its_own_class(name, checkpoint, tm
         np.testing.assert_allclose(found.mean_square, hidden.square().mean(0), rtol=1e-3, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", FORMS[1:])
+@pytest.mark.parametrize("name", in_ci(FORMS[1:2], FORMS[1:]))
 def test_four_bit_experts_gain_from_smoothing_and_rounding(name, checkpoint, tmp_path):
     result = stages.run(checkpoint(name), tmp_path, export=True, quant="nvfp4", **JUDGED)
 

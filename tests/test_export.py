@@ -22,6 +22,7 @@ from tests.test_checkpoints import edited, files
 from tests.test_evaluation import held_out
 
 EXPORT = {"export": True, "evaluate.samples": 4, "evaluate.length": 128}
+PRESETS = [preset for preset in options("quant") if preset != "nvfp4_experts"]
 MIXED = {"*.self_attn": "int8_dynamic", "layers.1.mlp": "nvfp4", "layers.0.*.o_proj": None}
 BLOCKS = {"intermediate_size": 256, "hidden_size": 256, "num_key_value_heads": 4}
 
@@ -58,7 +59,8 @@ def load_export(folder):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *(("llama", {"quant": preset}) for preset in options("quant") if preset != "nvfp4_experts"),
+        *(("llama", {"quant": preset}) for preset in PRESETS[::2]),
+        *slow_matrix(*(("llama", {"quant": preset}) for preset in PRESETS[1::2])),
         ("llama", {"quant": "w4a16", "quant.per_module": MIXED}),
         ("llama", {"quant": "fp8_static", "quant.kv_cache": "fp8"}),
         ("llama", {"quant.ignore": ["layers.0.mlp", "*.o_proj", "lm_head"]}),

@@ -10,6 +10,7 @@ from ray_smooth.plan.site import APPLIERS
 from tests import stages, tiny
 from tests.command import ROOT
 from tests.device import DEVICE
+from tests.marks import in_ci
 
 EVERYTHING = SmoothQuantConfig(only_appliers=APPLIERS, alpha=0.7)
 COLUMNS = ("ln_to_qkv", "qk", "vo", "ln_to_mlp", "down", "relu_bridge")  # of the manual's table
@@ -19,7 +20,7 @@ def spread(tap):
     return tap.absmax.max() / np.median(tap.absmax[tap.absmax > 0])
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", in_ci(list(tiny.FAMILIES)[::3], tiny.FAMILIES))
 def test_a_checkpoint_keeps_its_logits_while_its_outliers_shrink(name, checkpoint, tmp_path):
     job, before, _ = stages.smooth(checkpoint(name), tmp_path, EVERYTHING)
 

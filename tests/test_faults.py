@@ -57,6 +57,7 @@ def test_each_kind_of_actor_is_replaced_and_only_its_task_is_repeated(
     assert_nothing_is_left()
 
 
+@pytest.mark.matrix
 def test_a_hung_rank_times_out_and_a_failed_run_goes_on_where_it_stopped(
     source, undisturbed, tmp_path, monkeypatch
 ):
@@ -86,6 +87,7 @@ def test_a_hung_rank_times_out_and_a_failed_run_goes_on_where_it_stopped(
     assert_same_results(tmp_path, undisturbed)
 
 
+@pytest.mark.matrix
 def test_a_full_disk_is_named_and_loses_no_finished_piece(
     source, undisturbed, tmp_path, monkeypatch
 ):

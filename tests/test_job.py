@@ -91,6 +91,7 @@ def test_the_job_records_what_it_did(finished):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.matrix
 def test_stage_by_stage_and_with_other_pools_gives_the_same_bytes(source, on_ray, tmp_path):
     first = run_on_ray(source, tmp_path, stage="calibrate", **{"engine.replicas": 2})
     assert (first.model, reused(first)) == (None, {"calibrate": False})

@@ -12,6 +12,7 @@ from ray_smooth.cli import main as cli
 from ray_smooth.settings.schema import Settings, compose
 from ray_smooth.settings.validation import keys_of
 from tests import command
+from tests.marks import slow_matrix
 from tests.test_angelslim import their_stats
 from tests.test_corpus import lines
 from tests.test_unseen_text import words as words_of
@@ -28,6 +29,9 @@ def commands(page):
 
 
 COMMANDS = [words for page in PAGES for words in commands(page)]
+FOR_ONE_MACHINE = [
+    w for w in COMMANDS if "model=/models/m" in w and not any("tensor_parallel" in x for x in w)
+]
 
 
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
@@ -41,7 +45,7 @@ def test_each_command_has_valid_settings(words, main, monkeypatch):
 
 @pytest.mark.parametrize(
     "words",
-    [w for w in COMMANDS if "model=/models/m" in w and not any("tensor_parallel" in x for x in w)],
+    [*FOR_ONE_MACHINE[::2], *slow_matrix(*((words,) for words in FOR_ONE_MACHINE[1::2]))],
     ids=" ".join,
 )
 def test_each_command_for_one_machine_runs(words, main, checkpoint, in_process, tmp_path):

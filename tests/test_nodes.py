@@ -49,6 +49,7 @@ def nodes(tmp_path_factory):
 @pytest.mark.parametrize(
     ("ranks", "fit", "spans"), [(2, 8, 1), *slow_matrix((4, 4, 1), (16, 1, 2))]
 )
+@pytest.mark.matrix
 def test_each_rank_gets_a_node_and_a_device_of_its_own(ranks, fit, spans, nodes, caplog):
     groups = replicas(None, 100, ranks, SETTINGS.model_copy(update={"wait_seconds": 60}))
     assert len(groups) == fit

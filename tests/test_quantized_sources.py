@@ -22,7 +22,7 @@ from ray_smooth.checkpoint.source import find_source
 from ray_smooth.checkpoint.weights import Weights
 from tests import stages, tiny
 from tests.command import contents
-from tests.marks import slow_matrix
+from tests.marks import in_ci, slow_matrix
 from tests.test_checkpoints import edit_json, edited
 from tests.test_export import load_export
 from tests.test_reuse import redone
@@ -201,7 +201,7 @@ def test_a_decoded_model_has_its_own_index_and_is_reused(checkpoint, tmp_path):
     assert contents(stages.run(source, tmp_path / "out", **SMALL).model) == before
 
 
-@pytest.mark.parametrize("quant", ["fp8_block", "w4a16", "nvfp4"])
+@pytest.mark.parametrize("quant", in_ci(["fp8_block"], ["w4a16", "nvfp4"]))
 def test_a_module_in_its_target_format_that_no_fold_touches_keeps_its_bytes(
     quant, checkpoint, tmp_path
 ):

@@ -171,6 +171,7 @@ cli.main()
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_after_a_kill_in_mid_upload_the_same_command_ends_with_the_same_objects(
     bucket, sharded, variables, tmp_path, main, in_process, calls
 ):
@@ -285,6 +286,7 @@ def test_a_plan_or_a_bad_setting_downloads_no_weights(bucket, checkpoint, tmp_pa
     assert max(call[3] for call in calls if call[1] == "model.safetensors") < 10_000
 
 
+@pytest.mark.matrix
 def test_a_sweep_downloads_once_and_uploads_each_run(bucket, checkpoint, main, in_process, calls):
     line = [f"model={bucket.put_folder('m', checkpoint())}", f"upload_to={bucket.url}/s"]
     main("-m", *line, "output_dir=s", "smooth.alpha=0.4,0.6", "engine=transformers", *command.SMALL)

@@ -79,6 +79,7 @@ def test_a_tasks_note_reaches_the_summary_and_that_of_a_rerun(samples, checkpoin
 
     source = edited(checkpoint("llama", "float16"), tmp_path / "source", overflow)
     settings = {"evaluate.samples": samples, "evaluate.max_kl": None}
+    settings["evaluate.require_gain"] = False
     first, second = (stages.run(source, tmp_path / "out", **settings) for _ in range(2))
     assert redone(second) == []
     assert sum("overflows in float16" in one for one in first.summary["notes"]) == 1

@@ -4,26 +4,32 @@ import math
 import time
 from collections import Counter
 from contextlib import contextmanager
+from threading import get_ident
 
 import pytest
+import torch
 from ray.exceptions import ObjectLostError, RayTaskError
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
 from ray_smooth import SmoothError, load_stats, smooth
 from ray_smooth.actors import waiting
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint import holding, shards
 from ray_smooth.gate import written
+from ray_smooth.gate.groups import GatedLayer
 from ray_smooth.plan import experts, sizes
 from ray_smooth.rounding import gptq
 from ray_smooth.settings.schema import compose
 from ray_smooth.stages import trials, walking
 from ray_smooth.stages.tasks import Pool, Task
 from ray_smooth.utils import files
+from ray_smooth.utils.patching import watched
 from ray_smooth.utils.pulse import step_done
 from tests import stages, tiny
-from tests.command import assert_same_results, contents
+from tests.command import assert_same_results, contents, wait_until
 from tests.device import DEVICE
 from tests.faults import kill, sabotage
+from tests.marks import slow_matrix
 from tests.test_quantized_sources import in_fp8
 
 SETTINGS = {"quant": "nvfp4_experts", "write_model": False, "engine.stream": True}
@@ -54,8 +60,8 @@ def as_if_large():
         yield patch
 
 
-def count_reads(patch):
-    """The bytes that come from each folder. The fixed sample that names a model is left out."""
+def count_reads(patch, as_if_files_were_large=True):
+    """The bytes that come from each folder."""
     read, read_entry, blocks, digest = (
         Counter(),
         shards.read_entry,
@@ -80,9 +86,12 @@ def count_reads(patch):
         patch.setattr(module, "read_entry", counted_entry)
     patch.setattr(written, "_blocks", counted_blocks)
     patch.setattr(files, "file_digest", counted_digest)
-    patch.setattr(files, "_TRUSTED_BYTES", 0)
-    patch.setattr(shards, "_SAMPLED_TENSORS", 1)
-    patch.setattr(shards.Shards, "sample_digest", lambda _: "")
+    if (
+        as_if_files_were_large
+    ):  # whose fixed sizes are nothing beside a large model, and all of a tiny one
+        patch.setattr(files, "_TRUSTED_BYTES", 0)
+        patch.setattr(shards, "_SAMPLED_TENSORS", 1)
+        patch.setattr(shards.Shards, "sample_digest", lambda _: "")
     return read
 
 
@@ -92,7 +101,7 @@ def stored(folder):
 
 @pytest.mark.parametrize(
     ("count", "workers", "text"),
-    [(8, 1, {}), (16, 2, {"data.samples": 24, "evaluate.samples": 12})],
+    [(8, 1, {}), *slow_matrix((16, 2, {"data.samples": 24, "evaluate.samples": 12}))],
     ids=["plain", "doubled"],
 )
 def test_the_source_is_read_under_four_times_and_each_result_once(count, workers, text, tmp_path):
@@ -192,6 +201,49 @@ def test_a_model_that_no_device_holds_is_streamed_by_default(checkpoint):
     assert (tight.name, tight.stream) == ("transformers", True)
 
 
+def test_the_next_layer_is_read_while_the_caller_computes(source, monkeypatch):
+    job, readers, read_entry = stages.plan(source), [], shards.read_entry
+    first, second = (job.layered.weights[f"model.layers.{n}"].shards for n in (1, 2))
+    monkeypatch.setattr(
+        holding, "read_entry", lambda *args: readers.append(get_ident()) or read_entry(*args)
+    )
+    holder = holding.Holder(DEVICE)
+    holder.hold([first])
+    count = len(readers)
+
+    holder.read_ahead([second])
+    wait_until(lambda: len(readers) == 2 * count)
+
+    assert len(holder.hold([second])) == count == readers.count(get_ident())
+
+
+@pytest.mark.matrix
+def test_a_layer_that_is_too_large_to_hold_gives_the_same_bytes(source, undisturbed, tmp_path):
+    with as_if_large() as patch:
+        patch.setattr(holding, "memory_of", lambda _: 1000)
+        read = count_reads(patch, as_if_files_were_large=False)
+        stages.by_default(source, tmp_path, **SETTINGS)
+    assert read["fp8"] > 6 * stored(source)
+    assert_same_results(tmp_path, undisturbed)
+
+
+def test_the_gate_runs_what_the_experts_share_once(source, monkeypatch):
+    def products(group):
+        monkeypatch.setattr(experts, "GROUP_ELEMENTS", group)
+        layer, seen = job.layout.layers[1], Counter()
+        gated = GatedLayer(layer, job.weights.on(DEVICE), job.weights.layer(layer.name))
+        with monkeypatch.context() as patch:
+            for kind in (DeepseekV3TopkRouter, torch.nn.Linear):
+                count = watched(kind.forward, lambda module, *_: seen.update([type(module)]))
+                patch.setattr(kind, "forward", count)
+            outputs = gated.run(lambda _, stored: stored, torch.float32)
+        assert {f"experts.{n}" for n in range(8)} <= outputs.keys()
+        return seen[DeepseekV3TopkRouter], seen[torch.nn.Linear]
+
+    job = stages.plan(source)
+    assert (products(1 << 30), products(1)) == ((1, 8), (4, 8))
+
+
 def test_only_a_gpu_with_room_takes_many_experts_at_once():
     kinds = [("cuda", 80e9), ("cuda", 24e9), ("cuda", math.inf), ("cpu", 1e12)]
     assert [sizes.is_roomy(*kind) for kind in kinds] == [True, False, False, False]
@@ -228,6 +280,7 @@ def test_a_layers_experts_share_one_factorization(source, tmp_path, monkeypatch)
     assert Counter(stacks) == {(1, 128): 3, (4, 64): 6}
 
 
+@pytest.mark.matrix
 def test_trials_that_share_a_walk_raise_the_same_modules(checkpoint, tmp_path, monkeypatch):
     text = tmp_path / "ids.jsonl"
     text.write_text("".join(f"{ids}\n" for ids in tiny.token_ids(shape=(32, 32)).tolist()))
@@ -250,9 +303,9 @@ def test_trials_that_share_a_walk_raise_the_same_modules(checkpoint, tmp_path, m
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
-@pytest.mark.parametrize("counts", [(1, 2), pytest.param((1, 3), marks=pytest.mark.matrix)])
+@pytest.mark.matrix
 def test_any_number_of_real_workers_gives_the_same_bytes_even_if_one_is_lost(
-    counts, source, tmp_path, monkeypatch
+    source, tmp_path, monkeypatch
 ):
     def run(count):
         workers = dict.fromkeys(
@@ -260,13 +313,15 @@ def test_any_number_of_real_workers_gives_the_same_bytes_even_if_one_is_lost(
         )
         return smooth(source, tmp_path / str(count), settings=SETTINGS | workers)
 
-    run(counts[0])
+    run(1)
+    run(3)
     plan = {"calibrate model.layers.2": kill("Worker", count=9)}
     taken = sabotage(monkeypatch, plan | {f"{WALKS[2]} model.layers.1": kill("Worker")})
 
-    assert run(counts[1]).summary["retries"] == 2
+    assert run(2).summary["retries"] == 2
     assert taken.count("calibrate model.layers.1") == taken.count(f"{WALKS[2]} model.layers.0") == 1
-    assert_same_results(*(tmp_path / str(count) for count in counts))
+    for count in "23":
+        assert_same_results(tmp_path / count, tmp_path / "1")
 
 
 def work(steps, pause, device):

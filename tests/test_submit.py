@@ -128,9 +128,11 @@ def test_a_submitted_job_succeeds_with_its_metrics_and_readable_names(head, chec
     tasks, actors = (
         head.api(f"v0/{kind}?detail=1")["data"]["result"]["result"] for kind in ("tasks", "actors")
     )
-    assert {"calibrate chunk 0", "search model.layers.1", "verify model/model.safetensors"} <= {
-        t["name"] for t in tasks
-    }
+    assert {
+        "calibrate chunk 0",
+        "search, round model.layers.1",
+        "verify model/model.safetensors",
+    } <= {t["name"] for t in tasks}
     assert {"collector of replica 0", "reducer", "worker 0"} <= {a["repr_name"] for a in actors}
     assert {actor["state"] for actor in actors if actor["class_name"] != "JobSupervisor"} == {
         "DEAD"
@@ -138,6 +140,7 @@ def test_a_submitted_job_succeeds_with_its_metrics_and_readable_names(head, chec
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_bad_job_fails_with_the_cause_in_its_last_lines(head, checkpoint):
     done = head.run(JOBS / "submit.sh", f"model={checkpoint()}", "output_dir=out")
     assert done.returncode != 0

@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from ray_smooth.stages import evaluate
+from ray_smooth.utils.patching import watched
 from tests import command, tiny
 from tests.faults import sabotage
 
@@ -21,15 +23,18 @@ def runs(folder):
 def test_a_sweep_calibrates_once_ranks_its_runs_and_outlives_a_failed_one(
     main, checkpoint, tmp_path, monkeypatch, capsys
 ):
-    taken = sabotage(monkeypatch, {})
+    taken, evaluated = sabotage(monkeypatch, {}), []
+    monkeypatch.setattr(
+        evaluate, "running", watched(evaluate.running, lambda *args: evaluated.extend(args[3]))
+    )
     arguments = ["-m", f"model={checkpoint()}", "output_dir=out", *FAST]
 
     error = main(*arguments, "smooth.alpha=0.0,0.5,5,0.9,auto")
 
     found = runs(tmp_path / "out")
     assert error == "Error: 1 of 5 runs failed. The table gives the causes."
-    assert taken.count("calibrate chunk 0") == taken.count("evaluate original") == 1
-    assert taken.count("evaluate smoothed") == 4
+    assert taken.count("calibrate chunk 0") == evaluated.count("original") == 1
+    assert evaluated.count("smoothed") == 4
     assert [run["kl"] for run in found[:4]] == sorted({run["kl"] for run in found[:4]})
     assert "smooth.alpha=5 is not valid" in found[4]["error"]
     table = capsys.readouterr().out.splitlines()
@@ -42,6 +47,7 @@ def test_a_sweep_calibrates_once_ranks_its_runs_and_outlives_a_failed_one(
 
 
 @pytest.mark.usefixtures("in_process")
+@pytest.mark.matrix
 def test_other_data_or_one_other_weight_calibrates_again(main, checkpoint, tmp_path):
     model = shutil.copytree(checkpoint(), tmp_path / "m")
 

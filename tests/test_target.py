@@ -132,7 +132,7 @@ def plain(checkpoint, text, tmp_path_factory):
     return folder, result.summary["quality"]["smoothed"]["kl"]
 
 
-@pytest.mark.parametrize("share", [0.6, 0.05])
+@pytest.mark.parametrize("share", in_ci([0.6], [0.05]))
 def test_a_target_holds_in_the_export_without_new_scales_or_levels(
     share, checkpoint, text, plain, tmp_path
 ):

@@ -43,6 +43,8 @@ class ExpertStorage:
     def found_in(self, tensors: LayerTensors, stacked: Sequence[str] | None) -> Self:
         """This storage, in the form that the checkpoint has. `stacked` is the family's own."""
         router = tensors.name(self.router)
+        if not isinstance(self.active, int) or self.active < 1:
+            raise SmoothError(f"config.json gives each token {self.active!r} experts of {router}.")
         if (routed := tensors.shape(f"{router}.weight")[0]) != self.count:
             raise SmoothError(f"{router} routes to {routed} experts, not {self.count}. {DISAGREES}")
         for form in filter(None, (*_STACKED_IN_TRANSFORMERS, stacked)):
