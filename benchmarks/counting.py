@@ -3,6 +3,7 @@
 The model's files and all large results are sparse files, which take no room.
 """
 
+import gc
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -79,6 +80,10 @@ class CountingWorkers(stages.InProcess):
                 super().run([task], pool, done)
 
     def walk(self, route: Any, pool: Any, done: Any) -> None:
+        self._walk(route, done)
+        gc.collect()  # as the worker actor does
+
+    def _walk(self, route: Any, done: Any) -> None:
         worker, states, step = walker.Walker(pretend_gpu.GPU), {}, self._tally.step
         call = worker._call
 

@@ -102,7 +102,7 @@ BFLOAT16 = {"engine.dtype": "bfloat16"}  # as a GPU calibrates
 
 
 def the_same_holds_with_twice_the_experts_and_the_text(folder):
-    weights_go_up_as_stored_and_only_results_come_down(folder, count=16, samples=4)
+    weights_go_up_as_stored_and_only_results_come_down(folder, count=16, samples=5)
 
 
 def counted_job(folder, name, samples, **changes):
@@ -122,7 +122,8 @@ def the_plan_gives_a_workers_peak_and_its_time(folder, experts=8, samples=2):
     shape = {"n_routed_experts": experts, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
     job, steps = counted_job(folder, "DeepSeek-V3", samples, **shape)
 
-    assert 0.5 < max(step.peak for step in steps) / gpu_memory(job) <= 1
+    largest = max(steps, key=lambda step: step.peak)
+    assert 0.5 < largest.peak / gpu_memory(job) <= 1, (largest, job.stage_memory("cuda", 80e9))
     work = sum((step.work for step in steps), estimate.Work())
     planned = estimate.stage_seconds(job, estimate.gpus(1, USUAL_GPU.memory))
     counted = work.storage / estimate.STORAGE + estimate.H100.computing(work)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ray_smooth.checkpoint.shards import Entry, Held, Shards, read_entry
+from ray_smooth.plan.sizes import HELD_SHARE
 from ray_smooth.utils.devices import CPU, memory_of
 
-_GPU_SHARE = 0.45  # of its memory. The rest is for decoding and computing
 _HOST_SHARE = 1 / 16  # eight workers may each hold one task's tensors, and read the next one's
 
 Place = tuple[Path, Entry]
@@ -26,7 +26,7 @@ class Holder:
     def hold(self, reads: Iterable[Shards]) -> Held:
         ready, self._ahead = self._ahead.result() if self._ahead else {}, None
         places = _places(reads)
-        if self._device != CPU and _size(places) <= _GPU_SHARE * memory_of(self._device):
+        if self._device != CPU and _size(places) <= HELD_SHARE * memory_of(self._device):
             home = self._device
         elif _fits_host(places):
             home = CPU

@@ -19,6 +19,7 @@ ATTRIBUTED_TOKENS = 4096  # in one task of the sensitivity
 LOGITS_BLOCK = 1 << 23  # the evaluation compares this many logits at a time
 SAMPLED_SINK_ROWS = 4096  # of the experts that read one norm
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # in one forward pass of the transformers engine
+HELD_SHARE = 0.4  # of a GPU may hold stored tensors. The rest is for decoding and computing
 PARCEL_TOKENS = 16384  # of the held-out text pass from worker to worker together
 ROUNDED_ELEMENTS = 1 << 28  # the round stage takes a layer's experts in batches of about this size
 SEARCHED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # at once. A CPU does best within its cache
@@ -70,11 +71,12 @@ def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int, roo
         widths[key] = inputs
 
     experts = len({expert for _, expert in values})
+    first = next((p for p in rounded if p.expert is not None), None)
+    own = (p for p in rounded if first and (p.layer, p.expert) == (first.layer, first.expert))
+    batch = max(rounded_elements(roomy) // max(sum(math.prod(p.shape(shapes)) for p in own), 1), 1)
 
     def held(key: tuple[str, int | None]) -> int:
-        count = (
-            1 if key[1] is None else min(max(rounded_elements(roomy) // values[key], 1), experts)
-        )
+        count = 1 if key[1] is None else min(batch, experts)
         weights, h = count * values[key], widths[key] ** 2
         return max(2 * weights + 3 * h + 4 * rows * widths[key], 7 * weights + 2 * h)
 

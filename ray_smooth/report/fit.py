@@ -85,7 +85,8 @@ def fit_lines(job: Job, engine: EngineSpec, gpus: Sequence[Gpu]) -> Iterator[str
 
 def gpu_memory(job: Job, gpu: Gpu = USUAL_GPU) -> int:
     """The most that a worker takes of its GPU."""
-    return job.held_memory + max(job.stage_memory("cuda", gpu.memory).values()) + _RUNTIME
+    held = min(job.held_memory, int(sizes.HELD_SHARE * gpu.memory))  # more waits on the host
+    return held + max(job.stage_memory("cuda", gpu.memory).values()) + _RUNTIME
 
 
 def worker_fit(job: Job, gpus: Sequence[Gpu]) -> str:
