@@ -233,7 +233,7 @@ def test_a_download_is_retried_resumed_and_renewed(bucket, tmp_path, monkeypatch
     failures |= {"bytes=100-199": ["503 Busy"], "bytes=500-599": ["503 Busy"] * 2}
     with serving(flaky) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-        with pytest.raises(SmoothError, match=r"Cannot read .*a.jsonl: .*SLOW_DOWN"):
+        with pytest.raises(SmoothError, match=r"Cannot read .*a.jsonl: AWS Error (SLOW|SERVICE)"):
             download.download_data(url, tmp_path)
         assert not any([*failures.values(), *tmp_path.rglob("a.jsonl")])
 
