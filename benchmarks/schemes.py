@@ -19,7 +19,8 @@ from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.settings.schema import options
 
 TOOLS = ("ours", "rotated", "rival")
-DENSE = [scheme for scheme in options("quant") if scheme not in ("fp8_block", "nvfp4_experts")]
+_UNFIT = ("fp8_block", "w4afp8", "nvfp4_experts", "mxfp4_experts")  # for the default model
+DENSE = [scheme for scheme in options("quant") if scheme not in _UNFIT]
 # SmoothQuant's strength in llm-compressor's 8-bit recipes. Its 4-bit ones use AWQ.
 RIVAL_ALPHAS = {"int8_dynamic": 0.7, "int8_static": 0.9, "fp8_dynamic": 0.7, "fp8_static": 0.7}
 
@@ -27,7 +28,7 @@ RIVAL_ALPHAS = {"int8_dynamic": 0.7, "int8_static": 0.9, "fp8_dynamic": 0.7, "fp
 def ours(settings: Mapping[str, object], scheme: str, folder: Path) -> None:
     chosen = {**settings, "output_dir": folder, "export": True, "write_model": False}
     chosen |= {"quant": scheme, "evaluate.samples": 0}
-    chosen |= {"quant.group_size": 128 if scheme == "fp8_block" else 64, "overwrite": True}
+    chosen |= {"quant.group_size": 64, "overwrite": True}
     line = [sys.executable, "-m", "ray_smooth", *(f"{k}={v}" for k, v in chosen.items())]
     subprocess.run(line, check=True, stdout=sys.stderr)
 

@@ -1,5 +1,5 @@
 # From the checkout's root: docker build -f jobs/Dockerfile -t ray-smooth:latest .
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 # That image has no Ray, and only python3. KubeRay's probes call wget.
 RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/* \

@@ -16,6 +16,7 @@ spec:
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # the head runs only the driver
+        num-gpus: "0" # or it may claim those of its node
       template:
         spec:
           containers:

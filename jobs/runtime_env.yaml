@@ -22,6 +22,6 @@ pip:
   - tqdm>=4.66
   - transformers>=5.17,<6
   - xopen>=2.1
-  - vllm>=0.32,<0.36
+  - vllm>=0.32,<0.37
 config:
   setup_timeout_seconds: 1800

@@ -11,7 +11,7 @@ from packaging.version import Version
 from ray_smooth.errors import SmoothError
 from ray_smooth.patches import variables
 
-OLDEST, NEWEST = (0, 32), (0, 35)
+OLDEST, NEWEST = (0, 32), (0, 36)
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 # Each injection point, with the parameters that must lead its signature.

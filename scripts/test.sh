@@ -28,6 +28,15 @@ if [[ " $* " == *" -m matrix "* ]]; then
   "$venv/bin/pip" install --quiet --no-deps --upgrade --target "$venv/vision" torchvision==0.28.0
   : >"$venv/vision/torchvision/_meta_registrations.py"
   export PYTHONPATH=$PWD/$venv/vision
+  # The newest servers have no CPU builds. Their Python code runs on the kernels of the older vLLM.
+  if [ ! -e "$venv/servers/installed" ]; then
+    "$venv/bin/pip" install --quiet --no-deps --no-compile --upgrade --target "$venv/servers" \
+      vllm==0.36.0 sglang==1.0.1 compressed-tensors==0.20.1 meteorjson orjson
+    find "$venv/servers/vllm" -name '*.so' -delete
+    cp "$venv"/lib/python*/site-packages/vllm/*.so "$venv/servers/vllm"
+    echo "HAS_TRITON = True" >>"$venv/servers/vllm/triton_utils/importing.py" # its interpreter
+    touch "$venv/servers/installed"
+  fi
 fi
 "$venv/bin/python" -m compileall -q ray_smooth patches
 # Most of the time goes to processes that import torch on one core, so two files run at once.

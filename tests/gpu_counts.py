@@ -38,9 +38,9 @@ def gptq_takes_17_launches_a_column_for_any_stack(_):
     def launches(stack, name):
         w, x = (torch.randn(stack, rows, 256).to(GPU) for rows in (8, 32))
         factors = gptq.Factors.of(Rows(x, x.new_ones(stack, 32)), x.square().mean(1))
-        steps = FORMATS[name].plain_steps(w, None)
+        grid = FORMATS[name].plain_grid(w.flatten(0, 1), None)
         with counting() as counted:
-            gptq.compensate(w, steps, factors, FORMATS[name])
+            gptq.compensate(w, grid, factors, FORMATS[name])
         return counted.launches / 256
 
     for name in ("nvfp4", "int8"):

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from ray_smooth import SmoothError, SmoothQuantConfig
-from ray_smooth.plan.spellings import ignore_list, target_list
+from ray_smooth.plan.spellings import ConfigNames
 from tests import stages, tiny
 from tests.marks import in_ci, slow_matrix
 from tests.test_checkpoints import edit_json, edited
@@ -148,9 +148,10 @@ def test_an_export_names_a_module_as_vllm_looks_it_up(name, module, checkpoint):
 
     job = stages.plan(checkpoint(name))
     attention = [p for p in job.layout.projections if ".1.self_attn." in p.module]
-    assert named(target_list(attention))
-    assert named(ignore_list(job.layout, job.shapes, attention))
-    assert not named(ignore_list(job.layout, job.shapes, []))
+    names = ConfigNames(job.layout, job.layout.projections)
+    assert named(names.targets(attention))
+    assert named(names.ignored(job.shapes, attention))
+    assert not named(names.ignored(job.shapes, []))
 
 
 def test_powers_of_two_lose_no_bit_through_a_squared_relu(checkpoint, tmp_path):

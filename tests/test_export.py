@@ -13,6 +13,7 @@ from compressed_tensors.utils import match_name
 
 from ray_smooth import GateError, SmoothError, SmoothQuantConfig
 from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.export.config import quantization_config
 from ray_smooth.export.ranges import static_ranges
 from ray_smooth.settings.schema import options
 from ray_smooth.stats.store import read_manifest, save_stats
@@ -22,7 +23,9 @@ from tests.test_checkpoints import edited, files
 from tests.test_evaluation import held_out
 
 EXPORT = {"export": True, "evaluate.samples": 4, "evaluate.length": 128}
-PRESETS = [preset for preset in options("quant") if preset != "nvfp4_experts"]
+# transformers computes otherwise than their kernels. test_formats.py has them.
+OTHERWISE = ["fp8_block", "mxfp4", "w4afp8"]
+PRESETS = [p for p in options("quant") if "experts" not in p and p not in OTHERWISE]
 MIXED = {"*.self_attn": "int8_dynamic", "layers.1.mlp": "nvfp4", "layers.0.*.o_proj": None}
 BLOCKS = {"intermediate_size": 256, "hidden_size": 256, "num_key_value_heads": 4}
 
@@ -70,7 +73,6 @@ def load_export(folder):
             ("opt-post-norm", {"quant": "int8_static"}),
             ("llama", {"quant": "fp8_static", "quant.rounding": "gptq"}),
             ("llama", {"quant": "int8_static", "quant.rounding": "gptq"}),
-            ("llama", {"quant": "fp8_block", "quant.rounding": "gptq"}),
             ("llama", {"quant": "w4a16", "quant.rounding": "nearest", "quant.group_size": 32}),
             ("llama-tied-biased", {}),
             ("phi3", {"quant": "nvfp4"}),
@@ -139,11 +141,14 @@ def test_transformers_runs_an_exported_mixture_as_the_evaluation_does(
         ("w4a8", "W4A8"),
         ("nvfp4", "NVFP4"),
         ("nvfp4a16", "NVFP4A16"),
+        *((preset, preset.upper()) for preset in ("mxfp4", "mxfp4a16", "mxfp8")),
+        *((preset, preset.upper()) for preset in ("w4a16_asym", "w8a16", "w4afp8")),
     ],
 )
-def test_the_config_is_the_librarys_own_preset(quant, preset, checkpoint, tmp_path):
-    stages.smooth(checkpoint(**BLOCKS), tmp_path, quant=quant, export=True, search="fixed")
-    (ours,) = QuantizationConfig.model_validate(config_of(tmp_path)).config_groups.values()
+def test_the_config_is_the_librarys_own_preset(quant, preset, checkpoint):
+    job = stages.plan(checkpoint(**BLOCKS), quant=quant, export=True)
+    config = quantization_config(job.selection, job.layout, job.shapes)
+    (ours,) = QuantizationConfig.model_validate(config).config_groups.values()
     theirs = preset_name_to_scheme(preset, ["Linear"])
     for side in ("weights", "input_activations"):
         found, expected = (getattr(scheme, side) for scheme in (ours, theirs))
@@ -301,13 +306,17 @@ def test_an_export_damaged_on_disk_fails_the_gate(checkpoint, tmp_path):
         ("llama", {"quant": "w4a8", "quant.group_size": 16}, r"Set quant\.group_size=32\."),
         ("llama", {"quant": "nvfp4", "calibrate.down": False}, "not observed"),
         ("llama", {"quant": "nvfp4_experts"}, "no routed experts. Use quant=nvfp4"),
-        ("llama", {"quant.activations": None}, "vLLM cannot load int8 weights per channel"),
+        (
+            "llama",
+            {"quant": "fp8_dynamic", "quant.activations": None},
+            "vLLM cannot load fp8 weights",
+        ),
         ("llama", {"quant.weights.type": "int4"}, "int4 needs the granularity group"),
         ("llama", {"quant.per_module": {"*.k_proj": "w4a16"}}, "tells apart .* runs as one"),
         ("mixtral", {"quant.per_module": {"*.w2": "nvfp4"}}, "tells apart .* runs as one"),
         ("llama", {"quant.per_module": {"*.mpl": "nvfp4"}}, "per_module: .*matches no module"),
         ("llama", {"quant.per_module": {"*.mlp": "fp4"}}, "choose from .*nvfp4"),
-        ("llama", {"quant.per_module": {"lm_head": "nvfp4"}}, "nothing that is quantized"),
+        ("llama", {"quant.per_module": {"norm": "nvfp4"}}, "nothing that is quantized"),
         ("llama", {"quant.per_module": {"*": None}}, "per_module leaves nothing"),
         (
             "mixtral",

@@ -123,10 +123,10 @@ def test_fused_matrices_and_a_layers_experts_share_their_global_scales(checkpoin
 
 def swap_nibbles(monkeypatch):
     def swapped(pack):
-        def packed(levels, *bits):
+        def packed(levels, *bits, **axis):
             levels = levels.clone()
             levels[0] = levels[0].view(-1, 2).flip(1).flatten()
-            return pack(levels, *bits)
+            return pack(levels, *bits, **axis)
 
         return packed
 
@@ -162,6 +162,8 @@ def transposed(x):
             spoil(Fp8UnderGlobalScale, "pack_input", "input_global_scale", torch.reciprocal),
         ),
         ("nvfp4", spoil(NumberFormat, "pack", "weight_scale", transposed)),
+        ("mxfp4", spoil(NumberFormat, "pack", "weight_scale", lambda x: x + 1)),
+        ("w4a16_asym", spoil(NumberFormat, "pack", "weight_zero_point", transposed)),
         ("w4a8", spoil(NumberFormat, "pack", "weight_scale", transposed)),
         (
             "int8_dynamic",
@@ -342,7 +344,7 @@ def test_an_export_in_many_pieces_has_the_same_bytes(
     ("quant", "warning"), [("w4a8", "only on Arm"), ("nvfp4", "ignores the global"), ("w4a16", "")]
 )
 def test_the_plan_names_the_loaders_that_cannot_take_the_experts(quant, warning, checkpoint):
-    notes = stages.plan(checkpoint("mixtral"), quant=quant, **SETTINGS).notes
+    notes = stages.plan(checkpoint("mixtral"), **SETTINGS, **{"quant.experts": quant}).notes
     found = [note for note in notes if "vLLM" in note]
     assert [warning in note for note in found] == ([True] if warning else [])
 
@@ -363,6 +365,7 @@ def test_levels_that_could_not_be_exported_are_refused_before_calibration(checkp
 )
 def test_taking_a_few_experts_at_a_time_changes_no_figure(name, checkpoint, tmp_path, monkeypatch):
     settings = JUDGED | {"quant": "w4a8", "evaluate.samples": 1, "export": False}
+    settings["quant.experts"] = "w4a8"
     whole = stages.run(checkpoint(name), tmp_path / "whole", **settings).summary
     monkeypatch.setattr(experts, "WHOLE_ELEMENTS", 0)
     monkeypatch.setattr(experts, "GROUP_ELEMENTS", 1)
@@ -412,7 +415,9 @@ def assert_vllm_takes(runs, tmp_path):
         for number, (model, case) in enumerate(runs)
     ]
     loaded = loaded_parameters(folders)
-    for (model, case), folder, (filled, empty, modules) in zip(runs, folders, loaded, strict=True):
+    for (model, case), folder, (filled, empty, modules, _) in zip(
+        runs, folders, loaded, strict=True
+    ):
         for tap in stages.plan(model).plan.taps:
             assert f"model.layers.{tap.layer.index}.{tap.vllm.module}" in modules
         stored = {re.sub("^backbone", "model", n): x for n, x in tiny.tensors(folder).items()}

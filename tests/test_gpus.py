@@ -203,17 +203,19 @@ def hy3(tmp_path_factory):
 @pytest.mark.parametrize(
     ("quant", "sizes", "gpus", "unsupported"),
     [
-        ("fp8_block", [1, 2, 4], "Ada Hopper Blackwell", ""),
+        ("fp8_block", [1, 2, 4], "Hopper Blackwell", ""),
         ("fp8_dynamic", [1, 2, 4, 8, 16, 32], "Ada Hopper Blackwell", ""),
         ("int8_dynamic", [1, 2, 4, 8, 16, 32], "Ampere Ada Hopper", "Blackwell"),
         ("nvfp4", [1, 2, 4, 8, 16, 32], "Blackwell", ""),
         ("w4a16", [1, 2, 4], "Ampere Ada Hopper Blackwell", ""),
-        ("w4a8", [1, 2, 4], "", "Ampere Ada Hopper Blackwell"),
+        ("w4a8", [1, 2, 4], "Ampere Ada Hopper", "Blackwell"),
+        ("w4afp8", [1, 2], "Hopper", "Ampere Ada Blackwell"),
+        ("mxfp4_experts", [1, 2, 4, 8, 16], "Blackwell", ""),
     ],
 )
 def test_which_gpus_and_sizes_can_serve_hy3(quant, sizes, gpus, unsupported, hy3):
     job = planned(hy3, quant=quant, export=True)
-    found = serving(job.selection, job.layout.taps)
+    found = serving(job.selection, job.layout.taps, job.config)
     names = [" ".join(name.split()[0] for name in found[key]) for key in ("gpus", "unsupported")]
     assert (found["tensor_parallel_sizes"], *names) == (sizes, gpus, unsupported)
 
@@ -231,7 +233,7 @@ def test_vllm_refuses_blocks_at_the_sizes_that_the_plan_leaves_out(hy3):
         return True
 
     job = planned(hy3, quant="fp8_block", export=True)
-    sizes = serving(job.selection, job.layout.taps)["tensor_parallel_sizes"]
+    sizes = serving(job.selection, job.layout.taps, job.config)["tensor_parallel_sizes"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("vllm.distributed.get_tensor_model_parallel_world_size", lambda: 1)
         assert sizes == list(filter(is_accepted, (1, 2, 4, 8, 16, 32)))

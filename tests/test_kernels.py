@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ray_smooth.numbers.formats import FORMATS
+from ray_smooth.numbers.steps import Fp8UnderRowScale
 from ray_smooth.rounding import gptq
 from ray_smooth.smoothing.problem import Rows
 from ray_smooth.utils.patching import replaced
@@ -38,21 +39,24 @@ def check_gptq():
     """Whole matrices, with ragged blocks and rows, against torch's path."""
     from ray_smooth.rounding import kernel
 
-    for seed, (name, columns) in enumerate(
-        [("nvfp4", 16), ("int4", 16), ("fp8", None), ("int8", None)]
-    ):
+    forms = [replace(FORMATS[name], columns=16) for name in ("nvfp4", "int4", "int4_asym")]
+    forms += [replace(forms[1], steps=Fp8UnderRowScale()), FORMATS["fp8"], FORMATS["int8"]]
+    for seed, form in enumerate(forms):
         torch.manual_seed(seed)
-        form, w = replace(FORMATS[name], columns=columns), torch.randn(2, 70, 48).to(DEVICE)
+        w = torch.randn(2, 70, 48).to(DEVICE)
         x = (torch.randn(2, 200, 6) @ torch.randn(6, 48) + torch.randn(2, 200, 48)).to(DEVICE)
         factors = gptq.Factors.of(Rows(x, x.new_ones(2, 200)), x.square().mean(1))
-        steps, found = form.plain_steps(w, None), []
+        grid, found = next(form.grids(w.flatten(0, 1), w.abs().max() if seed == 0 else None)), []
         for rounder in (gptq._round_block, kernel.round_block):
             with replaced(gptq, "_block_rounder", lambda _, rounder=rounder: rounder):
-                found.append(form.nearest(gptq.compensate(w, steps, factors, form), None, steps))
+                moved = gptq.compensate(w, grid, factors, form)
+                found.append(form.nearest(moved.flatten(0, 1), None, grid))
 
         expected, levels = (one.levels_OGc for one in found)
         assert (levels != expected).float().mean() < 0.002  # sums in another order may tip a tie
-        assert (form.nearest(w, None, steps).levels_OGc != expected).float().mean() > 0.1
+        assert (
+            form.nearest(w.flatten(0, 1), None, grid).levels_OGc != expected
+        ).float().mean() > 0.1
 
 
 def check_that_gptq_compiles():
@@ -62,8 +66,8 @@ def check_that_gptq_compiles():
 
     from ray_smooth.rounding import kernel
 
-    for name in ("nvfp4", "int4"):
-        constants = kernel.constants(FORMATS[name].levels, 32)
+    for form in (FORMATS["nvfp4"], replace(FORMATS["int4"], steps=Fp8UnderRowScale())):
+        constants = kernel.constants(form, 32)
         types = ["*fp32"] * 4 + ["i32"] * 4 + ["constexpr"] * len(constants)
         signature = dict(zip(kernel._kernel.arg_names, types, strict=True))
         built = compile(ASTSource(kernel._kernel, signature, constants), GPUTarget("cuda", 90, 32))

@@ -102,7 +102,7 @@ def test_a_block_fp8_deepseek_goes_to_nvfp4_experts_in_one_command(
 
     exported = tiny.tensors(Path("out/quantized"))
     assert exported["model.layers.1.mlp.experts.5.up_proj.weight_packed"].dtype == torch.uint8
-    assert exported["model.layers.1.self_attn.kv_b_proj.weight"].dtype == torch.float8_e4m3fn
+    assert exported["model.layers.1.self_attn.q_b_proj.weight"].dtype == torch.float8_e4m3fn
     assert exported["model.layers.2.mlp.experts.5.up_proj.weight"].dtype == torch.bfloat16
     assert r"re:(.*\.)?layers\.2(\..*)?$" in config_of(Path("out"))["ignore"]
     ids = held_out(stages.plan("m", **JUDGED))
@@ -113,12 +113,12 @@ def test_a_block_fp8_deepseek_goes_to_nvfp4_experts_in_one_command(
 
 @pytest.mark.parametrize(
     ("quant", "quantized"),
-    [("int8_dynamic", False), ("nvfp4", False), ("fp8_static", False), ("nvfp4a16", True)],
+    [("int8_dynamic", False), ("nvfp4", False), ("fp8_static", False), ("w8a16", True)],
 )
 def test_the_module_that_vllm_absorbs_takes_only_a_scheme_that_is_safe_there(
     quant, quantized, checkpoint
 ):
-    schemes = stages.plan(checkpoint("deepseek_v3"), quant=quant, export=True).selection.schemes
+    schemes = stages.plan(checkpoint("deepseek_v3"), quant=quant).selection.schemes
     assert ("model.layers.0.self_attn.kv_b_proj" in schemes) == quantized
     assert "model.layers.0.self_attn.q_b_proj" in schemes
 

@@ -201,21 +201,20 @@ def test_a_decoded_model_has_its_own_index_and_is_reused(checkpoint, tmp_path):
     assert contents(stages.run(source, tmp_path / "out", **SMALL).model) == before
 
 
-@pytest.mark.parametrize("quant", in_ci(["fp8_block"], ["w4a16", "nvfp4"]))
+@pytest.mark.parametrize(
+    "quant", in_ci(["fp8_block", "mxfp4"], ["w4a16", "nvfp4", "mxfp8", "w4a16_asym", "w8a16"])
+)
 def test_a_module_in_its_target_format_that_no_fold_touches_keeps_its_bytes(
     quant, checkpoint, tmp_path
 ):
     original = checkpoint("llama", "bfloat16", intermediate_size=256, num_key_value_heads=4)
     settings = SMALL | {"export": True, "quant": quant}
-    if quant == "fp8_block":
-        source, _ = in_fp8(original, tmp_path / "source", (128, 128))
-    else:
-        source = stages.run(original, tmp_path / "first", **settings).quantized
+    source = stages.run(original, tmp_path / "first", **settings).quantized
 
     rules = SmoothQuantConfig(exclude=["*.mlp"], alpha=0.5)
     result = stages.run(source, tmp_path / "out", rules, **settings)
 
-    before = {name.removesuffix("_inv"): x for name, x in tiny.tensors(source).items()}
+    before = tiny.tensors(source)
     changed = tiny.changed(before, tiny.tensors(result.quantized))
     assert [name for name in changed if "self_attn" in name]
     assert not [name for name in changed if ".mlp." in name and ".input_" not in name]

@@ -100,5 +100,12 @@ def test_the_presets_and_an_override():
         "nvfp4": ("nvfp4 group", "nvfp4 group"),
         "nvfp4a16": (None, "nvfp4 group"),
         "nvfp4_experts": ("fp8 token", "fp8 channel"),
+        "mxfp4": ("mxfp4 group", "mxfp4 group"),
+        "mxfp4a16": (None, "mxfp4 group"),
+        "mxfp4_experts": ("fp8 token", "fp8 channel"),
+        "mxfp8": ("mxfp8 group", "mxfp8 group"),
+        "w4a16_asym": (None, "int4_asym group"),
+        "w8a16": (None, "int8 group"),
+        "w4afp8": ("fp8 token", "int4 group"),
     }
     assert described(**{"quant.weights.granularity": "group"}) == ("int8 token", "int8 group")

@@ -12,6 +12,7 @@ import sys
 import threading
 import uuid
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import boto3
@@ -318,3 +319,20 @@ def test_a_bad_url_is_refused_without_its_secret(
     error = main(*words, *model, "output_dir=o", "engine=transformers")
     assert re.search(message, error)
     assert SECRET not in error + capsys.readouterr().err
+
+
+def test_an_upload_to_s3_queues_no_parts_in_memory(bucket):
+    assert Store(bucket.url)._files.__reduce__()[1][0]["background_writes"] is False
+
+
+def test_gcs_gives_up_on_a_request_after_a_minute():
+    options = Store("gs://anonymous@bucket/run")._files.__reduce__()[1][0]
+    assert options["retry_time_limit"] == timedelta(seconds=60)
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["abfs://box@account.dfs.core.windows.net/run", "abfs://account.blob.core.windows.net/box/run"],
+)
+def test_an_azure_path_starts_with_its_container(url):
+    assert Store(url)._path("a") == "box/run/a"

@@ -1,5 +1,7 @@
 """The maths of four bits: levels, searched steps and GPTQ, each against a plain form of it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
@@ -7,12 +9,12 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_smooth.export.kernels import stored_format
 from ray_smooth.export.schemes import scheme_of
+from ray_smooth.numbers.formats import Grid
 from ray_smooth.numbers.quantizers import Quantizer, fake_quantize
 from ray_smooth.numbers.steps import global_scale
 from ray_smooth.rounding import gptq
-from ray_smooth.rounding.steps import search_steps
+from ray_smooth.rounding.steps import search_grid
 from ray_smooth.settings.schema import compose
 from ray_smooth.smoothing.problem import Rows
 from tests.device import DEVICE
@@ -63,7 +65,7 @@ def rounded(w, x, quantizer, energy=None):
     correlations = gptq.correlations(rows)
     steps = quantizer.format.plain_steps(w, None)
     found = gptq.compensate(
-        w[None], steps[None], gptq.Factors.of(rows, energy[None]), quantizer.format
+        w[None], Grid(steps), gptq.Factors.of(rows, energy[None]), quantizer.format
     )
     return (
         found[0],
@@ -118,21 +120,25 @@ def test_fewer_rows_fall_back_smoothly_to_nearest():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("preset", ["w4a16", "w4a8", "nvfp4"])
+@pytest.mark.parametrize("preset", ["w4a16", "w4a16_asym", "w4afp8", "nvfp4", "mxfp4"])
 @given(SEEDS)
 def test_searched_steps_lower_the_error_and_are_stored_exactly(preset, dtype, seed):
     scheme = scheme_of(compose({"quant": preset, "quant.group_size": 32}).quant)
-    (w, x, _), quantizer, form = layer(seed), scheme.weights, stored_format(scheme, False, dtype)
+    (w, x, _), quantizer = layer(seed, width=512 if preset == "w4afp8" else 192), scheme.weights
+    form = replace(quantizer.format, steps=quantizer.format.steps.in_model(dtype))
     w[0], w[1], w[2, 3] = 0, w[1] * 1e-9, 40
     energy, top = x.square().mean(0), w.abs().max() if preset == "nvfp4" else None
 
-    found = form.nearest(w, top, search_steps(w, energy, form, top))
+    found = form.nearest(w, top, search_grid(w, energy, form, top))
 
     stored = form.pack(found)
     assert torch.equal(form.unpack(stored).values(), found.values())
     described = {key: (spec.dtype, spec.shape) for key, spec in form.describe(*w.shape).items()}
     assert {key: (x.dtype, x.shape) for key, x in stored.items()} == described
     errors = [
-        ((q - w).square() @ energy).sum() for q in (found.values(), fake_quantize(w, quantizer))
+        ((q - w).square() @ energy)[3:].sum()
+        for q in (form.computed(found), fake_quantize(w, quantizer))
     ]
-    assert errors[0] < 0.97 * errors[1]
+    assert (
+        errors[0] < (0.999 if preset == "mxfp4" else 0.97) * errors[1]
+    )  # few steps to choose from

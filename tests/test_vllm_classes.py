@@ -55,7 +55,7 @@ def test_vllms_classes_have_every_tap_and_load_the_export(checkpoint, tmp_path):
 
     loaded = loaded_parameters([exports[name] for name, _ in cases], [kind for _, kind in cases])
 
-    for (name, kind), (filled, empty, modules) in zip(cases, loaded, strict=True):
+    for (name, kind), (filled, empty, modules, _) in zip(cases, loaded, strict=True):
         assert not needing_values(empty), (name, kind)
         assert_has_taps(modules, sources[name], "model")
         first = "model.layers.0"
@@ -72,7 +72,7 @@ def test_vllms_wrapper_for_kimi_has_every_tap_and_loads_the_export(checkpoint, t
     source = checkpoint("kimi_k25", "bfloat16", **tiny.REAL_LATENT)
     export = stages.run(source, tmp_path / "out", **EXPORT).quantized
 
-    ((_, empty, modules),) = loaded_parameters([edited(export, tmp_path / "text", drop_towers)])
+    ((_, empty, modules, _),) = loaded_parameters([edited(export, tmp_path / "text", drop_towers)])
 
     assert not [name for name in needing_values(empty) if name.startswith("language_model.")]
     assert_has_taps(modules, source, "language_model.model")
@@ -83,7 +83,7 @@ def add_deepseeks_prediction_layer(tensors):
     norm, table = tensors["model.norm.weight"], tensors["lm_head.weight"]
     own = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), norm)
     own |= dict.fromkeys(("embed_tokens", "shared_head.head"), table)
-    own["eh_proj"] = table[: 2 * len(norm)].T.contiguous()
+    own["eh_proj"] = table[: len(norm)].repeat(1, 2)
     tensors |= {f"model.layers.2.{name}.weight": x.clone() for name, x in own.items()}
 
 
@@ -94,7 +94,7 @@ def test_vllm_loads_the_prediction_layer_of_an_export(checkpoint, tmp_path):
     export = stages.run(source, tmp_path / "out", **EXPORT).quantized
     stored, block = tiny.tensors(source), "model.layers.2.mtp_block"
 
-    for filled, empty, _ in loaded_parameters([export] * len(PREDICTORS), PREDICTORS):
+    for filled, empty, *_ in loaded_parameters([export] * len(PREDICTORS), PREDICTORS):
         assert not needing_values(empty)
         assert_has_indexer(filled, block, stored, "model.layers.2")
         (downs,) = (x for name, x in filled.items() if name.endswith("w2_weight"))

@@ -6,44 +6,65 @@ import pkgutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import MagicMock
 
 import torch
 
 from tests import command
-from tests.serving import LOCAL
+from tests.newest import ALONE, Unread
 
 _PACKAGE = "vllm.model_executor.layers.quantization.compressed_tensors"
-_LINEAR, _MOE = "schemes.compressed_tensors_", "compressed_tensors_moe.compressed_tensors_moe_"
+_LINEAR = f"{_PACKAGE}.schemes.compressed_tensors_"
+_MOE = f"{_PACKAGE}.compressed_tensors_moe.compressed_tensors_moe_"
 _KERNEL = MagicMock(__name__="kernel")
-_BACK_END = MagicMock(), MagicMock()
+_BACK_END = MagicMock(), MagicMock(**{"is_monolithic.return_value": False})
 # Only the functions that choose a kernel are replaced.
 _CHOICES = {
     (f"{_LINEAR}wNa16", "choose_mp_linear_kernel"): _KERNEL,
     (f"{_LINEAR}wNa8", "choose_mp_linear_kernel"): _KERNEL,
     (f"{_LINEAR}w4a4_nvfp4", "init_nvfp4_linear_kernel"): _KERNEL,
+    (f"{_LINEAR}w4a8_fp8", "choose_mp_linear_kernel"): _KERNEL,
+    (f"{_LINEAR}w4a4_mxfp4", "init_mxfp4_linear_kernel"): _KERNEL,
+    (f"{_LINEAR}w8a8_mxfp8", "init_mxfp8_linear_kernel"): _KERNEL,
+    (f"{_LINEAR}w8a8_fp8", "init_fp8_linear_kernel"): _KERNEL,
+    (f"{_MOE}w8a8_fp8", "select_fp8_moe_backend"): _BACK_END,
+    (f"{_MOE}w8a8_mxfp8", "select_mxfp8_moe_backend"): _BACK_END,
+    (f"{_MOE}w4a8_fp8", "select_w4a8_moe_backend"): _BACK_END,
+    ("vllm.model_executor.layers.quantization.mxfp4", "select_mxfp4_moe_backend"): _BACK_END,
     (f"{_MOE}wna16", "select_wna16_moe_backend"): _BACK_END,
     (f"{_MOE}w4a8_int8", "select_w4a8_int8_moe_backend"): _BACK_END,
     (f"{_MOE}w4a4_nvfp4", "select_nvfp4_moe_backend"): _BACK_END,
 }
 
 
+class Loaded(NamedTuple):
+    filled: dict  # the parameters that got values
+    empty: list  # the names of the others
+    modules: dict  # each module's name, with that of its scheme or method
+    unread: list  # the names of the checkpoint's tensors that went nowhere
+
+
 def loaded_parameters(folders, classes=None):
-    """For each export: the parameters that vLLM has filled, the others' names, and its modules.
+    """What vLLM 0.36 has `Loaded` of each export.
 
     `classes` has, for each, None or the class to build in place of the one that a CPU would get.
     """
     cases = list(zip(map(str, folders), classes or [None] * len(folders), strict=True))
     with tempfile.TemporaryDirectory() as scratch:
         program = [sys.executable, "-m", "tests.vllm_parameters"]
-        command.succeed(scratch, json.dumps(cases), command=program, **LOCAL)
-        return torch.load(Path(scratch, "found.pt"))
+        command.succeed(scratch, json.dumps(cases), command=program, **ALONE)
+        return [Loaded(*one) for one in torch.load(Path(scratch, "found.pt"))]
 
 
 def _load(folder, class_name, scratch):
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
-    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.distributed import (
+        destroy_model_parallel,
+        ensure_model_parallel_initialized,
+        init_distributed_environment,
+    )
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
 
@@ -55,14 +76,19 @@ def _load(folder, class_name, scratch):
     torch.set_default_dtype(config.model_config.dtype)
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{scratch}/meeting", 0, "gloo")
+        destroy_model_parallel()  # only a mixture gets a group for its experts
         ensure_model_parallel_initialized(1, 1)
         kind = class_name and pkgutil.resolve_name(class_name)
         model = initialize_model(config, model_class=kind, model_config=own)
-        stored = get_model_loader(config.load_config).get_all_weights(own, model)
-        filled = model.load_weights(stored)
+        with Unread(get_model_loader(config.load_config).get_all_weights(own, model)) as unread:
+            filled = model.load_weights(iter(unread.tensors.items()))
     every = {name: x.data for name, x in model.named_parameters() if x.numel()}
-    modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    return {n: every[n] for n in filled & every.keys()}, sorted(every.keys() - filled), modules
+    modules = {
+        name: type(getattr(module, "scheme", None) or getattr(module, "quant_method", "")).__name__
+        for name, module in model.named_modules(remove_duplicate=False)
+    }
+    empty = sorted(every.keys() - filled)
+    return {n: every[n] for n in filled & every.keys()}, empty, modules, unread.names
 
 
 def _allow_sparse_attention():
@@ -77,9 +103,11 @@ def _allow_sparse_attention():
 def _main(scratch, cases):
     _allow_sparse_attention()
     for (module, name), choice in _CHOICES.items():
-        owner = importlib.import_module(f"{_PACKAGE}.{module}")
+        owner = importlib.import_module(module)
         assert hasattr(owner, name), (module, name)
         setattr(owner, name, MagicMock(return_value=choice))
+    schemes = importlib.import_module(f"{_PACKAGE}.compressed_tensors").CompressedTensorsConfig
+    schemes._check_scheme_supported = staticmethod(lambda *_, **__: True)
     # vLLM refuses to build experts without a gate on a CPU.
     settings = importlib.import_module("vllm.model_executor.layers.fused_moe.config")
     settings.current_platform = MagicMock(wraps=settings.current_platform, is_xpu=lambda: True)

@@ -124,6 +124,8 @@ def engine_environment(spec: "EngineSpec", address: str, engine: str) -> dict[st
         defaults["GLOO_SOCKET_IFNAME"] = interface
     if ipaddress.ip_address(address).is_loopback:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    # DeepGEMM would round an FP8 source again. An export is checked as a server would run it.
+    as_stored = {} if spec.export else {"VLLM_USE_DEEP_GEMM_E8M0": "0"}
     cache = os.environ.get("VLLM_CACHE_ROOT", Path.home() / ".cache" / "vllm")
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
         "VLLM_CACHE_ROOT": f"{cache}/{engine}",  # engines would race in one
@@ -131,6 +133,8 @@ def engine_environment(spec: "EngineSpec", address: str, engine: str) -> dict[st
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",  # hooks in a second stream would race
         "TORCHDYNAMO_DISABLE": "1",  # compiling costs more than one pass gains
+        "VLLM_RESIDUAL_SP_MIN_TOKENS": "0",  # each rank must see every token
+        **as_stored,
         **environment(bool(spec.gate_up_rows), spec.expert_rows),
     }
 

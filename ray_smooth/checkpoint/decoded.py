@@ -177,7 +177,7 @@ def _fitting(
         missing = next(key for key in alike[0].required if key not in beside)
         raise SmoothError(f"{name} is quantized, and the checkpoint lacks its {missing}.")
     scale = beside["weight_scale"]
-    if scale.dtype not in whole[0].scale_dtypes:
+    if not (whole := [one for one in whole if scale.dtype in one.scale_dtypes]):
         raise SmoothError(f"The scales of {name} are {scale.dtype}, which ray-smooth cannot read.")
     fitting = [one for one in whole if one.takes(levels.shape, scale.shape)]
     if not fitting:

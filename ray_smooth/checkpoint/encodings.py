@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, uint8
 
 from ray_smooth.checkpoint.shards import DTYPES, FLOATS
 from ray_smooth.errors import SmoothError
@@ -30,7 +30,7 @@ class Encoding:
 
     @property
     def scale_dtypes(self) -> Collection[str]:
-        return *FLOATS, "F8_E4M3"
+        return ("U8",) if self.format.steps.dtype == uint8 else (*FLOATS, "F8_E4M3")
 
     def holds(self, dtype: str, stored: Shape) -> bool:
         """Whether its levels can be stored so. Only FP8 stacks a layer's experts."""
@@ -57,10 +57,6 @@ class Encoding:
 @dataclass(frozen=True)
 class TransposedBlocks(Encoding):
     """Stacked experts whose groups have an axis of their own. Each matrix is stored transposed."""
-
-    @property
-    def scale_dtypes(self) -> Collection[str]:
-        return ("U8",)  # exponents
 
     def holds(self, dtype: str, stored: Shape) -> bool:
         return dtype == "U8" and len(stored) == 4 and 2 * stored[-1] == self.format.columns
@@ -101,7 +97,8 @@ def _of_group(weights: Mapping[str, Any], form: str) -> Encoding:
     # A config that mixes types may name only one format, and these three store a byte alike.
     in_bytes = INTEGER_BYTES.name, FP8_BYTES.name, "naive-quantized"
     if weights["type"] != "int":
-        known = {"nvfp4-pack-quantized": FORMATS["nvfp4"]} | dict.fromkeys(in_bytes, FORMATS["fp8"])
+        known = {FORMATS[name].packing.name: FORMATS[name] for name in ("nvfp4", "mxfp4", "mxfp8")}
+        known |= dict.fromkeys(in_bytes, FORMATS["fp8"])
     else:
         known = dict.fromkeys(in_bytes, integer)
         if bits in (2, 4, 8):

@@ -21,6 +21,15 @@ if TYPE_CHECKING:  # a collector has no other need of pydantic
 
 
 @dataclass(frozen=True)
+class ServedExport:
+    """What vLLM must be told on a GPU, to compute what was evaluated."""
+
+    linear_backend: str | None
+    dtype: str | None
+    strict_on: tuple[float, float]  # the compute capabilities that need no fallback to run it
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     """All that an actor needs to start its rank of an engine."""
 
@@ -44,7 +53,9 @@ class EngineSpec:
     chunk_tokens: int = 0  # the most in one chunk, if that is known
     chunk_sequences: int = 0
     size: int = 0  # of the weights as they are stored, in bytes
+    has_nvfp4: bool = False
     reference: Reference | None = None  # with it, vLLM's addresses are derived, and then checked
+    export: ServedExport | None = None  # None for a source, which must run as it is stored
 
     def on(self, device: torch.device) -> Self:
         """This spec, in the dtype that it runs in on that device."""

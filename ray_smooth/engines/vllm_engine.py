@@ -21,6 +21,7 @@ from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input
 from ray_smooth.patches import check, experts, runtime, variables
 from ray_smooth.plan.site import Layer, Slice, Tap
 from ray_smooth.stats.recorder import Recorder
+from ray_smooth.utils.patching import replaced
 
 ExpertTap = Callable[[experts.Feed], AbstractContextManager[None]]
 
@@ -96,6 +97,8 @@ class VllmEngine:
                 assert tap.vllm
                 module, feed = self._module(tap), partial(self._feed, recorder)
                 if tap.vllm.point == "input":
+                    # The activation before it would hand over its output already quantized.
+                    hooks.enter_context(replaced(module, "requires_unquantized_input", True))
                     hook = partial(on_input, feed, tap)
                     hooks.enter_context(module.register_forward_pre_hook(hook))
                 elif tap.vllm.point == "output":

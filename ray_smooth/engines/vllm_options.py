@@ -33,6 +33,15 @@ def largest_step(spec: EngineSpec, language: Any, device: str) -> Step:
     return Step(tokens, sequences, size + (sequences + 2) * state_bytes(language, spec.ranks))
 
 
+def llm_environment(spec: EngineSpec, capability: float) -> dict[str, str]:
+    """The variables that depend on the GPU, given its compute capability."""
+    if spec.export:
+        low, high = spec.export.strict_on
+        return {"VLLM_STRICT_QUANT_SCHEME": str(int(low <= capability < high))}
+    # On Blackwell, DeepGEMM takes only steps that are powers of two.
+    return {"VLLM_USE_DEEP_GEMM": "0"} if capability >= _BLACKWELL else {}
+
+
 def llm_options(spec: EngineSpec, config: Any, capability: int | None) -> dict[str, Any]:
     """`capability` is the GPU's major compute capability, or None on a CPU."""
     language = language_config(config)
@@ -42,6 +51,8 @@ def llm_options(spec: EngineSpec, config: Any, capability: int | None) -> dict[s
         "kv_cache_memory_bytes": step.cache_bytes,
         "language_model_only": language is not config,
     }
+    if spec.export:  # vLLM would let a quantized checkpoint lack tensors
+        defaults["model_loader_extra_config"] = {"enable_weights_track": True}
     defaults |= (
         _on_cpu(spec, language) if capability is None else _on_gpu(spec, language, capability)
     )
@@ -52,7 +63,7 @@ def llm_options(spec: EngineSpec, config: Any, capability: int | None) -> dict[s
     return (defaults | spec.vllm_args) | {
         "max_num_batched_tokens": step.tokens,
         "max_num_seqs": step.sequences,
-        "dtype": spec.dtype,
+        "dtype": (capability and spec.export and spec.export.dtype) or spec.dtype,
         "tensor_parallel_size": spec.ranks,
         "max_model_len": spec.longest + 1,  # a prompt must be shorter than this
         "distributed_executor_backend": "external_launcher",
@@ -66,14 +77,17 @@ def llm_options(spec: EngineSpec, config: Any, capability: int | None) -> dict[s
     }
 
 
-_GROUPS = {"attention_backend": "attention_config", "enable_flashinfer_autotune": "kernel_config"}
+_GROUPS = {"attention_backend": "attention_config"}
+_GROUPS |= dict.fromkeys(("enable_flashinfer_autotune", "linear_backend"), "kernel_config")
 
 
 def _on_gpu(spec: EngineSpec, language: Any, capability: int) -> dict[str, Any]:
     # The cache has a fixed size, so this only sets how much of the GPU must be free at the start.
     options: dict[str, Any] = {"gpu_memory_utilization": 0.05}
-    if spec.gate_up_rows:
-        options["moe_backend"] = "triton"  # the one whose activation can be read
+    if spec.gate_up_rows:  # Triton's activation can be read, but it takes no NVFP4
+        options["moe_backend"] = "marlin" if spec.has_nvfp4 else "triton"
+    if spec.export and spec.export.linear_backend:
+        options["linear_backend"] = spec.export.linear_backend
     if capability >= _BLACKWELL:  # FlashInfer, the default there, needs nvcc and contacts NVIDIA
         options["enable_flashinfer_autotune"] = False
         if not has_latent(language):

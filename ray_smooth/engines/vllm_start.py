@@ -14,7 +14,7 @@ from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.writer import copy_files
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.engines.vllm_options import llm_options
+from ray_smooth.engines.vllm_options import llm_environment, llm_options
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.patches import runtime
 from ray_smooth.utils.scratch import scratch
@@ -27,7 +27,8 @@ def start_llm(
     runtime.prepare(rendezvous)
     capability = None
     if device.type == "cuda":
-        capability = torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", 0)))[0]
+        capability, minor = torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", 0)))
+        os.environ.update(llm_environment(spec, capability + minor / 10))
     options = llm_options(spec, load_config(spec.model, spec.trusted), capability)
     if isinstance(token := options.pop("hf_token", None), str):  # vLLM logs its arguments
         os.environ["HF_TOKEN"] = token

@@ -1,6 +1,7 @@
 """Builds the original and its quantized forms in float32, and compares what they predict."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,8 +11,9 @@ import torch
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED, Comparison
 from ray_smooth.evaluation.recipes import LayerRecipe
+from ray_smooth.export.served import served_end
 from ray_smooth.export.tensors import QuantizedModel
-from ray_smooth.plan.site import Layer
+from ray_smooth.plan.site import Layer, Outer
 from ray_smooth.streaming.layered import LayeredModel
 from ray_smooth.streaming.model import AS_STORED, StreamedModel
 from ray_smooth.streaming.states import Batch, State, model_inputs, moved
@@ -26,6 +28,7 @@ class Evaluator:
     text: Corpus
     recipes: Mapping[Layer, LayerRecipe]
     unrotated: LayeredModel | None = None  # the original, if `source` is a rotation of it
+    ends: LayerRecipe | None = None
 
     def only(self, layer: Layer) -> Self:
         """For a task that runs this one layer."""
@@ -54,9 +57,14 @@ class Evaluator:
         models = dict.fromkeys(states, self.model(SMOOTHED, device))
         if self.unrotated:
             models |= dict.fromkeys(states.keys() - {SMOOTHED}, self.model(ORIGINAL, device))
+        if self.ends:
+            models = {variant: model.twin() for variant, model in models.items()}
         comparison = Comparison(models)
-        for number, inputs in enumerate(batches(self.text, device)):
-            comparison.add(inputs, {v: moved(some[number], device) for v, some in states.items()})
+        with ExitStack() as heads:
+            for variant, model in models.items():
+                heads.enter_context(self.with_end("head", variant, model))
+            for number, inputs in enumerate(batches(self.text, device)):
+                comparison.add(inputs, {v: moved(own[number], device) for v, own in states.items()})
         figures = comparison.figures()
         if answers:
             figures["assistant"] = comparison.figures_of(answers)
@@ -72,6 +80,20 @@ class Evaluator:
         if self.unrotated:  # calibration has seen only the rotated model
             recipe = replace(recipe, unsmoothed_ranges={})
         return recipe.quantized(layer.tensors.weights, smoothed=variant == SMOOTHED)
+
+    def with_end(
+        self, kind: Outer, variant: str, model: StreamedModel
+    ) -> AbstractContextManager[None]:
+        """Within this, the model has the variant's head or embedding."""
+        for projection in self.ends.selection.projections if self.ends else ():
+            if self.ends and projection.outer == kind and variant != ORIGINAL:
+                weights, inner = self.source.ends.on(model.device), model.model
+                module = (
+                    inner.get_output_embeddings if kind == "head" else inner.get_input_embeddings
+                )
+                quantized = self.ends.quantized(weights, smoothed=variant == SMOOTHED)
+                return served_end(quantized, projection, module())
+        return nullcontext()
 
     def model(self, variant: str, device: torch.device) -> StreamedModel:
         return StreamedModel(self.layered(variant), torch.float32, device)

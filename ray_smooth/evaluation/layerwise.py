@@ -1,6 +1,7 @@
 """The evaluation as a walk: a worker takes all the models that are compared through one layer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,7 +75,10 @@ class LayerEvaluation(Visit):
         )
         if variant != ORIGINAL:
             form = as_served(evaluator.quantized(layer, variant), self._overflows[name])
-        states = layer.pass_on(batches(text, space.device), state, form)
+        with ExitStack() as stack:
+            if self._layer == evaluator.source.layers[0]:
+                stack.enter_context(evaluator.with_end("embedding", variant, layer.model))
+            states = layer.pass_on(batches(text, space.device), state, form)
         if self._layer == evaluator.source.layers[-1]:
             self._last_states[name] += states
         return states

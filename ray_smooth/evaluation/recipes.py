@@ -31,6 +31,14 @@ class LayerRecipe:
         return QuantizedModel(weights, self.selection, folds, self.ranges, self.levels)
 
 
+def ends_recipe(selection: Selection, folds: SavedFolds, levels: Path | None) -> LayerRecipe | None:
+    """For the head and the embedding, if either is quantized."""
+    if not (ends := selection.ends()).projections:
+        return None
+    reader = LevelReader.open(levels).only(ends.schemes) if levels else None
+    return LayerRecipe(ends, folds.only([]), reader, {}, {})
+
+
 def layer_recipes(
     layers: Sequence[Layer],
     selection: Selection,

@@ -1,34 +1,58 @@
 """The config.json of an export, built with compressed-tensors' own classes."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ray_smooth.export.selection import Selection
-from ray_smooth.numbers.quantizers import KV_CACHE, Quantizer, Scheme
+from ray_smooth.numbers.quantizers import KV_CACHE, Quantizer
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.site import Projection
-from ray_smooth.plan.spellings import ignore_list, target_list
+from ray_smooth.plan.spellings import ConfigNames
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.utils.grouping import lists_by_key
+
+
+def export_config(
+    plain: Mapping[str, Any], selection: Selection, layout: Layout, shapes: Shapes
+) -> dict[str, Any]:
+    """`plain` is the config of the unquantized model."""
+    config = {**plain, "quantization_config": quantization_config(selection, layout, shapes)}
+    if selection.ends().projections:
+        config["tie_word_embeddings"] = False
+        if inner := plain.get("text_config"):
+            config["text_config"] = inner | {"tie_word_embeddings": False}
+    return config
 
 
 def quantization_config(selection: Selection, layout: Layout, shapes: Shapes) -> dict[str, Any]:
     from compressed_tensors import __version__
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 
-    members: dict[tuple[Scheme, str], list[Projection]] = {}
+    schemes, names = selection.schemes, ConfigNames(layout, selection.projections)
     # transformers decodes the experts by the first group that names any, so they go first.
-    for projection in sorted(selection.projections, key=lambda p: p.expert is None):
-        kind = selection.schemes[projection.module], selection.format(projection).packing.name
-        members.setdefault(kind, []).append(projection)
-    usual = max(members, key=lambda kind: sum(p.expert is None for p in members[kind]))
-    groups = [
-        QuantizationScheme(
-            targets=["Linear"] if (scheme, packing) == usual else target_list(own),
+    ordered = sorted(selection.projections, key=lambda p: p.expert is None)
+    words = {own: (str(own), own.weights.format.packing.name) for own in set(schemes.values())}
+    members = lists_by_key(((*words[schemes[p.module]], p.is_end), p) for p in ordered).values()
+    linear = (own for own in members if not own[0].is_end)
+
+    def claim(own: Sequence[Projection]) -> tuple[bool, int]:
+        """SGLang takes the size of FP8 blocks from the group that targets "Linear"."""
+        dense = sum(p.expert is None for p in own)
+        return dense > 0 and schemes[own[0].module].weights.granularity == "block", dense
+
+    usual = max(linear, key=claim, default=None)
+    groups = []
+    for own in members:
+        scheme = schemes[own[0].module]
+        group = QuantizationScheme(
+            targets=["Linear"] if own is usual else names.targets(own),
             weights=arguments(scheme.weights),
             input_activations=scheme.activations and arguments(scheme.activations, inputs=True),
-            format=packing,
+            format=scheme.weights.format.packing.name,
         )
-        for (scheme, packing), own in members.items()
-    ]
+        groups.append(group)
     formats = {group.format for group in groups}
     config = QuantizationConfig.model_validate(
         {
@@ -36,7 +60,7 @@ def quantization_config(selection: Selection, layout: Layout, shapes: Shapes) ->
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "kv_cache_scheme": arguments(KV_CACHE) if selection.caches else None,
-            "ignore": ignore_list(layout, shapes, selection.ignored),
+            "ignore": names.ignored(shapes, selection.ignored),
         }
     )
     return config.model_dump(mode="json") | {"version": __version__}
@@ -49,7 +73,7 @@ def arguments(quantizer: Quantizer, inputs: bool = False) -> Any:
     kind, size = quantizer.granularity, quantizer.group_size
     fields: dict[str, Any] = {
         "num_bits": quantizer.levels.bits,
-        "symmetric": True,
+        "symmetric": not quantizer.format.zero_point,
         "type": "int" if quantizer.levels.integer else "float",
         "strategy": kind,
         "dynamic": inputs and kind != "tensor",
@@ -58,5 +82,7 @@ def arguments(quantizer: Quantizer, inputs: bool = False) -> Any:
     }
     if (steps := quantizer.format.steps).has_global_scale:
         fields |= {"strategy": "tensor_group", "dynamic": inputs and "local"}
+        fields |= dict.fromkeys(("scale_dtype", "zp_dtype"), steps.dtype)
+    elif steps.dtype == torch.uint8:
         fields |= dict.fromkeys(("scale_dtype", "zp_dtype"), steps.dtype)
     return QuantizationArgs.model_validate(fields)

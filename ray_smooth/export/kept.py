@@ -3,6 +3,9 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from ray_smooth.checkpoint.decoded import DecodedEntry
 from ray_smooth.checkpoint.shards import DTYPES, Entry
 from ray_smooth.checkpoint.weights import Weights
@@ -27,10 +30,21 @@ def keepable(
         key = "weight_global_scale" if quantizer.format.steps.has_global_scale else "weight_scale"
         return len({float(weights().read_stored(p.tensor, [key])[key]) for p in some}) == 1
 
+    def has_its_steps(projection: Projection) -> bool:
+        def steps() -> Tensor:
+            if weights is None:
+                return torch.ones(())
+            return (
+                weights().read_stored(projection.tensor, ["weight_scale"])["weight_scale"].float()
+            )
+
+        return selection.format(projection).steps.allows(steps)
+
     return [
         projection
         for some in fused.values()
-        if all(_has_format(selection, p, entries[p.tensor]) for p in some) and has_one_scale(some)
+        if all(_has_format(selection, p, entries[p.tensor]) and has_its_steps(p) for p in some)
+        and has_one_scale(some)
         for projection in some
     ]
 
@@ -61,6 +75,7 @@ def _has_format(selection: Selection, projection: Projection, entry: Entry) -> b
     tensors = wanted.describe(*entry.shape)
     return tensors.keys() == entry.stored.keys() and all(
         spec.dtype == (stored := DTYPES[entry.stored[key].dtype])
-        or spec.dtype.itemsize > stored.itemsize  # a wider float holds the same step
+        # A wider float holds the same step.
+        or (spec.dtype.is_floating_point and spec.dtype.itemsize > stored.itemsize)
         for key, spec in tensors.items()
     )

@@ -29,8 +29,9 @@ def apply(selection: Selection, quant: Quant, raised: Raised) -> Selection:
 
 
 def to_eight_bits(selection: Selection) -> Raised:
-    """All the units that have fewer."""
-    narrow = (p for p in selection.projections if selection.is_coarse(p))
+    """All the units that have fewer, and that the servers take in FP8."""
+    inner = (p for p in selection.projections if not p.outer and not p.absorbed)
+    narrow = (p for p in inner if selection.is_coarse(p) and not p.is_biased_expert)
     return {projection.unit: EIGHT_BITS for projection in narrow}
 
 

@@ -1,8 +1,10 @@
 """Gives each module its scheme, from the preset and the user's exceptions."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from ray_smooth.errors import SmoothError
+from ray_smooth.export.kernels import as_computed, find_kernel
 from ray_smooth.numbers.formats import FORMATS
 from ray_smooth.numbers.packing import INTEGER_BYTES
 from ray_smooth.numbers.quantizers import Quantizer, Scheme
@@ -12,51 +14,90 @@ from ray_smooth.plan.site import Projection, Site
 from ray_smooth.settings.schema import ActivationQuant, Preset, Quant, WeightQuant, read_preset
 
 
-def scheme_of(quant: Quant, preset: Preset | None = None) -> Scheme:
+def scheme_of(quant: Quant, preset: Preset | None = None, routed: bool = False) -> Scheme:
     """The scheme of the settings, or that of another preset with their group size."""
 
     def quantizer(side: ActivationQuant | WeightQuant) -> Quantizer:
         size = FORMATS[side.type].columns or quant.group_size
         return Quantizer(side.type, side.granularity, size)
 
-    sides = preset or quant
+    sides = (preset or quant).of(routed)
     activations = quantizer(sides.activations) if sides.activations else None
-    return Scheme(activations, quantizer(sides.weights))
+    return as_computed(Scheme(activations, quantizer(sides.weights)), routed)
+
+
+def outer_patterns(layout: Layout, quant: Quant) -> tuple[str, ...]:
+    """The patterns of `quant.per_module` that give a scheme, and cover nothing in the stacks.
+
+    Only those reach outside, so that a `*` leaves the head and the towers alone.
+    """
+    patterns, given = Patterns(layout), (p for p, name in (quant.per_module or {}).items() if name)
+    return tuple(
+        pattern
+        for pattern in given
+        if not any(patterns.first((pattern,), p.modules) for p in layout.projections)
+    )
 
 
 def module_schemes(layout: Layout, quant: Quant) -> dict[str, Scheme | None]:
     """Each projection's scheme by its module, or None for one that stays unquantized."""
-    patterns, rules = Patterns(layout), quant.per_module or {}
+    patterns, rules, outer = Patterns(layout), quant.per_module or {}, outer_patterns(layout, quant)
     for pattern, name in rules.items():
         if (pattern, name) == ("lm_head", None):
             continue
         if reason := patterns.why_unmatched(pattern):
             raise SmoothError(f"quant.per_module: {reason}")
-        if name and not any(patterns.first((pattern,), p.modules) for p in layout.projections):
+        covered = (patterns.first((pattern,), p.modules) for p in layout.outer)
+        if pattern in outer and not any(covered):
             raise SmoothError(f"quant.per_module: {pattern!r} covers nothing that is quantized.")
     if quant.experts and all(projection.expert is None for projection in layout.projections):
         raise SmoothError(f"This model has no routed experts. Use quant={quant.experts}.")
 
-    presets = {name: read_preset(name) for name in rules.values() if name}
+    presets = {name: read_preset(name) for name in rules.values() if name} | {"": quant}
     schemes = {
-        (name, routed): scheme_of(quant, preset.of(routed))
-        for name, preset in (*presets.items(), ("", quant))
+        (name, routed): scheme_of(quant, preset, routed)
+        for name, preset in presets.items()
         for routed in (False, True)
     }
     latest_first = tuple(reversed(rules))
+    outside = tuple(pattern for pattern in latest_first if pattern in outer or not rules[pattern])
 
     def choose(projection: Projection) -> Scheme | None:
-        pattern = patterns.first(latest_first, projection.modules)
+        pattern = patterns.first(outside if projection.outer else latest_first, projection.modules)
         name = "" if pattern is None else rules[pattern]
-        if name is None:
+        if name is None or (projection.outer and not name):
             return None
         scheme = schemes[name, projection.expert is not None]
-        # vLLM finds an absorbed module's weights by running it on an identity matrix, which a
-        # static scale would distort. It also casts the cache to int8 if the weights are.
-        unsafe = scheme.needs_range or scheme.weights.format.packing == INTEGER_BYTES
-        return None if projection.absorbed and unsafe else scheme
+        if projection.absorbed:
+            is_named = (pattern or "").endswith(projection.module.rpartition(".")[2])
+            return scheme if _may_be_absorbed(scheme, is_named) else None
+        if projection.expert is not None:
+            return _for_experts(scheme, projection, is_asked=bool(presets[name].experts))
+        return scheme
 
-    return {projection.module: choose(projection) for projection in layout.projections}
+    return {p.module: choose(p) for p in (*layout.projections, *layout.outer)}
+
+
+def _may_be_absorbed(scheme: Scheme, is_named: bool) -> bool:
+    """Where the user has named the module, it is enough that vLLM takes it.
+
+    vLLM finds its weights by running it on an identity matrix, which a static scale would distort.
+    It also casts the cache to int8 if the weights are.
+    """
+    if is_named:
+        return not scheme.needs_range and scheme.weights.format.packing != INTEGER_BYTES
+    kernel = find_kernel(scheme, routed=False)
+    return bool(kernel and kernel.absorbs)
+
+
+def _for_experts(scheme: Scheme, projection: Projection, is_asked: bool) -> Scheme:
+    """The scheme with unrounded activations, if only that runs on a GPU."""
+    plain = as_computed(replace(scheme, activations=None), routed=True)
+    own, other = (find_kernel(one, routed=True) for one in (scheme, plain))
+    if not (own and other and other.biased):
+        return scheme
+    runs = own.vllm.gpus[1] > 0 or is_asked
+    return plain if projection.is_biased_expert or not runs else scheme
 
 
 def site_schemes(layout: Layout, quant: Quant, sites: Iterable[Site]) -> Mapping[str, Scheme]:

@@ -1,14 +1,14 @@
 """Chooses the modules to quantize, and how each is rounded."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
 import torch
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.kernels import Kernel, find_kernel, stored_format
+from ray_smooth.export.kernels import Kernel, find_kernel
 from ray_smooth.export.schemes import module_schemes, scheme_of
 from ray_smooth.numbers.formats import NumberFormat
 from ray_smooth.numbers.quantizers import Scheme
@@ -30,6 +30,8 @@ class Selection:
     rounding: str
     kept: frozenset[str] = frozenset()  # modules that a quantized source has in their format
     raised: frozenset[str] = frozenset()  # units that a target has given more bits
+    # By a tied tensor of which one end is quantized: the name under which the other end keeps it.
+    untied: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def static_taps(self) -> list[str]:
@@ -55,7 +57,15 @@ class Selection:
     @cached_property
     def exceptions(self) -> dict[str, str]:
         """The modules whose scheme is not the preset's, each with its own in words."""
-        return {name: str(own) for name, own in self.schemes.items() if own != self.scheme}
+        return self.exceptions_among(self.schemes)
+
+    def exceptions_among(self, schemes: Mapping[str, Scheme]) -> dict[str, str]:
+        usual, words = str(self.scheme), {own: str(own) for own in set(schemes.values())}
+        return {name: words[own] for name, own in schemes.items() if words[own] != usual}
+
+    @cached_property
+    def outer(self) -> list[Projection]:
+        return [p for p in self.projections if p.outer]
 
     @cached_property
     def rounded(self) -> list[Projection]:
@@ -74,8 +84,8 @@ class Selection:
 
     @cached_property
     def units(self) -> dict[str, list[Projection]]:
-        """The projections by their `Projection.unit`."""
-        return lists_by_key((p.unit, p) for p in self.projections)
+        """The projections in the stacks, by their `Projection.unit`."""
+        return lists_by_key((p.unit, p) for p in self.projections if not p.outer)
 
     def with_raised(self, units: Mapping[str, Scheme | None]) -> Self:
         """These units in other schemes and rounded to nearest, or with None unquantized."""
@@ -104,6 +114,10 @@ class Selection:
         caches = tuple(tap for tap in self.caches if tap.projected_by in tensors)
         return self._part(projections, caches)
 
+    def ends(self) -> Self:
+        """What it takes to quantize the head and the embedding."""
+        return self._part([p for p in self.outer if p.is_end], ())
+
     def by_layer(self, layers: Iterable[Layer]) -> dict[Layer, Self]:
         """What it takes to quantize each layer."""
         projections = lists_by_key((p.layer, p) for p in self.projections)
@@ -123,11 +137,15 @@ class Selection:
 
     def format(self, projection: Projection, dtype: torch.dtype = torch.bfloat16) -> NumberFormat:
         """How a module is stored. `dtype` is the model's."""
-        return stored_format(self.schemes[projection.module], projection.expert is not None, dtype)
+        form = self.schemes[projection.module].weights.format
+        return replace(form, steps=form.steps.in_model(dtype))
+
+    def kernel(self, projection: Projection) -> Kernel | None:
+        return find_kernel(self.schemes[projection.module], projection.expert is not None)
 
     def compensates(self, projection: Projection) -> bool:
         """Whether a module is rounded with GPTQ."""
-        if projection.unit in self.raised:
+        if projection.unit in self.raised or projection.outer:
             return False
         if self.rounding == "gptq_4bit":
             return self.is_coarse(projection)
@@ -155,7 +173,8 @@ def select(layout: Layout, quant: Quant) -> Selection:
             raise SmoothError(f"quant.ignore: {reason}")
     schemes: dict[str, Scheme] = {}
     first: dict[str, tuple[Projection, bool]] = {}
-    for projection in layout.projections:
+    every = *layout.projections, *layout.outer
+    for projection in every:
         ignored = bool(patterns.first(quant.ignore, projection.modules))
         if not ignored and (scheme := wanted[projection.module]):
             schemes[projection.module] = scheme
@@ -175,7 +194,14 @@ def select(layout: Layout, quant: Quant) -> Selection:
             "This model's cache holds no keys and values that ray-smooth can give scales for. "
             "Remove quant.kv_cache. vLLM's --kv-cache-dtype works without them."
         )
-    quantized = tuple(p for p in layout.projections if p.module in schemes)
+    quantized = tuple(p for p in every if p.module in schemes)
+    if ranged := [p.module for p in quantized if p.outer and schemes[p.module].needs_range]:
+        raise SmoothError(
+            f"Calibration does not see the input of {ranged[0]}, so it cannot have a static scale. "
+            "Give it a scheme without one, such as fp8_dynamic, w8a16 or nvfp4a16."
+        )
+    ends = {p.tensor for p in quantized if p.is_end}
+    untied = (p for p in layout.outer if p.tensor in ends and p.module not in schemes)
     static = {p.tap for p in quantized if schemes[p.module].needs_range}
     routed = (tap for tap in layout.taps if tap.expert is not None and tap.name in static)
     shared = lists_by_key((tap.layer.name, tap.name) for tap in routed)
@@ -187,4 +213,5 @@ def select(layout: Layout, quant: Quant) -> Selection:
         caches=caches,
         shared_ranges=tuple(map(tuple, shared.values())),
         rounding=quant.rounding,
+        untied={p.tensor: f"{p.module}.weight" for p in untied},
     )

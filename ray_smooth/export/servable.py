@@ -8,17 +8,24 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.export.kernels import Kernel, find_kernel
 from ray_smooth.export.selection import Selection
 from ray_smooth.numbers.quantizers import Scheme
-from ray_smooth.plan.configs import loads_only_stacked_experts
+from ray_smooth.plan.configs import loads_only_stacked_experts, vllm_quantizes
 from ray_smooth.plan.experts import must_stay_quantized
 from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.utils.grouping import lists_by_key
 
 
 def check_exportable(
-    selection: Selection, taps: Iterable[Tap], shapes: Shapes, observed: Collection[str]
+    selection: Selection,
+    taps: Iterable[Tap],
+    shapes: Shapes,
+    observed: Collection[str],
+    config: Any,
 ) -> None:
     schemes = selection.schemes
     _check_llama4(selection, taps)
+    for projection in selection.outer:
+        _check_outer(projection, schemes[projection.module], config)
     for projection in selection.projections:
         scheme, inputs = schemes[projection.module], projection.shape(shapes)[1]
         sizes, size = _kernel(projection, scheme).group_sizes, scheme.weights.columns
@@ -29,6 +36,7 @@ def check_exportable(
                 f"{projection.module} has {inputs} inputs, which vLLM cannot cut into groups of "
                 f"{size}. Use quant=fp8_dynamic."
             )
+    _check_multiples(selection, shapes)
     for one, after in pairwise(selection.projections):
         rows = one.shape(shapes)[0]
         if one.fused == after.fused and rows % (schemes[one.module].weights.rows or 1):
@@ -41,11 +49,19 @@ def check_exportable(
 
 
 def loader_warnings(selection: Selection, config: Any) -> list[str]:
-    """The loaders that cannot take the export's experts. `config` is the language model's."""
+    """The loaders that cannot take the export. `config` is the language model's."""
     routed = {selection.schemes[p.module] for p in selection.projections if p.expert is not None}
-    warnings = [kernel.warning for kernel in selection.kernels if kernel.warning]
+    warnings = []
+    if any(kernel.routed and not kernel.vllm.gpus[1] for kernel in selection.kernels):
+        warnings.append("vLLM runs experts in w4a8 only on Arm CPUs. For GPUs, drop quant.experts.")
+    if any(p.outer == "embedding" for p in selection.outer):
+        warnings.append("Serve this export with vLLM. transformers 5.19 cannot load its embedding.")
     unquantized = any(p.expert is not None for p in selection.ignored)
-    if len(routed) > 1 or (routed and unquantized):
+    if any(p.is_biased_expert for p in selection.projections):
+        warnings.append(
+            "Serve this export with vLLM 0.36 or later. Others know its experts by other names."
+        )
+    elif len(routed) > 1 or (routed and unquantized):
         warnings.append(
             "Serve this export with vLLM. Its layers' experts differ in scheme, and transformers "
             "5.19 loads them all in one way, or fills them with random values."
@@ -63,6 +79,33 @@ def loader_warnings(selection: Selection, config: Any) -> list[str]:
             "other names, and fills them with random values."
         )
     return warnings
+
+
+def _check_outer(projection: Projection, scheme: Scheme, config: Any) -> None:
+    module, weights = projection.module, scheme.weights
+    if projection.outer and not vllm_quantizes(config, projection.outer):
+        raise SmoothError(
+            f"vLLM is not known to give {module} a scheme in this family. "
+            "Remove it from quant.per_module."
+        )
+    is_plain = weights.levels.integer and not (scheme.activations or weights.format.zero_point)
+    if projection.outer == "embedding" and not is_plain:
+        raise SmoothError(f"vLLM takes an embedding only in w8a16 or w4a16. Give {module} either.")
+    if projection.outer == "head" and weights.granularity == "block":
+        raise SmoothError(f"No server takes {module} in FP8 blocks. Give it fp8_dynamic.")
+
+
+def _check_multiples(selection: Selection, shapes: Shapes) -> None:
+    for some in lists_by_key((p.fused, p) for p in selection.projections).values():
+        scheme, sizes = selection.schemes[some[0].module], [p.shape(shapes) for p in some]
+        outputs, inputs = sum(rows for rows, _ in sizes), sizes[0][1]
+        multiple = _kernel(some[0], scheme).multiple
+        if outputs % multiple or inputs % multiple:
+            raise SmoothError(
+                f"{some[0].module}, with all that vLLM fuses with it, has {outputs} outputs and "
+                f"{inputs} inputs. For {scheme}, {multiple} must divide both. Give such modules "
+                "w4a16 in quant.per_module."
+            )
 
 
 def _check_llama4(selection: Selection, taps: Iterable[Tap]) -> None:
@@ -90,10 +133,10 @@ def _kernel(projection: Projection, scheme: Scheme) -> Kernel:
             f"vLLM cannot load experts with {scheme}. Use quant=int8_dynamic or an FP8 preset, "
             "or leave the experts out with 'quant.ignore=[*.experts]'."
         )
-    if projection.layer.experts and projection.layer.experts.biased and routed:
+    if projection.is_biased_expert and not kernel.biased:
         raise SmoothError(
-            "vLLM cannot load quantized experts that have biases, as gpt-oss's do, from "
-            "compressed-tensors' form. Leave the experts out with 'quant.ignore=[*.experts]'."
+            "vLLM loads experts that have biases, as gpt-oss's do, only in MXFP4 or int4. Add "
+            "quant.experts=mxfp4a16 or w4a16, or leave them out with 'quant.ignore=[*.experts]'."
         )
     if projection.transposed and not routed:  # experts are exported one by one, in the usual way
         raise SmoothError(

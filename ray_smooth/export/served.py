@@ -1,12 +1,12 @@
 """Runs a layer as a quantized server would: with rounded weights and activations."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ray_smooth.checkpoint.channels import view_span
 from ray_smooth.export.selection import Selection
@@ -56,6 +56,20 @@ def as_served(quantized: QuantizedModel, overflow: Overflow | None = None) -> Fo
     overflow = overflow or Overflow()
     rounding = _ActivationRounding(quantized.selection, quantized.ranges, overflow)
     return Form(quantized.served, rounding.attach, overflow.watching)
+
+
+@contextmanager
+def served_end(quantized: QuantizedModel, projection: Projection, module: Any) -> Iterator[None]:
+    """Within this, the head's or the embedding's `module` computes as a server's does."""
+    original = module.weight
+    served = quantized.served_matrix(projection, lambda: original.data)
+    with ExitStack() as stack:
+        stack.callback(setattr, module, "weight", original)
+        module.weight = nn.Parameter(served, requires_grad=False)
+        if inputs := quantized.selection.schemes[projection.module].activations:
+            hook = module.register_forward_pre_hook(lambda _, args: fake_quantize(args[0], inputs))
+            stack.enter_context(hook)
+        yield
 
 
 class _ActivationRounding:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,18 +13,10 @@ from ray_smooth.export.levels import LevelReader, row_sums
 from ray_smooth.export.selection import Selection
 from ray_smooth.numbers.formats import NumberFormat, Rounded
 from ray_smooth.numbers.packing import TensorSpec
-from ray_smooth.numbers.quantizers import KV_CACHE
 from ray_smooth.numbers.steps import ONE_SCALE
 from ray_smooth.plan.site import Projection
-from ray_smooth.utils.grouping import lists_by_key
 
 Lazy = Callable[[], Tensor]  # computes a tensor if it is needed
-Value = TypeVar("Value")
-
-
-def in_module(module: str, own: Mapping[str, Value]) -> dict[str, Value]:
-    """The same tensors, under their full names."""
-    return {f"{module}.{key}": value for key, value in own.items()}
 
 
 def own_rows(projection: Projection, tensor: Tensor) -> Tensor:
@@ -53,7 +44,6 @@ class QuantizedModel:
         self._folds, self.ranges = folds, ranges
         self._levels = levels and replace(levels, beside=weights.shards)
         self.projections, self._fused = selection.by_tensor, selection.fused_tensors
-        self._caches = lists_by_key((tap.projected_by, tap) for tap in selection.caches)
         self._absmax: dict[str, float] = {}
 
     def __contains__(self, name: object) -> bool:
@@ -63,24 +53,9 @@ class QuantizedModel:
     def format(self, projection: Projection) -> NumberFormat:
         return self.selection.format(projection, self._weights.dtypes[projection.tensor])
 
-    def describe(self, name: str) -> dict[str, TensorSpec]:
-        """The tensors that `cache_scales` and `encode` give for a tensor of the source."""
-        found = {f"{tap.name}_scale": ONE_SCALE for tap in self._caches.get(name, ())}
-        for projection in self.projections.get(name, ()):
-            found |= in_module(projection.module, self.describe_module(projection))
-        return found
-
     def describe_module(self, projection: Projection) -> dict[str, TensorSpec]:
         own = self.format(projection).describe(*projection.shape(self._weights.shapes))
         return own | dict.fromkeys(self._input_scale(projection), ONE_SCALE)
-
-    def cache_scales(self, name: str) -> dict[str, Tensor]:
-        """The KV cache's scales for the q, k or v that this tensor projects."""
-        step = KV_CACHE.format.steps.plain
-        return {
-            f"{tap.name}_scale": step(torch.tensor([self.ranges[tap.name]]), KV_CACHE.levels)
-            for tap in self._caches.get(name, ())
-        }
 
     def encode(self, projection: Projection, folded: Lazy) -> tuple[dict[str, Tensor], Lazy]:
         """The tensors that take a module's place, and a function for its values' `row_sums`."""
@@ -97,12 +72,14 @@ class QuantizedModel:
         values = torch.empty_like(original, dtype=torch.float32)
         folded = cache(lambda: self._folds.apply(name, original))
         for projection in self.projections[name]:
-            if ready := self._ready(projection):
-                w_OC = self.format(projection).unpack(ready[0]).values()
-            else:
-                w_OC = self._nearest(projection, folded()).values()
-            own_rows(projection, values).copy_(w_OC)
+            own_rows(projection, values).copy_(self.served_matrix(projection, folded))
         return values
+
+    def served_matrix(self, projection: Projection, folded: Lazy) -> Tensor:
+        form, ready = self.format(projection), self._ready(projection)
+        return form.computed(
+            form.unpack(ready[0]) if ready else self._nearest(projection, folded())
+        )
 
     def unrounded(self, name: str, original: Tensor) -> Tensor:
         """The values that a server would compute with, if the tensor were not quantized."""

@@ -17,6 +17,8 @@ def verify_quantized(
     model: QuantizedModel, projection: Projection, stored: Stored, sums: Lazy
 ) -> None:
     """Raise unless a module's tensors are as the header describes them, and have these `sums`."""
+    from compressed_tensors.compressors import unpack_from_int32
+    from compressed_tensors.compressors.mx_utils import decompress_mx_scale
     from compressed_tensors.quantization import dequantize
     from compressed_tensors.quantization.utils import generate_gparam
 
@@ -25,9 +27,13 @@ def verify_quantized(
         k: TensorSpec(x.dtype, tuple(x.shape)) for k, x in stored.items()
     }:
         raise GateError(f"The gate failed: the exported {module} has other tensors than planned.")
+    form, steps, zeros = model.format(projection), stored["weight_scale"], None
+    if form.zero_point:
+        zeros = unpack_from_int32(stored["weight_zero_point"], form.levels.bits, steps.shape, 0)
     w_OC = dequantize(
-        model.format(projection).packing.unpack(stored),
-        stored["weight_scale"].float(),
+        form.packing.unpack(stored),
+        (decompress_mx_scale(steps) if steps.dtype == torch.uint8 else steps).float(),
+        zeros,
         args=arguments(model.selection.schemes[module].weights),
         global_scale=stored.get("weight_global_scale"),
     )

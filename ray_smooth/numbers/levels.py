@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-_EXPONENT_BITS = 0x7F800000  # of a float32
+EXPONENT_BITS = 0x7F800000  # of a float32
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class FloatLevels(Levels):
         Adding a float32 whose last bit is worth the gap between levels rounds to that gap.
         """
         values = x.float().clamp_(-self.largest, self.largest)
-        power_of_two = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+        power_of_two = (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
         power_of_two.clamp_(min=self.least_normal)
         shift = 1.5 * 2 ** (23 - self.mantissa_bits)  # a float32 has 23 bits after the point
         return values.add_(power_of_two, alpha=shift).sub_(power_of_two, alpha=shift).to(x.dtype)

@@ -46,10 +46,11 @@ class IntegerWords(Packing):
     def describe(self, rows: int, columns: int) -> dict[str, TensorSpec]:
         return super().describe(rows, columns) | {"weight_shape": TensorSpec(torch.int64, (2,))}
 
-    def pack(self, levels_OC: Tensor) -> dict[str, Tensor]:
+    def pack(self, levels_OC: Tensor, axis: int = 1) -> dict[str, Tensor]:
         from compressed_tensors.compressors import pack_to_int32
 
-        packed = pack_to_int32(levels_OC.to(torch.int8).contiguous(), 32 // self.per_word)
+        levels_OC = levels_OC.to(torch.int8).contiguous()
+        packed = pack_to_int32(levels_OC, 32 // self.per_word, packed_dim=axis).contiguous()
         return {self.key: packed, "weight_shape": torch.tensor(levels_OC.shape)}
 
     def unpack(self, stored: Stored, axis: int = 1) -> Tensor:
@@ -86,3 +87,5 @@ def integer_words(bits: int) -> IntegerWords:
 INTEGER_BYTES = Packing("int-quantized", torch.int8)
 FP8_BYTES = Packing("float-quantized", torch.float8_e4m3fn)
 FP4_PAIRS = Fp4Pairs("nvfp4-pack-quantized", torch.uint8, 2)
+MXFP4_PAIRS = Fp4Pairs("mxfp4-pack-quantized", torch.uint8, 2)
+MXFP8_BYTES = Packing("mxfp8-quantized", torch.float8_e4m3fn)

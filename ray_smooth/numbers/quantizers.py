@@ -7,7 +7,6 @@ from typing import Literal
 from torch import Tensor
 
 from ray_smooth.numbers.formats import FORMATS, NumberFormat
-from ray_smooth.numbers.groups import ungrouped
 from ray_smooth.numbers.levels import Levels
 
 
@@ -16,10 +15,11 @@ class Quantizer:
     type: str  # a name in FORMATS
     granularity: Literal["tensor", "token", "channel", "group", "block"]
     group_size: int = 128
+    variant: NumberFormat | None = None  # a kernel's own form of that type
 
     @cached_property
     def format(self) -> NumberFormat:
-        return replace(FORMATS[self.type], rows=self.rows, columns=self.columns)
+        return replace(self.variant or FORMATS[self.type], rows=self.rows, columns=self.columns)
 
     @property
     def levels(self) -> Levels:
@@ -57,7 +57,12 @@ class Scheme:
 
     @property
     def solvable(self) -> bool:
-        return all(side.levels.even for side in (self.activations, self.weights) if side)
+        return self.weights.levels.even and bool(self.smoothed_activations or not self.static)
+
+    @property
+    def smoothed_activations(self) -> Quantizer | None:
+        """None also for uneven levels, whose error follows each value whatever its scale."""
+        return self.activations if self.activations and self.activations.levels.even else None
 
     @property
     def gains_by_rotation(self) -> bool:
@@ -76,5 +81,4 @@ def fake_quantize(
     x_RC: Tensor, quantizer: Quantizer, static_absmax: Tensor | None = None
 ) -> Tensor:
     """Quantize and restore matrices. `static_absmax`, one for each matrix, gives a static range."""
-    rounded = quantizer.format.nearest(x_RC, static_absmax)
-    return ungrouped(rounded.levels_OGc.mul_(rounded.step_OG[..., None]), rounded.columns)
+    return quantizer.format.computed(quantizer.format.nearest(x_RC, static_absmax))

@@ -3,22 +3,26 @@
 `shared_absmax` is the largest value of a whole matrix, or of all that vLLM fuses into one.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from ray_smooth.numbers.levels import FP4, FP8, Levels
+from ray_smooth.numbers.levels import EXPONENT_BITS, FP4, FP8, Levels
 from ray_smooth.numbers.packing import Stored, TensorSpec
 
 ONE_SCALE = TensorSpec(torch.float32, (1,))
 HEADROOM = 2.0  # of a global scale: for searched steps, and for text that calibration has not seen
 
 _MULTIPLES = [1.07 - 0.043 * n for n in range(11)]  # of absmax / largest
+_USUAL_MULTIPLE = 0.9
 _NEIGHBOURS = range(-2, 6)  # among the FP8 numbers, which lie about 9% apart
-_LARGEST_FP8_CODE = 0x7E
+_LEAST_FP8_CODE, _LARGEST_FP8_CODE = 8, 0x7E  # Marlin takes a step of a lower code for 0
+_MANTISSA = 1 << 23  # a float32's last bit is worth 1 / this
+_INT4_REACH = 8  # the largest size of an int4 level
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class StepRule:
     dtype: torch.dtype = torch.float32
     searched: ClassVar[bool] = False  # for so few levels that cutting the largest value may pay
     has_global_scale: ClassVar[bool] = False
+    found_again: ClassVar[bool] = False  # a server finds the plain steps anew, from the values
+    rounds_products: ClassVar[bool] = False  # see `Fp8UnderRowScale`
 
     def in_model(self, dtype: torch.dtype) -> Self:
         """The rule for a model of this dtype."""
@@ -39,6 +45,18 @@ class StepRule:
     def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
         """The steps to try. Each can be stored exactly."""
         yield plain_OG
+
+    def allows(self, steps: Callable[[], Tensor]) -> bool:
+        """Whether a source's steps, of the right dtype, may go into an export as they are."""
+        return True
+
+    def unit(self, step_OG: Tensor) -> Tensor:
+        """With `rounds_products`, level x step is rounded to an FP8 number of these."""
+        raise NotImplementedError
+
+    def products(self, levels_OGc: Tensor, step_OG: Tensor) -> Tensor:
+        """Level x step, as the kernel computes it. It overwrites the levels."""
+        return levels_OGc.mul_(step_OG[..., None])
 
     def describe(self, shape: tuple[int, ...]) -> dict[str, TensorSpec]:
         return {"weight_scale": TensorSpec(self.dtype, shape)}
@@ -55,19 +73,61 @@ class StepRule:
 
 
 @dataclass(frozen=True)
-class SearchedFloats(StepRule):
-    """A step has the model's own dtype, as vLLM's int4 kernels need."""
-
-    searched: ClassVar[bool] = True
+class ModelFloats(StepRule):
+    """A step has the model's own dtype, as the kernels for packed integers need."""
 
     def in_model(self, dtype: torch.dtype) -> Self:
         return replace(self, dtype=dtype)
 
-    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
+    def plain(self, absmax: Tensor, levels: Levels, shared_absmax: Tensor | None = None) -> Tensor:
+        return self._storable(absmax / levels.largest)
+
+    def _storable(self, step: Tensor) -> Tensor:
         info = torch.finfo(self.dtype)
         least = max(info.tiny * info.eps, torch.finfo(torch.float32).tiny)
+        return step.to(self.dtype).float().clamp(min=least)
+
+
+@dataclass(frozen=True)
+class SearchedFloats(ModelFloats):
+    searched: ClassVar[bool] = True
+
+    def plain(self, absmax: Tensor, levels: Levels, shared_absmax: Tensor | None = None) -> Tensor:
+        return StepRule.plain(self, absmax, levels)  # only a candidate is ever stored
+
+    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
+        return (self._storable(plain_OG * multiple) for multiple in _MULTIPLES)
+
+
+@dataclass(frozen=True)
+class Fp8UnderRowScale(SearchedFloats):
+    """W4A8-FP8's rule: a step is an FP8 number times its row's unit, and so is level x step.
+
+    A server finds the unit as it loads the steps, from the row's largest.
+    """
+
+    rounds_products: ClassVar[bool] = True
+
+    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
+        """All have the same largest step, so any choice among them keeps the row's unit."""
+        # A unit has FP8's four bits, so that its product with an FP8 number fits into bfloat16.
+        mantissa_O1, exponent_O1 = torch.frexp(self.unit(plain_OG) * _USUAL_MULTIPLE)
+        unit_O1 = torch.ldexp(FP8.nearest(mantissa_O1), exponent_O1).clamp_(min=2**-100)
+        top, is_largest_OG = FP8.largest / _INT4_REACH, plain_OG == plain_OG.amax(-1, keepdim=True)
         for multiple in _MULTIPLES:
-            yield (plain_OG * multiple).to(self.dtype).float().clamp_(min=least)
+            units_OG = FP8.nearest(plain_OG * multiple / unit_O1).clamp_(FP8.least_normal, top)
+            yield self._storable(units_OG.masked_fill_(is_largest_OG, top) * unit_O1)
+
+    def allows(self, steps: Callable[[], Tensor]) -> bool:
+        return False
+
+    def unit(self, step_OG: Tensor) -> Tensor:
+        return step_OG.amax(-1, keepdim=True) / FP8.largest * _INT4_REACH
+
+    def products(self, levels_OGc: Tensor, step_OG: Tensor) -> Tensor:
+        unit_O1 = self.unit(step_OG)
+        units_OG = FP8.nearest(FP8.nearest(step_OG / unit_O1 * _INT4_REACH) / _INT4_REACH)
+        return FP8.nearest(levels_OGc.mul_(units_OG[..., None])).mul_(unit_O1[..., None])
 
 
 @dataclass(frozen=True)
@@ -89,7 +149,7 @@ class Fp8UnderGlobalScale(StepRule):
         scale = global_scale(shared_absmax)
         code_OG = (plain_OG * scale).to(self.dtype).view(torch.uint8).short()
         for offset in _NEIGHBOURS:
-            neighbour_OG = (code_OG + offset).clamp_(1, _LARGEST_FP8_CODE).byte()
+            neighbour_OG = (code_OG + offset).clamp_(_LEAST_FP8_CODE, _LARGEST_FP8_CODE).byte()
             yield neighbour_OG.view(self.dtype).float() / scale
 
     def describe(self, shape: tuple[int, ...]) -> dict[str, TensorSpec]:
@@ -105,12 +165,48 @@ class Fp8UnderGlobalScale(StepRule):
 
 @dataclass(frozen=True)
 class PowersOfTwo(StepRule):
-    """MXFP4's rule, in which a byte holds a step's exponent. Only sources have it."""
+    """The MX formats' rule: a step is a power of two, and a byte holds its exponent plus 127.
+
+    The plain step is the least that cuts no value. With `doubles_from`, it doubles only where the
+    largest value's mantissa is at least that, and cuts the value below.
+    """
 
     dtype: torch.dtype = torch.uint8
+    doubles_from: float | None = None
+    least: ClassVar[float] = 2**-125
+
+    def plain(self, absmax: Tensor, levels: Levels, shared_absmax: Tensor | None = None) -> Tensor:
+        power = 2 ** math.floor(math.log2(levels.largest))
+        mantissa = self.doubles_from or levels.largest / power + 1 / _MANTISSA
+        carried = absmax.float().view(torch.int32) + round((2 - mantissa) * _MANTISSA)
+        return ((carried & EXPONENT_BITS).view(torch.float32) / power).clamp_(min=self.least)
+
+    def pack(self, steps: Tensor, shared_absmax: Tensor | None) -> dict[str, Tensor]:
+        return super().pack(steps.view(torch.int32) // _MANTISSA, None)
 
     def unpack(self, stored: Stored) -> Tensor:
         return stored["weight_scale"].view(torch.float8_e8m0fnu).float()
+
+
+@dataclass(frozen=True)
+class SearchedPowers(PowersOfTwo):
+    searched: ClassVar[bool] = True
+
+    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
+        return (plain_OG * multiple for multiple in (1, 2, 0.5))
+
+
+@dataclass(frozen=True)
+class DeepGemmPowers(StepRule):
+    """The rule by which DeepGEMM rounds FP8 blocks again: powers of two, stored as floats."""
+
+    found_again: ClassVar[bool] = True
+
+    def plain(self, absmax: Tensor, levels: Levels, shared_absmax: Tensor | None = None) -> Tensor:
+        return PowersOfTwo().plain(absmax.clamp(min=1e-4), levels)
+
+    def allows(self, steps: Callable[[], Tensor]) -> bool:
+        return bool((torch.frexp(steps()).mantissa == 0.5).all())
 
 
 def global_scale(shared_absmax: Tensor | None) -> Tensor:

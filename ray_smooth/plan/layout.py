@@ -29,6 +29,7 @@ class Layout:
     prefix: str  # in front of each stack, in this model's names
     base: str  # the prefix that transformers gives the base model
     derives_vllm: bool = False  # the taps' addresses in vLLM are guesses, which need a check
+    outer: tuple[Projection, ...] = ()  # empty unless the settings name something outside
 
 
 def lay_out(architecture: Architecture, config: Any, shapes: Shapes) -> Layout:

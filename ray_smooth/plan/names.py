@@ -59,6 +59,8 @@ def may_be_infinite(tensor: str) -> bool:
 
 def in_any_layer(name: str, layer: Layer) -> str:
     """A name with stars in place of the numbers of its layer and its expert."""
+    if not layer.stack:  # the head or the embedding
+        return name
     starred = f"{layer.name.rpartition('.')[0]}.*{name.removeprefix(layer.name)}"
     return re.sub(r"\.experts\.\d+", ".experts.*", starred)
 
@@ -71,6 +73,11 @@ def block_of(projection: Projection) -> str:
     return projection.unit if alone else parent
 
 
+def root_of(name: str) -> str:
+    """The top module that holds a name, such as a tower, under whatever wraps it."""
+    return unwrapped(name).partition(".")[0]
+
+
 def expert_number(name: str) -> int | None:
     """Which expert a tensor or a module belongs to, if its name says so."""
     found = re.search(r"(?:^|\.)experts\.(?:expert_)?(\d+)(?:\.|$)", name)
@@ -80,6 +87,10 @@ def expert_number(name: str) -> int | None:
 def is_router(module: str) -> bool:
     """Whether a linear layer's name says that it chooses or weighs experts."""
     return bool(re.search(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)", module))
+
+
+def is_shared_expert(module: str) -> bool:
+    return bool(re.search(r"\.shared_experts?\.", module))
 
 
 def has_row_for_each_expert(tensor: str) -> bool:

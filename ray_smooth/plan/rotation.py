@@ -9,6 +9,7 @@ from ray_smooth.plan.blocks import Architecture
 from ray_smooth.plan.configs import has_hyper_connections, language_config
 from ray_smooth.plan.layout import Layout, blocks_of, wire
 from ray_smooth.plan.names import is_buffer, layer_of, stacks_of
+from ray_smooth.plan.outer import predictor_layers
 from ray_smooth.plan.parts import Branch, Norm
 from ray_smooth.plan.residual import Predictors, Residual
 from ray_smooth.plan.site import Layer, Span
@@ -148,9 +149,7 @@ class _Planner:
     def _predictors(self, declared: Predictors, last: Gain) -> list[Layer]:
         """The model's output reaches them through its last norm, whose weights have left it."""
         depth, owner, layers = len(self._layout.layers), declared.owner, []
-        stack = f"{owner}.layers" if owner else f"{self._layout.prefix}{self._stack.path}"
-        found = {layer_of(name, [stack]) for name in self._shapes}
-        names = sorted(filter(None, found - {layer.name for layer in self._layout.layers}))
+        names = predictor_layers(self._layout, declared, self._shapes)
         for name in names:
             layers.append(self._layer(name, depth - 1))
         for prefix in dict.fromkeys(f"{owner or name}." for name in names):

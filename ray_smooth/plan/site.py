@@ -14,6 +14,7 @@ Group = Literal["norms", "attention", "down", "experts"]
 Stream = Literal["source", "target"]  # whose tokens: the input's, or a decoder's own
 # q, k, v: as the attention kernel gets them. experts: inside the experts, before down.
 Point = Literal["input", "output", "q", "k", "v", "experts"]
+Outer = Literal["head", "embedding", "tower", "predictor"]  # what lies outside the stacks
 
 
 @dataclass(frozen=True)
@@ -214,6 +215,11 @@ class Projection:
     share: float = 1.0  # of the tokens that it sees, on average
     absorbed: bool = False  # vLLM multiplies it into its neighbours
     served_as: str | None = None  # another name in the layer, by which vLLM looks up its scheme
+    outer: Outer | None = None  # calibration sees none of those
+
+    @property
+    def is_end(self) -> bool:
+        return self.outer in ("head", "embedding")
 
     @property
     def modules(self) -> tuple[str, ...]:
@@ -224,6 +230,10 @@ class Projection:
         """Names what must share its scheme: vLLM's fused matrix, or all of a layer's experts."""
         experts = self.layer.experts
         return experts.name if experts and self.expert is not None else self.fused
+
+    @property
+    def is_biased_expert(self) -> bool:
+        return bool(self.expert is not None and self.layer.experts and self.layer.experts.biased)
 
     @property
     def loaded_as(self) -> tuple[str, ...]:

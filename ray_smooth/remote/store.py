@@ -20,7 +20,7 @@ T = TypeVar("T")
 Content = Path | bytes
 
 THREADS = 8
-_TRIES = 5  # of each request to S3. The other stores' clients have their own rules
+_TRIES, _GCS_SECONDS = 5, 60  # for each request to S3, and to GCS
 _BLOCK_BYTES = 1 << 24
 _UNFINISHED = ".ray-smooth-unfinished"
 _SECRET_NAMES = re.compile("(AWS|AZURE|GOOGLE)_.*(KEY|KEY_ID|TOKEN|SECRET)$")
@@ -48,7 +48,7 @@ class Store:
                 f"Cannot open {url} ({_without_secrets(error)}). URLs start with s3://, gs://, "
                 "abfs://, hdfs:// or file://."
             ) from None
-        self._root = f"{top.rstrip('/')}/{path}".rstrip("/")
+        self._root = _root(scheme, top, path)
 
     def list(self) -> dict[str, Stored]:
         selector = fs.FileSelector(self._root, recursive=True, allow_not_found=True)
@@ -128,13 +128,22 @@ def in_parallel(
 
 
 def _file_system(scheme: str, host: str) -> tuple[Any, str]:
+    if scheme in ("gs", "gcs"):  # its own limit is 15 minutes for each request
+        return fs.FileSystem.from_uri(f"{scheme}://{host}/?retry_limit_seconds={_GCS_SECONDS}")
     if scheme != "s3":
         return fs.FileSystem.from_uri(f"{scheme}://{host}/")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     given = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
     region = given if endpoint else fs.resolve_s3_region(host)  # which asks Amazon
     retries = fs.AwsStandardS3RetryStrategy(max_attempts=_TRIES)
-    return fs.S3FileSystem(endpoint_override=endpoint, region=region, retry_strategy=retries), host
+    # In the background, the parts of an upload would queue in memory without limit.
+    options = {"retry_strategy": retries, "background_writes": False}
+    return fs.S3FileSystem(endpoint_override=endpoint, region=region, **options), host
+
+
+def _root(scheme: str, top: str, path: str) -> str:
+    root = f"{top.rstrip('/')}/{path}".rstrip("/")
+    return root.lstrip("/") if scheme.startswith("abfs") else root  # Azure takes no leading slash
 
 
 def _stored(info: Any) -> Stored:

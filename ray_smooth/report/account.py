@@ -39,6 +39,7 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Served", _served(served)))
     if "serving" in summary:
         lines += [("Size", _size(summary["size"])), ("Serving", serving_line(summary["serving"]))]
+        lines.append(("Serving", sglang_line(summary["serving"]["sglang"])))
     lines += evidence(summary)
     if left_out := summary.get("left_out"):
         lines.append(("Left out", f"of the model's folder: {_first_of(left_out)}"))
@@ -55,8 +56,9 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Next", "run again without stage= to go on from here."))
     if "quality" in summary:
         lines.append(("Quality", verdict(summary)))
-    if command := summary.get("serving", {}).get("command"):
-        lines.append(("Serve", command))
+    if serving := summary.get("serving"):
+        servers = {"SGLang": serving["sglang"], "Serve": serving}
+        lines += [(label, own["command"]) for label, own in servers.items() if "command" in own]
     return lines
 
 
@@ -66,14 +68,25 @@ def _first_of(names: Sequence[str]) -> str:
 
 
 def serving_line(serving: Mapping[str, Any]) -> str:
-    labels = {
-        "gpus": "on",
-        "weights_only": "with only the weights rounded on",
-        "unsupported": "NOT on",
-    }
-    parts = [f"{label} {', '.join(serving[key])}" for key, label in labels.items() if serving[key]]
     sizes = ", ".join(map(str, serving["tensor_parallel_sizes"]))
-    return f"vLLM runs the export {'; '.join(parts)}; at tensor-parallel sizes {sizes}"
+    line = f"vLLM runs the export {_where(serving)}; at tensor-parallel sizes {sizes}"
+    if not serving["weights_only"]:
+        return line
+    gpus = ", ".join(name.split()[0] for name in serving["gpus"])
+    whose = f"for {gpus}" if gpus else "for rounded activations"
+    return f"{line}. The evaluation's figures are {whose}"
+
+
+def sglang_line(sglang: Mapping[str, Any]) -> str:
+    if refusal := sglang.get("refusal"):
+        return f"SGLang cannot serve it: {refusal}"
+    return f"SGLang runs it {_where(sglang)}"
+
+
+def _where(server: Mapping[str, Any]) -> str:
+    labels = {"gpus": "on", "weights_only": "with finer activations on", "unsupported": "NOT on"}
+    parts = (f"{label} {', '.join(server[key])}" for key, label in labels.items() if server[key])
+    return "; ".join(parts)
 
 
 def _served(served: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ import torch
 from ray_smooth.export.serving import serving
 from ray_smooth.plan import sizes
 from ray_smooth.report import estimate
-from ray_smooth.report.account import serving_line
+from ray_smooth.report.account import serving_line, sglang_line
 from ray_smooth.report.disk import disk, folders_of, free_room
 from ray_smooth.report.fit import USUAL_GPU, fit_lines, rank_memory, serving_fit, worker_fit
 from ray_smooth.run.job import Job
@@ -24,8 +24,8 @@ def needs(job: Job, gpus: Sequence[Gpu] = ()) -> str:
     device = "cuda" if gpus or job.settings.cluster.device == "cuda" else "cpu"
     rows = [*_calibration(job, gpus, device)] if job.corpus else []
     if job.exports:
-        found = serving(job.selection, job.layout.taps)
-        rows += [("serving", serving_line(found))]
+        found = serving(job.selection, job.layout.taps, job.config)
+        rows += [("serving", serving_line(found)), ("", sglang_line(found["sglang"]))]
         rows += [("", serving_fit(job, found["tensor_parallel_sizes"], gpus))]
     rows += [("memory", _memory(job, gpus, device)), ("", worker_fit(job, gpus))]
     rows += [("disk", _disk(job, device)), *_time(job, gpus, device)]

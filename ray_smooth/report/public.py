@@ -7,7 +7,7 @@ from typing import Any
 
 from ray_smooth.export.servable import loader_warnings
 from ray_smooth.plan.configs import language_config
-from ray_smooth.report.commands import serve_command
+from ray_smooth.report.commands import with_commands
 from ray_smooth.report.finished import FinishedRun
 from ray_smooth.settings.urls import is_url
 from ray_smooth.utils.records import record_text
@@ -44,7 +44,7 @@ def _public(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, Any]:
     public["paths"] = {key: PurePath(path).name for key, path in public["paths"].items()}
     for part in filter(None, map(public.get, ("quality", "whole_model"))):
         part["text"] = PurePath(part["text"]).name
-    if "command" in public.get("serving", {}):
-        public["serving"]["command"] = serve_command(job, selection, Path("quantized"))
+    if "serving" in public:
+        public["serving"] = with_commands(job, selection, Path("quantized"))
     public.get("served", {}).pop("generations", None)
     return public

@@ -12,7 +12,6 @@ from typing import Any
 from ray_smooth.evaluation.predictions import SMOOTHED, is_worse
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.servable import loader_warnings
-from ray_smooth.export.serving import serving
 from ray_smooth.export.size import stored_bytes, weight_count
 from ray_smooth.gate.layer import TOLERANCE
 from ray_smooth.modeling.tokenizer import uses_tekken
@@ -21,7 +20,7 @@ from ray_smooth.plan.experts import must_stay_quantized
 from ray_smooth.plan.names import block_of
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.report.account import account
-from ray_smooth.report.commands import serve_command, sparing_setting
+from ray_smooth.report.commands import sparing_setting, with_commands
 from ray_smooth.report.finished import FinishedRun
 from ray_smooth.run.job import Job
 from ray_smooth.run.ownership import is_ours
@@ -96,9 +95,7 @@ def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
         summary["sensitivity"] = _sensitivity(job, blamed.blocks)
     if (folder := output.quantized.folder) in published:
         summary["size"] = _size(job, selection, folder)
-        summary["serving"] = serving(selection, job.layout.taps)
-        if not job.config.is_encoder_decoder:  # vLLM needs a plugin for those
-            summary["serving"]["command"] = serve_command(job, selection, folder)
+        summary["serving"] = with_commands(job, selection, folder)
     if run.server.is_wanted() and (served := run.server.saved.load()):
         summary["served"] = dict(served.agreement)
         if job.settings.evaluate.quote:
@@ -148,8 +145,10 @@ def _versions() -> dict[str, str]:
 
 def _schemes(selection: Selection, shapes: Shapes) -> list[dict[str, Any]]:
     """How many modules have each scheme and rounding, and their share of the linear weights."""
+    alike = {str(scheme): scheme for scheme in set(selection.schemes.values())}
     kinds = lists_by_key(
-        ((selection.schemes[p.module], selection.compensates(p)), p) for p in selection.projections
+        ((alike[str(selection.schemes[p.module])], selection.compensates(p)), p)
+        for p in selection.projections
     )
     every = weight_count((*selection.projections, *selection.ignored), shapes)
     return [

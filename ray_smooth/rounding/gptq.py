@@ -10,8 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ray_smooth.numbers.formats import NumberFormat
-from ray_smooth.numbers.levels import Levels
+from ray_smooth.numbers.formats import Grid, NumberFormat
+from ray_smooth.numbers.levels import FP8
 from ray_smooth.smoothing.problem import Rows
 from ray_smooth.utils.gpus import HAS_TRITON
 from ray_smooth.utils.pulse import step_done
@@ -58,8 +58,20 @@ class Factors:
         return cls(order_BC, [first_BCC, *[later_BCC] * _REFINEMENTS])
 
 
-def compensate(w_BOC: Tensor, step_BOG: Tensor, factors: Factors, form: NumberFormat) -> Tensor:
-    """The weights, moved onto the levels of these steps."""
+def compensate(w_BOC: Tensor, grid: Grid, factors: Factors, form: NumberFormat) -> Tensor:
+    """The weights, moved onto a grid that has the rows of all the matrices."""
+    step_BOG = grid.step_OG.unflatten(0, w_BOC.shape[:2])
+    if grid.zero_OG is not None:  # moving a weight and its levels alike changes no error
+        shift_BOG = grid.zero_OG.view_as(step_BOG) * step_BOG
+        shift_BOC = shift_BOG.repeat_interleave(form.columns or 1, 2)[..., : w_BOC.shape[2]]
+        return _on_steps(w_BOC + shift_BOC, step_BOG, factors, form).sub_(shift_BOC)
+    if form.steps.rounds_products:
+        unit_BO1 = form.steps.unit(step_BOG)
+        return _on_steps(w_BOC / unit_BO1, step_BOG / unit_BO1, factors, form).mul_(unit_BO1)
+    return _on_steps(w_BOC, step_BOG, factors, form)
+
+
+def _on_steps(w_BOC: Tensor, step_BOG: Tensor, factors: Factors, form: NumberFormat) -> Tensor:
     order_BC, batch_B1 = factors.order_BC, torch.arange(len(w_BOC), device=w_BOC.device)[:, None]
     w_BCO, step_BGO = w_BOC.mT[batch_B1, order_BC], step_BOG.mT.contiguous()
     group_BC = order_BC // (form.columns or w_BOC.shape[2])
@@ -99,12 +111,12 @@ def _round_panel(
             now_BcO[:, block],
             step_BcO[:, block],
             share_Bcc[:, block, block],
-            form.levels,
+            form,
         )
     return now_BcO
 
 
-def _block_rounder(x: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor, Levels], None]:
+def _block_rounder(x: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor, NumberFormat], None]:
     if x.is_cuda and HAS_TRITON:
         from ray_smooth.rounding.kernel import round_block
 
@@ -113,11 +125,15 @@ def _block_rounder(x: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor, Level
 
 
 def _round_block(
-    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, levels: Levels
+    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, form: NumberFormat
 ) -> None:
     """Round a block's columns in turn, and leave in `now_BcO` how much each one's error grows."""
     for j, (target_B1O, now_B1O, step_B1O) in enumerate(
         zip(*(x.split(1, 1) for x in (target_BcO, now_BcO, step_BcO)), strict=True)
     ):
         wanted_B1O = target_B1O.baddbmm(share_Bcc[:, j : j + 1, :j], now_BcO[:, :j])
-        now_B1O.addcmul_(levels.nearest(wanted_B1O.div_(step_B1O)), step_B1O, value=-1)
+        levels_B1O = form.levels.nearest(wanted_B1O.div_(step_B1O))
+        if form.steps.rounds_products:
+            now_B1O.sub_(FP8.nearest(levels_B1O.mul_(step_B1O)))
+        else:
+            now_B1O.addcmul_(levels_B1O, step_B1O, value=-1)

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ray_smooth.numbers.levels import FloatLevels, Levels
+from ray_smooth.numbers.formats import NumberFormat
+from ray_smooth.numbers.levels import FloatLevels
 
 _OUTPUTS = 64  # of one program
 
@@ -40,6 +41,7 @@ def _kernel(  # type: ignore[no-untyped-def]
     LARGEST: tl.constexpr,
     LEAST: tl.constexpr,
     SHIFT: tl.constexpr,
+    FP8_PRODUCTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PADDED: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -58,6 +60,8 @@ def _kernel(  # type: ignore[no-untyped-def]
         wanted_O = tl.sum(tl.where(is_own_c1, wanted_cO, 0.0), 0)
         step_O = tl.load(step + j * outputs + rows_O, mask=rows_O < outputs, other=1.0)
         rounded_O = _nearest(tl.div_rn(wanted_O, step_O), LARGEST, LEAST, SHIFT) * step_O
+        if FP8_PRODUCTS:
+            rounded_O = _nearest(rounded_O, 448.0, 2.0**-6, 1.5 * 2**20)
         error_O = tl.sum(tl.where(is_own_c1, now_cO, 0.0), 0) - rounded_O
         now_cO = tl.where(is_own_c1, error_O[None, :], now_cO)
         later_c = (own_c > j) & (own_c < COLUMNS)
@@ -66,8 +70,9 @@ def _kernel(  # type: ignore[no-untyped-def]
     tl.store(now + places_cO, now_cO, mask=inside_cO)
 
 
-def constants(levels: Levels, columns: int) -> dict[str, float]:
+def constants(form: NumberFormat, columns: int) -> dict[str, float]:
     """What the kernel is compiled for."""
+    levels = form.levels
     least, bits = (
         (levels.least_normal, levels.mantissa_bits) if isinstance(levels, FloatLevels) else (0, 0)
     )
@@ -75,6 +80,7 @@ def constants(levels: Levels, columns: int) -> dict[str, float]:
         "LARGEST": levels.largest,
         "LEAST": float(least),
         "SHIFT": 1.5 * 2 ** (23 - bits),
+        "FP8_PRODUCTS": form.steps.rounds_products,
         "COLUMNS": columns,
         "PADDED": triton.next_power_of_2(columns),
         "OUTPUTS": _OUTPUTS,
@@ -82,7 +88,7 @@ def constants(levels: Levels, columns: int) -> dict[str, float]:
 
 
 def round_block(
-    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, levels: Levels
+    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, form: NumberFormat
 ) -> None:
     """Round a block's columns in turn, and leave in `now_BcO` how much each one's error grows."""
     matrices, columns, outputs = target_BcO.shape
@@ -94,6 +100,6 @@ def round_block(
     with torch.cuda.device_of(target_BcO):
         strides = (x.stride(0) for x in tensors)
         sizes = outputs, *strides
-        launch(*tensors, share_Bcc.contiguous(), *sizes, **constants(levels, columns))
+        launch(*tensors, share_Bcc.contiguous(), *sizes, **constants(form, columns))
     if tensors[1] is not now_BcO:
         now_BcO.copy_(tensors[1])

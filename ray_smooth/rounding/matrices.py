@@ -12,7 +12,7 @@ from ray_smooth.export.tensors import own_rows
 from ray_smooth.numbers.formats import NumberFormat, Rounded
 from ray_smooth.plan.site import Projection
 from ray_smooth.rounding import gptq
-from ray_smooth.rounding.steps import search_steps
+from ray_smooth.rounding.steps import joined, search_grid
 from ray_smooth.smoothing.activations import SearchData, TapReader
 from ray_smooth.smoothing.problem import floor, median
 from ray_smooth.utils.devices import kind_of
@@ -72,16 +72,15 @@ class BatchRounder:
 
         ranges = _fused_ranges(members, matrices) if form.has_one_range else {}
         energies = [energy_C for energy_C, some in zip(energy_BC, stack, strict=True) for _ in some]
-        steps = [
-            search_steps(w_OC, energy_C, form, ranges.get(projection.fused))
+        grids = [
+            search_grid(w_OC, energy_C, form, ranges.get(projection.fused))
             for projection, w_OC, energy_C in zip(members, matrices, energies, strict=True)
         ]
         if factors:
-            step_BOG = torch.cat(steps).unflatten(0, (len(stack), -1))
-            moved_BOC = gptq.compensate(w_BOC, step_BOG, factors, form)
+            moved_BOC = gptq.compensate(w_BOC, joined(grids), factors, form)
             matrices = list(moved_BOC.flatten(0, 1).split(sizes))
-        for projection, w_OC, step_OG in zip(members, matrices, steps, strict=True):
-            yield projection, form.nearest(w_OC.contiguous(), ranges.get(projection.fused), step_OG)
+        for projection, w_OC, grid in zip(members, matrices, grids, strict=True):
+            yield projection, form.nearest(w_OC.contiguous(), ranges.get(projection.fused), grid)
 
     def _read(self, projections: Collection[Projection]) -> list[Tensor]:
         folded = {}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ray_smooth.checkpoint.encodings import declared_encodings
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
@@ -212,7 +213,8 @@ class Job:
 
     def engine_for(self, name: str, text: Corpus) -> EngineSpec:
         """An engine that can run this text through the source model, and observes nothing."""
-        options = self.settings.engine
+        options, quantization = self.settings.engine, self.source.quantization()
+        encodings = declared_encodings(quantization) if quantization else []
         return EngineSpec(
             name=name,
             model=self.source.folder,
@@ -233,6 +235,7 @@ class Job:
             chunk_tokens=max(chunk.tokens for chunk in text.chunks),
             chunk_sequences=max(len(chunk.streams["source"]) for chunk in text.chunks),
             size=self.stored_size,
+            has_nvfp4=any(one.format.steps.has_global_scale for one in encodings),
         )
 
 

@@ -14,6 +14,7 @@ from ray_smooth.corpus.load import Texts
 from ray_smooth.engines.base import vllm_device
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.kept import best_unsmoothed, keepable, with_kept
+from ray_smooth.export.schemes import outer_patterns
 from ray_smooth.export.selection import Selection, select
 from ray_smooth.export.servable import check_exportable, loader_warnings
 from ray_smooth.modeling.fit import check_fit
@@ -23,6 +24,7 @@ from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import language_config, own_classes
 from ray_smooth.plan.families import find_architecture, is_built_in
 from ray_smooth.plan.layout import Layout, lay_out
+from ray_smooth.plan.outer import with_outer
 from ray_smooth.plan.policy import Plan, make_plan
 from ray_smooth.plan.ranks import check_ranks
 from ray_smooth.plan.rotation import plan_rotation
@@ -61,6 +63,10 @@ def prepare(
     rotation = None
     if settings.rotate:
         rotation = plan_rotation(architecture, config, layout, headers.shapes, generates)
+    untied = rotation.untied if rotation else {}
+    both_ends = {new: headers.shapes[old] for new, old in untied.items()}
+    if outer_patterns(layout, settings.quant):
+        layout = with_outer(layout, architecture, config, headers.shapes | both_ends)
     entries = headers.shards.unstack(layout.stacked).entries
     shapes = {name: entry.shape for name, entry in entries.items()}
 
@@ -85,7 +91,7 @@ def prepare(
     planned = partial(_plan, settings, layout, imported)
     plan = planned(spared=set(), exports=True)
     observed = {tap.name for tap in plan.taps}
-    obstacle = _why_no_export(settings, selection, layout, shapes, observed)
+    obstacle = _why_no_export(settings, selection, layout, shapes | both_ends, observed, config)
     exports = bool(settings.export) and not obstacle
     no_export = obstacle if settings.export else None
     if not exports and not plan.applied and settings.stage != "round":
@@ -127,9 +133,11 @@ def prepare(
             "the code that the model's auto_map names."
         )
     if language is not config:
+        note("Only text calibrates this multimodal model, so its scales may not suit image tokens.")
+    if unseen := [p.module for p in selection.outer if not p.is_end]:
         note(
-            "Only text calibrates this multimodal model, so its scales may not suit image tokens. "
-            "The other towers are copied."
+            f"The evaluation does not run {unseen[0]}, or any other module of a tower or of a "
+            "prediction layer. Its figures leave out what their quantization loses."
         )
     if rotation and rotation.predicts:
         note(
@@ -139,12 +147,11 @@ def prepare(
     dtype: str = settings.engine.dtype
     if dtype == "auto":
         dtype = str(language.dtype or config.dtype or "float32").removeprefix("torch.")
-    untied = rotation.untied if rotation else {}
     return Job(
         settings=settings,
         source=source,
         config=config,
-        shapes=shapes | {new: shapes[old] for new, old in untied.items()},
+        shapes=shapes | both_ends,
         size=headers.shards.size() + headers.shards.size(untied.values()),
         stored_size=headers.shards.stored_size(),
         dtype=dtype,
@@ -206,12 +213,17 @@ def _plan(
 
 
 def _why_no_export(
-    settings: Settings, selection: Selection, layout: Layout, shapes: Shapes, observed: set[str]
+    settings: Settings,
+    selection: Selection,
+    layout: Layout,
+    shapes: Shapes,
+    observed: set[str],
+    config: Any,
 ) -> str | None:
     """What stands in the way of an export. Raises it if the settings need one."""
     needed = settings.export is True or settings.evaluate.served or settings.stage == "round"
     try:
-        check_exportable(selection, layout.taps, shapes, observed)
+        check_exportable(selection, layout.taps, shapes, observed, config)
     except SmoothError as error:
         if needed:
             raise

@@ -125,12 +125,12 @@ class Calibrate(Section):
 
 
 class ActivationQuant(Section):
-    type: Literal["int8", "fp8", "nvfp4"]
+    type: Literal["int8", "fp8", "nvfp4", "mxfp4", "mxfp8"]
     granularity: Literal["tensor", "token", "group"]  # per tensor is static, the others dynamic
 
 
 class WeightQuant(Section):
-    type: Literal["int8", "fp8", "int4", "nvfp4"]
+    type: Literal["int8", "fp8", "int4", "int4_asym", "nvfp4", "mxfp4", "mxfp8"]
     granularity: Literal["tensor", "channel", "group", "block"]
 
 
@@ -157,7 +157,7 @@ class Preset(Section):
     @model_validator(mode="after")
     def _grouped(self) -> Self:
         for side in (self.activations, self.weights):
-            if side and side.type in ("int4", "nvfp4") and side.granularity != "group":
+            if side and side.type not in ("int8", "fp8") and side.granularity != "group":
                 raise ValueError(f"{side.type} needs the granularity group")
         return self
 

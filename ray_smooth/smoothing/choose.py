@@ -159,7 +159,7 @@ def _for_outputs(
     problem = reader.problem(sites, _FIT_ROWS if solving else 0, probe, scheme.weights.rows != 1)
     activations = formulas.magnitudes(problem.magnitude_BC, problem.ties)
     if solving:
-        shrink = _SHRINK if scheme.activations else _WEIGHT_ONLY_SHRINK
+        shrink = _SHRINK if scheme.smoothed_activations else _WEIGHT_ONLY_SHRINK
         shrink = shrink if sites[0].expert is None else _EXPERT_SHRINK
         proposals = [_Proposal(n, None, s) for n, s in solve(problem, scheme, shrink).items()]
     elif pinned is None and search.mode == "act_first":

@@ -85,12 +85,12 @@ def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
     weights = [_weight_noise(problem, scheme, energy_BC)]
     if problem.source_BCI is not None:
         weights.append(_source_noise(problem, problem.source_BCI, scheme, energy_BC * columns_BC))
-    if scheme.activations is None:
+    if (inputs := scheme.smoothed_activations) is None:
         start = pool(torch.ones_like(energy_BC), problem.ties, "max")
         return {"solve": _descend(weights, start, problem).pow(shrink)}
     # Noise grows with the square of the step, so the side with more levels counts for less.
-    levels = scheme.weights.levels.largest / scheme.activations.levels.largest
-    activations = _activation_noise(problem, scheme.activations, columns_BC * levels**2)
+    levels = scheme.weights.levels.largest / inputs.levels.largest
+    activations = _activation_noise(problem, inputs, columns_BC * levels**2)
     start = by_alpha(
         magnitudes(problem.absmax_BC, problem.ties),
         magnitudes(weights[0].absmax_BC, problem.ties),

@@ -8,6 +8,7 @@ from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import INDEX
+from ray_smooth.export.contents import Contents, moved_tensors
 from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.ranges import static_ranges
 from ray_smooth.export.tensors import QuantizedModel
@@ -95,7 +96,7 @@ class Convert(WalkingStage):
             changed = (saved if saved.record else self._scales.saved).changes()
             if changed and result.folder.exists():
                 message = f"{result.folder} holds a finished model of other settings ({changed})."
-                export = saved.record if result == self._output.quantized else None
+                export = self.checkpoints[self._output.quantized].record
                 if export and (settings := self.target.keeping(export.inputs)):
                     message += f" To keep it, set {' '.join(settings)}."
                 elif "smooth" in changed and self._job.selection.kept:
@@ -119,7 +120,9 @@ class Convert(WalkingStage):
             selection, folder = self.target.selection, self.target.levels_folder
             ranges = static_ranges(selection, self._scales.stats.folder, folds.load())
             levels = LevelReader.open(folder) if folder else None
-            export = Export(shards[output.quantized], selection, ranges, levels)
+            export = Export(
+                shards[output.quantized], selection, ranges, levels, moved_tensors(selection)
+            )
 
         def conclude(errors: GateErrors, files: Mapping[Path, Listing]) -> None:
             listed = {result: files[one.folder] for result, one in shards.items()}
@@ -135,7 +138,8 @@ class Convert(WalkingStage):
         changes = writer.SAME_TENSORS if job.weights.is_decoded else None
         if result == self._output.quantized:
             quantized = QuantizedModel(job.weights, self.target.selection, Folds(), {})
-            changes = writer.Changes(dropped=quantized, added=quantized.describe)
+            contents = Contents(job.weights, quantized, moved_tensors(quantized.selection))
+            changes = writer.Changes(dropped=contents, added=contents.describe)
         if not journal.has("shards"):
             writer.create_shards(source, folder, changes)
         if changes:

@@ -13,9 +13,10 @@ from ray_smooth.checkpoint.fold import Edit, Folds, edits_by_tensor, sites_of
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.weights import Weights, require_finite
 from ray_smooth.checkpoint.writer import Checksums, ShardWriter
+from ray_smooth.export.contents import Contents
 from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.selection import Selection
-from ray_smooth.export.tensors import QuantizedModel, in_module
+from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.gate.decoding import verify_quantized
 from ray_smooth.gate.verify import verify_layer
 from ray_smooth.plan.site import Layer
@@ -31,19 +32,22 @@ class Export:
     selection: Selection
     ranges: Mapping[str, float]
     levels: LevelReader | None
+    moved: Mapping[str, str]
 
     def only(self, names: Sequence[str], source: Weights) -> Self:
         """What it takes to export these tensors of the source."""
         selection = self.selection.only(dict.fromkeys(names))
-        model = QuantizedModel(source, selection, Folds(), {})
-        written = [name for name in names if name not in model]
-        written += [own for name in names for own in model.describe(name)]
+        moved = {name: self.moved[name] for name in names if name in self.moved}
+        contents = Contents(source, QuantizedModel(source, selection, Folds(), {}), moved)
+        written = [name for name in names if name not in contents]
+        written += [own for name in names for own in contents.describe(name)]
         return replace(
             self,
             target=self.target.only(written),
             selection=selection,
             ranges={tap: self.ranges[tap] for tap in selection.static_taps},
             levels=self.levels.only(selection.schemes) if self.levels else None,
+            moved=moved,
         )
 
 
@@ -98,7 +102,8 @@ class Converter(Visit):
             tensors = _TensorWriter(source, folds, opened(self.model) if self.model else None)
             if own := self.export:
                 quantized = QuantizedModel(source, own.selection, folds, own.ranges, own.levels)
-                tensors = replace(tensors, export=opened(own.target), quantized=quantized)
+                contents = Contents(source, quantized, own.moved)
+                tensors = replace(tensors, export=opened(own.target), contents=contents)
             for name in self.names:
                 tensors.write(name)
             errors = {}
@@ -116,17 +121,17 @@ class _TensorWriter:
     folds: Folds
     model: ShardWriter | None
     export: ShardWriter | None = None
-    quantized: QuantizedModel | None = None
+    contents: Contents | None = None
     # Of the tensors that were folded in another way than the gate's, for it to compare.
     in_blocks: Checksums = field(default_factory=dict)
 
     def write(self, name: str) -> None:
-        quantized, edits = self.quantized, self.folds.edits.get(name, ())
-        projections = quantized.projections.get(name, ()) if quantized else ()
-        plain = [one for one in (self.model, None if projections else self.export) if one]
+        contents, edits = self.contents, self.folds.edits.get(name, ())
+        is_replaced = contents is not None and name in contents
+        plain = [one for one in (self.model, None if is_replaced else self.export) if one]
         folded = cache(partial(self._folded, name))  # stored levels need no values
         by_row = self.source.device == CPU and all(edit.part.axis is not None for edit in edits)
-        if projections or (edits and not by_row):
+        if is_replaced or (edits and not by_row):
             for shard in plain:
                 shard.put(name, folded().to(self.source.dtypes[name]))
         elif edits:
@@ -136,14 +141,15 @@ class _TensorWriter:
             self.in_blocks[name] = plain[0].checksums[name]
         else:
             writer.copy_tensor(self.source, name, plain)
-        if quantized and self.export:
-            exported = quantized.cache_scales(name)
-            for projection in projections:
-                stored, sums = quantized.encode(projection, folded)
-                verify_quantized(quantized, projection, stored, sums)
-                exported |= in_module(projection.module, stored)
-            for own, values in exported.items():
+        if contents and self.export:
+            modules = {}
+            for projection in contents.model.projections.get(name, ()):
+                modules[projection], sums = contents.model.encode(projection, folded)
+                verify_quantized(contents.model, projection, modules[projection], sums)
+            for own, values in contents.named(name, modules).items():
                 self.export.put(own, values)
+            if name in contents.moved:
+                self.export.put(contents.moved[name], folded().to(self.source.dtypes[name]))
 
     def _folded(self, name: str) -> Tensor:
         tensor = self.source.read(name)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.config import quantization_config
+from ray_smooth.export.config import export_config
 from ray_smooth.run.checkpoints import SavedCheckpoint, source_changed
 from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
@@ -72,6 +72,5 @@ class Publish(Stage):
         job = self._job
         config = job.source.plain_config() if self._shards.renames(saved.result) else None
         if config and saved.result == self._output.quantized:
-            chosen = self._shards.target.selection, job.layout, job.shapes
-            config["quantization_config"] = quantization_config(*chosen)
+            config = export_config(config, self._shards.target.selection, job.layout, job.shapes)
         saved.publish(job.source, staged, new, config)

@@ -11,7 +11,7 @@ from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.checkpoint.writer import checksum
 from ray_smooth.export.levels import RECORD, SUMS, LevelsRecord, row_sums, save_levels
-from ray_smooth.export.selection import Selection
+from ray_smooth.export.selection import Selection, select
 from ray_smooth.plan.site import Projection, Site, Tap, sites_by_layer
 from ray_smooth.plan.sizes import is_roomy
 from ray_smooth.rounding.batches import Batch, batches
@@ -20,6 +20,7 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output, refuse_foreign_folder
 from ray_smooth.run.saved import Origin, Saved
+from ray_smooth.settings.schema import options, read_preset
 from ray_smooth.smoothing.activations import loudest_hidden
 from ray_smooth.smoothing.results import SCALES, SavedFolds
 from ray_smooth.smoothing.saved import SavedStats
@@ -61,12 +62,18 @@ class Round(WalkingStage):
         return self._origin().plus({}, **built_from)
 
     def keeping(self, saved: Mapping[str, Any]) -> list[str]:
-        """The `quant.rounding` that gave a result of these inputs, if this run's differs."""
+        """The settings that gave a result of these inputs, where this run's defaults differ."""
         theirs, selection = saved.get("quant.rounding"), self._job.selection
-        if theirs == _rounding_digest(selection):
-            return []
-        ways = (replace(selection, rounding=way) for way in ("nearest", "gptq", "gptq_4bit"))
-        return [f"quant.rounding={s.rounding}" for s in ways if _rounding_digest(s) == theirs][:1]
+        found: list[str] = []
+        if not _has_modules(selection, saved):
+            others = _other_defaults(self._job)
+            setting = next((key for key, one in others.items() if _has_modules(one, saved)), None)
+            found, selection = ([setting], others[setting]) if setting else ([], selection)
+        if theirs != _rounding_digest(selection):
+            ways = (replace(selection, rounding=way) for way in ("nearest", "gptq", "gptq_4bit"))
+            fitting = [one.rounding for one in ways if _rounding_digest(one) == theirs]
+            found += [f"quant.rounding={way}" for way in fitting[:1]]
+        return found
 
     def for_quantizing(self) -> list[Stage]:
         """The stages whose results the quantized smoothed model is made from."""
@@ -81,10 +88,10 @@ class Round(WalkingStage):
     def _choices(self) -> tuple[dict[str, str], dict[str, str]]:
         """Digests of which modules are quantized and how, for `inputs` and for `built_from`."""
         selection = self._job.selection
-        inputs = {"quant.ignore": digest([p.module for p in selection.ignored])}
+        inputs = _module_digests(selection)
         built_from = {"modules": digest([p.module for p in selection.projections])}
-        if selection.exceptions:
-            inputs["quant.per_module"] = digest(selection.exceptions)
+        if any(one.weights.format.steps.found_again for one in set(selection.schemes.values())):
+            built_from["FP8 blocks"] = "with powers of two"
         if rounding := _rounding_digest(selection):
             inputs["quant.rounding"] = rounding
             built_from["observed"] = digest(list(self._taps))
@@ -192,6 +199,33 @@ class Round(WalkingStage):
                 f"GPTQ needs sampled rows, and the statistics have none for {len(plain):,} "
                 f"modules, such as {plain[0]}. They are rounded to nearest."
             )
+
+
+def _module_digests(selection: Selection) -> dict[str, str]:
+    found = {"quant.ignore": digest([p.module for p in selection.ignored])}
+    # A head in the preset's own scheme is an exception too.
+    if exceptions := {p.module: "outer" for p in selection.outer} | selection.exceptions:
+        found["quant.per_module"] = digest(exceptions)
+    return found
+
+
+def _has_modules(selection: Selection, saved: Mapping[str, Any]) -> bool:
+    return all(saved.get(key) == one for key, one in _module_digests(selection).items())
+
+
+def _other_defaults(job: Job) -> dict[str, Selection]:
+    """The selections in which modules that the job spares have the preset's scheme, by setting."""
+    quant, changes = job.settings.quant, dict[str, dict[str, Any]]()
+    sides = quant.activations, quant.weights
+    for name in options("quant"):
+        preset = read_preset(name)
+        if (preset.activations, preset.weights) == sides and not preset.experts:
+            if any(p.expert is not None for p in job.layout.projections):
+                changes[f"quant.experts={name}"] = {"experts": name}
+            if any(p.absorbed for p in job.layout.projections):
+                rules = {**(quant.per_module or {}), "*.kv_b_proj": name}
+                changes[f"'quant.per_module={{*.kv_b_proj:{name}}}'"] = {"per_module": rules}
+    return {key: select(job.layout, quant.model_copy(update=one)) for key, one in changes.items()}
 
 
 def _rounding_digest(selection: Selection) -> str | None:

@@ -109,8 +109,7 @@ class Search(WalkingStage):
             "search": job.settings.search.model_dump(),
             "quant": job.settings.quant.model_dump(include=_SCHEME_KEYS),
         }
-        schemes, usual = job.site_schemes, job.selection.scheme
-        if exceptions := {site: str(own) for site, own in schemes.items() if own != usual}:
+        if exceptions := job.selection.exceptions_among(job.site_schemes):
             inputs["quant.per_module"] = digest(exceptions)
         if job.imported and job.imported.scales:
             inputs["scales"] = job.imported.scales_digest

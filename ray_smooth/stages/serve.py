@@ -8,7 +8,7 @@ from ray_smooth.engines.server import Served, Server
 from ray_smooth.errors import SmoothError
 from ray_smooth.evaluation.agreement import Agreement, compare
 from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED
-from ray_smooth.export.serving import most_ranks
+from ray_smooth.export.serving import most_ranks, vllm_needs
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.run.saved import Origin, Saved
@@ -110,7 +110,8 @@ class Serve(Stage):
             chunk_sequences=1,
         )
         ranks = most_ranks(self._target.selection, job.layout.taps, original.ranks)
-        export = replace(original, model=self._output.quantized.folder, ranks=ranks)
+        folder, needs = self._output.quantized.folder, vllm_needs(self._target.selection)
+        export = replace(original, model=folder, ranks=ranks, export=needs)
         return {SMOOTHED: export, ORIGINAL: original}
 
     def _origin(self) -> Origin:

@@ -8,7 +8,7 @@ from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.errors import SmoothError
 from ray_smooth.evaluation.evaluator import Evaluator
 from ray_smooth.evaluation.predictions import SMOOTHED, EvaluationRecord
-from ray_smooth.evaluation.recipes import layer_recipes
+from ray_smooth.evaluation.recipes import ends_recipe, layer_recipes
 from ray_smooth.export import raising
 from ray_smooth.export.raising import Raise
 from ray_smooth.export.selection import Selection
@@ -79,10 +79,10 @@ class Target(Stage):
         """For the run's own selection, unless another is given."""
         job, layers = self._job, self._job.layout.layers
         folds, stats = SavedFolds.open(self._output.scales, job.sites), self.scales.stats.folder
-        recipes = layer_recipes(
-            layers, selection or self.selection, folds, stats, self.levels_folder
-        )
-        return Evaluator(job.layered, text, recipes, job.layered_unrotated)
+        selection, levels = selection or self.selection, self.levels_folder
+        recipes = layer_recipes(layers, selection, folds, stats, levels)
+        ends = ends_recipe(selection, folds, levels)
+        return Evaluator(job.layered, text, recipes, job.layered_unrotated, ends)
 
     def _origin(self) -> Origin:
         origin, texts = self._levels.quantized_origin(), self._job.texts

@@ -1,0 +1,2 @@
+activations: {type: mxfp4, granularity: group}
+weights: {type: mxfp4, granularity: group}

@@ -1,0 +1,2 @@
+activations: null
+weights: {type: mxfp4, granularity: group}

@@ -1,0 +1,2 @@
+activations: {type: mxfp8, granularity: group}
+weights: {type: mxfp8, granularity: group}

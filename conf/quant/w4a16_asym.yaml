@@ -1,0 +1,2 @@
+activations: null
+weights: {type: int4_asym, granularity: group}

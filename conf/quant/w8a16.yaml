@@ -1,0 +1,2 @@
+activations: null
+weights: {type: int8, granularity: group}
