@@ -50,6 +50,7 @@ calibrate:
   percentile_stride: 1
   rows: null
   expert_rows: 512
+  gradients: null
 
 quant:
   kv_cache: null

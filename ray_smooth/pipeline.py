@@ -29,7 +29,7 @@ from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import Settings
 from ray_smooth.settings.urls import is_url
 from ray_smooth.stages import rotate
-from ray_smooth.stages.calibrate import Calibrate, sweep_folder, with_saved_rows
+from ray_smooth.stages.calibrate import Calibrate, sweep_folder, with_saved_choices
 from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.evaluate import Evaluate, Rival
@@ -126,7 +126,7 @@ class _Runner:
         """The stages in their order."""
         output, baselines = self._output, self._shared.baselines
         job = self._rotated(job) if job.rotation else job
-        job = with_saved_rows(job, output) if job.picks_rows else job
+        job = with_saved_choices(job, output)
         store = self._store(job, sweep_folder) if job.corpus else output
 
         stats = Calibrate(job, store)  # weights + text -> stats/

@@ -115,6 +115,11 @@ class Folds:
                 (block.div_ if edit.divide else block.mul_)(factor[first : first + len(block)])
             yield first, block.to(dtype)
 
+    def factors(self, name: str, axis: int, ones: Tensor) -> Tensor:
+        """What a matrix's rows or columns are multiplied by, given a 1 for each."""
+        edits = (edit for edit in self.edits.get(name, ()) if edit.part.axis == axis)
+        return fold(ones, [replace(e, part=replace(e.part, axis=-1)) for e in edits], self.scales)
+
     def shrink(self, tap: str, values: Tensor, power: int = 1) -> Tensor:
         """What becomes of an activation's channels, or of their squares."""
         for site, sign in self._powers.get(tap, ()):

@@ -48,6 +48,7 @@ class Kernel:
 _BLOCKS = replace(FORMATS["fp8"], steps=steps.DeepGemmPowers(), columns=128)
 _FLASHINFER_MXFP4 = replace(FORMATS["mxfp4"], steps=steps.PowersOfTwo())
 _INT8_WORDS = replace(FORMATS["int8"], steps=steps.ModelFloats(), packing=packing.integer_words(8))
+_SIGNED = replace(FORMATS["int4"], steps=steps.SignedFloats())
 _INT4_BYTES = replace(FORMATS["int4"], packing=packing.INTEGER_BYTES)
 _INT4_FP8 = replace(FORMATS["int4"], steps=steps.Fp8UnderRowScale(), columns=128)
 
@@ -59,7 +60,9 @@ _ONLY_FROM_ADA, _ONLY_BLACKWELL = (
     replace(x, elsewhere=UNSUPPORTED) for x in (_FROM_ADA, _BLACKWELL)
 )
 
-_INT4 = Kernel(None, "int4 group", group_sizes=_GROUPS, absorbs=True, biased=True)
+_INT4 = Kernel(
+    None, "int4 group", weights_as=_SIGNED, group_sizes=_GROUPS, absorbs=True, biased=True
+)
 _INT4_ASYM = Kernel(None, "int4_asym group", group_sizes=_GROUPS, multiple=8, absorbs=True)
 _INT8 = Kernel(None, "int8 group", group_sizes=_GROUPS, weights_as=_INT8_WORDS, absorbs=True)
 _NVFP4A16 = Kernel(None, "nvfp4 group")

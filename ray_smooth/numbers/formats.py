@@ -1,9 +1,10 @@
 """Number formats: how a matrix becomes levels, steps and bytes, in a source or in an export."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ray_smooth.numbers import packing, steps
@@ -21,6 +22,15 @@ class Grid:
 
     step_OG: Tensor
     zero_OG: Tensor | None = None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Grid":
+        return Grid(change(self.step_OG), None if self.zero_OG is None else change(self.zero_OG))
+
+    @staticmethod
+    def joined(grids: Sequence["Grid"], axis: int = 0) -> "Grid":
+        zeros = [grid.zero_OG for grid in grids if grid.zero_OG is not None]
+        steps = torch.cat([grid.step_OG for grid in grids], axis)
+        return Grid(steps, torch.cat(zeros, axis) if zeros else None)
 
 
 @dataclass(frozen=True)
@@ -72,16 +82,17 @@ class NumberFormat:
             return Grid(step_RG)
         return Grid(step_RG, self.levels.nearest(-0.5 - self._spans(x_RC)[0] / step_RG))
 
-    def grids(self, w_OC: Tensor, shared_absmax: Tensor | None) -> Iterator[Grid]:
-        """Those to try. With zero points, each step has the two that centre its group best."""
-        candidates = self.steps.candidates(self.plain_steps(w_OC, shared_absmax), shared_absmax)
+    def grids(self, w_OC: Tensor, shared_absmax: Tensor | None) -> Grid:
+        """Those to try, along a new first axis.
+
+        With zero points, each step comes with the two that centre its group best.
+        """
+        step_KOG = self.steps.candidates(self.plain_steps(w_OC, shared_absmax), shared_absmax)
         if not self.zero_point:
-            yield from map(Grid, candidates)
-            return
-        middle_OG = self._spans(w_OC)[0]
-        for step_OG in candidates:
-            for side in (-1, 0):
-                yield Grid(step_OG, self.levels.nearest(side - middle_OG / step_OG))
+            return Grid(step_KOG)
+        centre_KOG = -self._spans(w_OC)[0] / step_KOG
+        zero_KOG = self.levels.nearest(torch.cat([centre_KOG - 1, centre_KOG]))
+        return Grid(torch.cat([step_KOG, step_KOG]), zero_KOG)
 
     def _spans(self, x_RC: Tensor) -> tuple[Tensor, Tensor]:
         """The middle and half the width of the range that holds each group's values, and 0."""

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -17,9 +17,9 @@ from ray_smooth.numbers.packing import Stored, TensorSpec
 ONE_SCALE = TensorSpec(torch.float32, (1,))
 HEADROOM = 2.0  # of a global scale: for searched steps, and for text that calibration has not seen
 
-_MULTIPLES = [1.07 - 0.043 * n for n in range(11)]  # of absmax / largest
+_MULTIPLES, _FIRST_MULTIPLE, _MULTIPLE_GAP = 11, 1.07, 0.043  # of absmax / largest
 _USUAL_MULTIPLE = 0.9
-_NEIGHBOURS = range(-2, 6)  # among the FP8 numbers, which lie about 9% apart
+_NEIGHBOURS = -2, 6  # among the FP8 numbers, which lie about 9% apart
 _LEAST_FP8_CODE, _LARGEST_FP8_CODE = 8, 0x7E  # Marlin takes a step of a lower code for 0
 _MANTISSA = 1 << 23  # a float32's last bit is worth 1 / this
 _INT4_REACH = 8  # the largest size of an int4 level
@@ -32,6 +32,7 @@ class StepRule:
     dtype: torch.dtype = torch.float32
     searched: ClassVar[bool] = False  # for so few levels that cutting the largest value may pay
     has_global_scale: ClassVar[bool] = False
+    signed: ClassVar[bool] = False
     found_again: ClassVar[bool] = False  # a server finds the plain steps anew, from the values
     rounds_products: ClassVar[bool] = False  # see `Fp8UnderRowScale`
 
@@ -42,9 +43,9 @@ class StepRule:
     def plain(self, absmax: Tensor, levels: Levels, shared_absmax: Tensor | None = None) -> Tensor:
         return (absmax / levels.largest).clamp(min=torch.finfo(absmax.dtype).tiny)
 
-    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
-        """The steps to try. Each can be stored exactly."""
-        yield plain_OG
+    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Tensor:
+        """The steps to try, along a new first axis. Each can be stored exactly."""
+        return plain_OG[None]
 
     def allows(self, steps: Callable[[], Tensor]) -> bool:
         """Whether a source's steps, of the right dtype, may go into an export as they are."""
@@ -95,8 +96,15 @@ class SearchedFloats(ModelFloats):
     def plain(self, absmax: Tensor, levels: Levels, shared_absmax: Tensor | None = None) -> Tensor:
         return StepRule.plain(self, absmax, levels)  # only a candidate is ever stored
 
-    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
-        return (self._storable(plain_OG * multiple) for multiple in _MULTIPLES)
+    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Tensor:
+        return self._storable(_multiples(plain_OG))
+
+
+@dataclass(frozen=True)
+class SignedFloats(SearchedFloats):
+    """A step may be negative. Then a group's largest value can take -8, which has no opposite."""
+
+    signed: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
@@ -108,15 +116,14 @@ class Fp8UnderRowScale(SearchedFloats):
 
     rounds_products: ClassVar[bool] = True
 
-    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
+    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Tensor:
         """All have the same largest step, so any choice among them keeps the row's unit."""
         # A unit has FP8's four bits, so that its product with an FP8 number fits into bfloat16.
         mantissa_O1, exponent_O1 = torch.frexp(self.unit(plain_OG) * _USUAL_MULTIPLE)
         unit_O1 = torch.ldexp(FP8.nearest(mantissa_O1), exponent_O1).clamp_(min=2**-100)
         top, is_largest_OG = FP8.largest / _INT4_REACH, plain_OG == plain_OG.amax(-1, keepdim=True)
-        for multiple in _MULTIPLES:
-            units_OG = FP8.nearest(plain_OG * multiple / unit_O1).clamp_(FP8.least_normal, top)
-            yield self._storable(units_OG.masked_fill_(is_largest_OG, top) * unit_O1)
+        units_KOG = FP8.nearest(_multiples(plain_OG) / unit_O1).clamp_(FP8.least_normal, top)
+        return self._storable(units_KOG.masked_fill_(is_largest_OG, top) * unit_O1)
 
     def allows(self, steps: Callable[[], Tensor]) -> bool:
         return False
@@ -145,12 +152,12 @@ class Fp8UnderGlobalScale(StepRule):
         stored_RG = FP8.nearest(absmax / levels.largest * scale)
         return (stored_RG / scale).clamp(min=torch.finfo(absmax.dtype).tiny)
 
-    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
-        scale = global_scale(shared_absmax)
+    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Tensor:
+        scale = global_scale(shared_absmax)[..., None, None]
         code_OG = (plain_OG * scale).to(self.dtype).view(torch.uint8).short()
-        for offset in _NEIGHBOURS:
-            neighbour_OG = (code_OG + offset).clamp_(_LEAST_FP8_CODE, _LARGEST_FP8_CODE).byte()
-            yield neighbour_OG.view(self.dtype).float() / scale
+        code_KOG = code_OG + _counting(*_NEIGHBOURS, code_OG)
+        code_KOG.clamp_(_LEAST_FP8_CODE, _LARGEST_FP8_CODE)
+        return code_KOG.byte().view(self.dtype).float() / scale
 
     def describe(self, shape: tuple[int, ...]) -> dict[str, TensorSpec]:
         return {"weight_global_scale": ONE_SCALE} | super().describe(shape)
@@ -192,8 +199,8 @@ class PowersOfTwo(StepRule):
 class SearchedPowers(PowersOfTwo):
     searched: ClassVar[bool] = True
 
-    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Iterator[Tensor]:
-        return (plain_OG * multiple for multiple in (1, 2, 0.5))
+    def candidates(self, plain_OG: Tensor, shared_absmax: Tensor | None) -> Tensor:
+        return torch.stack([plain_OG, plain_OG * 2, plain_OG / 2])
 
 
 @dataclass(frozen=True)
@@ -207,6 +214,16 @@ class DeepGemmPowers(StepRule):
 
     def allows(self, steps: Callable[[], Tensor]) -> bool:
         return bool((torch.frexp(steps()).mantissa == 0.5).all())
+
+
+def _counting(start: int, stop: int, like: Tensor) -> Tensor:
+    """Whole numbers along an axis that comes before those of `like`."""
+    numbers = torch.arange(start, stop, dtype=like.dtype, device=like.device)
+    return numbers.view(-1, *[1] * like.dim())
+
+
+def _multiples(plain_OG: Tensor) -> Tensor:
+    return plain_OG * (_FIRST_MULTIPLE - _MULTIPLE_GAP * _counting(0, _MULTIPLES, plain_OG))
 
 
 def global_scale(shared_absmax: Tensor | None) -> Tensor:

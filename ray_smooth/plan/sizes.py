@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from ray_smooth.plan.configs import has_delta_nets, has_latent, has_mamba, head_dim, layer_configs
@@ -22,6 +23,10 @@ BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # in one forward pass of the transf
 HELD_SHARE = 0.4  # of a GPU may hold stored tensors. The rest is for decoding and computing
 PARCEL_TOKENS = 16384  # of the held-out text pass from worker to worker together
 ROUNDED_ELEMENTS = 1 << 28  # the round stage takes a layer's experts in batches of about this size
+STACKED_VALUES = {
+    "cpu": 1 << 27,
+    "cuda": 1 << 30,
+}  # of the matrices and the H that GPTQ takes together
 SEARCHED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # at once. A CPU does best within its cache
 
 _WEIGHTS_SHARE = 0.7  # of a device's memory, at most
@@ -80,7 +85,8 @@ def rounder_memory(rounded: Sequence[Projection], shapes: Shapes, rows: int, roo
         weights, h = count * values[key], widths[key] ** 2
         return max(2 * weights + 3 * h + 4 * rows * widths[key], 7 * weights + 2 * h)
 
-    return 4 * max(map(held, values), default=0)
+    stacked = min(STACKED_VALUES["cpu"], 4 * sum(map(held, islice(values, 16))))
+    return 4 * max(stacked, *map(held, values), 0)
 
 
 def layer_elements(layers: Iterable[Layer], shapes: Shapes) -> dict[Layer, tuple[int, int]]:

@@ -3,8 +3,9 @@
 It lowers e H eᵀ for each row's error e, where H = E[x xᵀ]. docs/rounding.md has the method.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Self
 
 import torch
@@ -18,7 +19,7 @@ from ray_smooth.utils.pulse import step_done
 
 # A wide panel makes the product with all the other columns twice as fast on a CPU. Narrow blocks
 # within it keep each column's own product small.
-_PANEL_COLUMNS, _BLOCK_COLUMNS = 128, 32
+PANEL_COLUMNS, _BLOCK_COLUMNS = 128, 32
 _LEAST_DAMPING, _DAMPING_BY_WIDTH = 0.4, 0.5
 _REFINEMENTS = 1
 
@@ -31,9 +32,12 @@ def correlations(rows: Rows) -> Tensor:
     x_BRC = rows.values_BRC * rows.weights_BR.sqrt()[..., None]
     x_BRC /= x_BRC.norm(dim=1, keepdim=True).clamp(min=1e-30)
     damping_B = _LEAST_DAMPING + _DAMPING_BY_WIDTH * x_BRC.shape[2] / (rows.weights_BR > 0).sum(1)
-    found_BCC = (x_BRC.mT @ x_BRC).div_(1 + damping_B[:, None, None])
-    found_BCC.diagonal(dim1=1, dim2=2).fill_(1)
-    return found_BCC
+    return damped(x_BRC.mT @ x_BRC, damping_B[:, None, None])
+
+
+def damped(correlation_BCC: Tensor, damping: Tensor | float) -> Tensor:
+    correlation_BCC.div_(1 + damping).diagonal(dim1=1, dim2=2).fill_(1)
+    return correlation_BCC
 
 
 @dataclass(frozen=True)
@@ -41,54 +45,98 @@ class Factors:
     """All that GPTQ needs of H. Matrices that read one input share it."""
 
     order_BC: Tensor  # columns of more energy go first
-    shares: Sequence[Tensor]  # for each pass, in that order
+    # In that order, entry (j, i) is the share of column i's error that column j takes.
+    first_BCC: Tensor  # where the later columns are still free
+    later_BCC: Tensor  # where all the others are fixed
+    costs_BC: Tensor  # of a unit of squared error in the first case
 
     @classmethod
-    def of(cls, rows: Rows, energy_BC: Tensor) -> Self:
-        """It holds at most three matrices of H's size, of which each may take many gigabytes."""
-        energy_BC, order_BC = energy_BC.sort(descending=True, stable=True)
+    def of(cls, correlation_BCC: Tensor, energy_BC: Tensor, group: int | None = None) -> Self:
+        """With `group`, so many neighbouring columns stay together.
+
+        It holds at most three matrices of H's size, of which each may take many gigabytes.
+        """
+        order_BC = energy_BC.argsort(descending=True, stable=True)
+        if group:
+            turn_BG = (
+                energy_BC.unflatten(1, (-1, group)).amax(2).argsort(descending=True, stable=True)
+            )
+            turn_BC = turn_BG.argsort().gather(1, order_BC // group)
+            order_BC = order_BC.gather(1, turn_BC.argsort(stable=True))
+        energy_BC = energy_BC.gather(1, order_BC)
         batch_B1 = torch.arange(len(order_BC), device=order_BC.device)[:, None]
         # One axis at a time. For both at once, a GPU would make 24 bytes of indices for each entry.
-        correlation_BCC = correlations(rows)[batch_B1, order_BC]
+        correlation_BCC = correlation_BCC[batch_B1, order_BC]
         correlation_BCC = correlation_BCC.gather(2, order_BC[:, None].expand_as(correlation_BCC))
         # With H = U Uᵀ and U upper triangular, column j takes U_ij / U_jj of each earlier error
         # e_i. That gives the same levels as GPTQ's factor of H⁻¹, and needs no inverse.
         upper_BCC = torch.linalg.cholesky(correlation_BCC.flip(1, 2)).flip(1, 2)
+        costs_BC = upper_BCC.diagonal(dim1=1, dim2=2).square() * energy_BC
         first_BCC, later_BCC = (_as_shares(x, energy_BC) for x in (upper_BCC.mT, correlation_BCC))
-        return cls(order_BC, [first_BCC, *[later_BCC] * _REFINEMENTS])
+        return cls(order_BC, first_BCC, later_BCC, costs_BC)
+
+    def ordered(self, w_BOC: Tensor) -> Tensor:
+        """A copy of the matrices, with their columns in this order and as their first axis."""
+        return w_BOC.mT[self._batch(), self.order_BC]
+
+    def restored(self, w_BCO: Tensor, spare_BCO: Tensor) -> Tensor:
+        """The reverse, in the memory of `spare_BCO`."""
+        spare_BCO[self._batch(), self.order_BC] = w_BCO
+        return spare_BCO.mT
+
+    def correction(self, run: slice, pull_BcO: Tensor) -> Tensor:
+        """How far a run of columns should move, given its shares of all the errors before it."""
+        shares_Bcc = self.first_BCC[:, run, run]
+        return torch.linalg.solve_triangular(shares_Bcc, pull_BcO, upper=False, unitriangular=True)
+
+    def _batch(self) -> Tensor:
+        return torch.arange(len(self.order_BC), device=self.order_BC.device)[:, None]
 
 
 def compensate(w_BOC: Tensor, grid: Grid, factors: Factors, form: NumberFormat) -> Tensor:
-    """The weights, moved onto a grid that has the rows of all the matrices."""
-    step_BOG = grid.step_OG.unflatten(0, w_BOC.shape[:2])
-    if grid.zero_OG is not None:  # moving a weight and its levels alike changes no error
-        shift_BOG = grid.zero_OG.view_as(step_BOG) * step_BOG
-        shift_BOC = shift_BOG.repeat_interleave(form.columns or 1, 2)[..., : w_BOC.shape[2]]
-        return _on_steps(w_BOC + shift_BOC, step_BOG, factors, form).sub_(shift_BOC)
-    if form.steps.rounds_products:
-        unit_BO1 = form.steps.unit(step_BOG)
-        return _on_steps(w_BOC / unit_BO1, step_BOG / unit_BO1, factors, form).mul_(unit_BO1)
-    return _on_steps(w_BOC, step_BOG, factors, form)
-
-
-def _on_steps(w_BOC: Tensor, step_BOG: Tensor, factors: Factors, form: NumberFormat) -> Tensor:
-    order_BC, batch_B1 = factors.order_BC, torch.arange(len(w_BOC), device=w_BOC.device)[:, None]
-    w_BCO, step_BGO = w_BOC.mT[batch_B1, order_BC], step_BOG.mT.contiguous()
-    group_BC = order_BC // (form.columns or w_BOC.shape[2])
+    """The weights, moved onto a grid that has an axis for the matrices."""
+    unit_BO1 = form.steps.unit(grid.step_OG) if form.steps.rounds_products else None
+    if unit_BO1 is not None:
+        w_BOC, grid = w_BOC / unit_BO1, Grid(grid.step_OG / unit_BO1)
+    w_BCO = factors.ordered(w_BOC)
     error_BCO = torch.zeros_like(w_BCO)
-    for number, share_BCC in enumerate(factors.shares):
-        for start in range(0, w_BCO.shape[1], _PANEL_COLUMNS):
-            panel, known = slice(start, start + _PANEL_COLUMNS), slice(None if number else start)
-            error_BCO[:, panel] += _round_panel(
-                w_BCO[:, panel].baddbmm(share_BCC[:, panel, known], error_BCO[:, known]),
-                w_BCO[:, panel] - error_BCO[:, panel],
-                step_BGO[batch_B1, group_BC[:, panel]],
-                share_BCC[:, panel, panel],
-                form,
-            )
-            step_done()
-    error_BCO[batch_B1, order_BC] = w_BCO.sub_(error_BCO)  # which only lends its memory
-    return error_BCO.mT
+    sweep(w_BCO, error_BCO, grid, factors, form, is_first=True)
+    moved_BOC = refined(w_BCO, error_BCO, grid, factors, form)
+    return moved_BOC if unit_BO1 is None else moved_BOC.mul_(unit_BO1)
+
+
+def refined(
+    w_BCO: Tensor, error_BCO: Tensor, grid: Grid, factors: Factors, form: NumberFormat
+) -> Tensor:
+    """The rounded matrices, once each weight has moved to its best level given all the others."""
+    for _ in range(_REFINEMENTS):
+        sweep(w_BCO, error_BCO, grid, factors, form, is_first=False)
+    return factors.restored(w_BCO.sub_(error_BCO), error_BCO)
+
+
+def sweep(
+    w_BCO: Tensor,
+    error_BCO: Tensor,
+    grid: Grid,
+    factors: Factors,
+    form: NumberFormat,
+    is_first: bool,
+) -> None:
+    """Round each column in turn, and keep `error_BCO` up to date."""
+    share_BCC = factors.first_BCC if is_first else factors.later_BCC
+    group_BC = factors.order_BC // (form.columns or w_BCO.shape[1])
+    by_group = grid.map(lambda x_BOG: x_BOG.mT.contiguous())
+    batch_B1 = torch.arange(len(w_BCO), device=w_BCO.device)[:, None]
+    for start in range(0, w_BCO.shape[1], PANEL_COLUMNS):
+        panel, known = slice(start, start + PANEL_COLUMNS), slice(start if is_first else None)
+        error_BCO[:, panel] += round_panel(
+            w_BCO[:, panel].baddbmm(share_BCC[:, panel, known], error_BCO[:, known]),
+            w_BCO[:, panel] - error_BCO[:, panel],
+            by_group.map(itemgetter((batch_B1, group_BC[:, panel]))),
+            share_BCC[:, panel, panel],
+            form,
+        )
+        step_done()
 
 
 def _as_shares(matrix_BCC: Tensor, energy_BC: Tensor) -> Tensor:
@@ -99,10 +147,17 @@ def _as_shares(matrix_BCC: Tensor, energy_BC: Tensor) -> Tensor:
     return matrix_BCC
 
 
-def _round_panel(
-    target_BcO: Tensor, now_BcO: Tensor, step_BcO: Tensor, share_Bcc: Tensor, form: NumberFormat
+def round_panel(
+    target_BcO: Tensor, now_BcO: Tensor, grid: Grid, share_Bcc: Tensor, form: NumberFormat
 ) -> Tensor:
-    """Round a panel's blocks in turn. Returns how much each column's error grows."""
+    """Round a panel's blocks in turn. Returns how much each column's error grows.
+
+    `grid` has a step for each weight. It overwrites `now_BcO`.
+    """
+    step_BcO = grid.step_OG
+    if grid.zero_OG is not None:  # moving a weight and its levels alike changes no error
+        target_BcO = target_BcO.addcmul(grid.zero_OG, step_BcO)
+        now_BcO.addcmul_(grid.zero_OG, step_BcO)
     round_block = _block_rounder(target_BcO)
     for start in range(0, target_BcO.shape[1], _BLOCK_COLUMNS):
         block = slice(start, start + _BLOCK_COLUMNS)

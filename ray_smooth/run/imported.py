@@ -9,7 +9,7 @@ from ray_smooth.corpus.held_out import CalibrationText
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.layout import Layout
 from ray_smooth.run import angelslim
-from ray_smooth.settings.schema import Settings
+from ray_smooth.settings.schema import TAP_GROUPS, Settings
 from ray_smooth.smoothing.results import SiteResult
 from ray_smooth.stats.store import TEXT, read_manifest, require_intact, stats_folder
 from ray_smooth.stats.table import Stats
@@ -60,7 +60,9 @@ def read_imported(settings: Settings, layout: Layout) -> Imported | None:
 
 
 def calibration_inputs(settings: Settings) -> dict[str, Any]:
-    options = settings.calibrate.model_dump(exclude={"norms", "attention", "down", "experts"})
+    options = settings.calibrate.model_dump(exclude={*TAP_GROUPS})
+    if not options["gradients"]:  # such statistics have no key for it
+        del options["gradients"]
     return {f"calibrate.{name}": value for name, value in options.items()}
 
 

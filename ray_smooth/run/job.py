@@ -55,7 +55,7 @@ class Job:
     imported: Imported | None
     discovered: str | None  # the text of an architecture file, if no family or file was there
     code: tuple[Path, ...]  # the Python files beside a model that has its own class
-    picks_rows: bool  # whether `calibrate.rows` is the job's own choice
+    chosen: tuple[str, ...]  # the keys of `calibrate` whose values are the job's own choice
     exports: bool
     no_export: str | None  # why `export=auto` makes none
     chooses_scales: bool  # False if the user has fixed any
@@ -239,8 +239,8 @@ class Job:
         )
 
 
-def with_rows(settings: Settings, rows: int) -> Settings:
-    calibrate = settings.calibrate.model_copy(update={"rows": rows})
+def with_calibrate(settings: Settings, **values: Any) -> Settings:
+    calibrate = settings.calibrate.model_copy(update=values)
     return settings.model_copy(update={"calibrate": calibrate})
 
 

@@ -1,17 +1,13 @@
 """A stage's unfinished work, which the same command takes up again."""
 
-import io
 import shutil
-import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ray_smooth.errors import SmoothError
-from ray_smooth.utils.records import digest, read_record, write_bytes, write_record
+from ray_smooth.utils.records import digest, read_record, write_record
 
 
 class Journal:
@@ -44,21 +40,6 @@ class Journal:
 
     def _mark(self, task: str) -> Path:
         return self.folder / f"done-{digest(task)}"
-
-
-def keep(path: Path, value: Any) -> None:
-    """Save plain values and tensors, with a checksum."""
-    torch.save(value, buffer := io.BytesIO())
-    buffer.write(zlib.crc32(buffer.getbuffer()).to_bytes(4))
-    write_bytes(path, buffer.getbuffer())
-
-
-def kept(path: Path) -> Any:
-    """What `keep` saved, or None if it is missing or damaged."""
-    data = memoryview(path.read_bytes() if path.exists() else b"")
-    if len(data) <= 4 or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:]):
-        return None
-    return torch.load(io.BytesIO(data[:-4]), weights_only=True)
 
 
 def discard(folder: Path) -> None:

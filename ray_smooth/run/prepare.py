@@ -30,7 +30,7 @@ from ray_smooth.plan.ranks import check_ranks
 from ray_smooth.plan.rotation import plan_rotation
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported, read_imported
-from ray_smooth.run.job import Job, fetched_weights, with_rows
+from ray_smooth.run.job import Job, fetched_weights, with_calibrate
 from ray_smooth.settings.schema import Settings
 from ray_smooth.utils.notes import note
 
@@ -71,9 +71,8 @@ def prepare(
     shapes = {name: entry.shape for name, entry in entries.items()}
 
     selection = select(layout, settings.quant)
-    if picks_rows := settings.calibrate.rows is None:
-        coarse = [selection.is_coarse(p) for p in selection.rounded if selection.compensates(p)]
-        settings = with_rows(settings, sizes.default_rows(language.hidden_size, coarse))
+    chosen = _calibration_choices(settings, selection, config, generates)
+    settings = with_calibrate(settings, **chosen)
     imported = read_imported(settings, layout)
     fixed = settings.search.mode == "fixed" or bool(settings.scales)  # by the user
     if not imported:
@@ -165,11 +164,29 @@ def prepare(
         discovered=discovered.source_code if discovered else None,
         rotation=rotation,
         code=tuple(sorted(source.folder.glob("*.py"))) if own_class_name(config) else (),
-        picks_rows=picks_rows,
+        chosen=tuple(chosen),
         exports=exports,
         no_export=no_export,
         chooses_scales=not fixed and all(one.alpha is None for one in plan.applied),
     )
+
+
+def _calibration_choices(
+    settings: Settings, selection: Selection, config: Any, generates: bool
+) -> dict[str, Any]:
+    """Values for the keys of `calibrate` that are null, by what the rounding can use."""
+    compensated = [p for p in selection.rounded if selection.compensates(p)]
+    coarse = [selection.is_coarse(p) for p in compensated]
+    is_causal = generates and not config.is_encoder_decoder
+    if settings.calibrate.gradients and not is_causal:
+        raise SmoothError("calibrate.gradients=true needs a decoder that predicts tokens.")
+    # Unknown code may not have a backward pass.
+    is_plain = is_built_in(config) and not own_class_name(config)
+    wanted = {
+        "rows": sizes.default_rows(language_config(config).hidden_size, coarse),
+        "gradients": is_causal and is_plain and bool(compensated),
+    }
+    return {key: one for key, one in wanted.items() if getattr(settings.calibrate, key) is None}
 
 
 def _with_copies(settings: Settings, copies: Mapping[str, str]) -> Settings:

@@ -107,6 +107,7 @@ class Calibrate(Section):
     percentile_stride: Count
     rows: Annotated[Rows, Field(gt=0)] | None  # None: by the rounding and the model's width
     expert_rows: Annotated[Rows, Field(ge=0)]
+    gradients: bool | None  # None: where the rounding gains by them
 
     @property
     def sampled_rows(self) -> int:

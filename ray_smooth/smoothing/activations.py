@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.plan.site import Layer, Site, Tap
 from ray_smooth.smoothing.problem import Rows, first_token_weight
+from ray_smooth.stats.gradients import Gradients, Weighed
 from ray_smooth.stats.rows import Sample
 from ray_smooth.stats.table import TapStats
 from ray_smooth.utils.grouping import lists_by_key
@@ -33,6 +34,8 @@ class SearchData:
     rows: Callable[[Tap, int], Sample]
     tensor: Callable[[str], Tensor]
     device: torch.device
+    gradients: Gradients | None = None
+    most_rows: int = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,14 @@ class Activations:
     first: Rows
     later: Sequence[Tensor]
     mean_square_BC: Tensor  # over all tokens, weighted as the rows are
+    later_weights: Sequence[Tensor] | None = None  # None: all count alike
 
     def rows(self, chosen: slice) -> Rows:
         """The first tokens, and these of the later ones."""
         later = _averaged([later_RC[chosen] for later_RC in self.later])
+        if self.later_weights:
+            weights_BR = pad_sequence([own[chosen] for own in self.later_weights], batch_first=True)
+            later = Rows(later.values_BRC, weights_BR / weights_BR.sum(1, True).clamp(min=1e-30))
         values_BRC = torch.cat([self.first.values_BRC, later.values_BRC], 1)
         weights_BR = torch.cat([self.first.weights_BR, later.weights_BR], 1)
         if (missing := _LEAST_ROWS - weights_BR.shape[1]) > 0:
@@ -72,7 +79,7 @@ class TapReader:
         return torch.tensor(counts, dtype=torch.float32, device=self._data.device)
 
     def sample(self, tap: str, limit: int) -> Sample:
-        sample = self._data.rows(self._data.taps[tap], limit)
+        sample = self._data.rows(self._data.taps[tap], min(limit, self._data.most_rows))
         parts = (x.to(self._data.device).float() for x in (sample.first_RC, sample.later_RC))
         return Sample(*(self._earlier.shrink(tap, x) for x in parts))
 
@@ -83,6 +90,11 @@ class TapReader:
 
         `kind` is that of a site there, and `columns_BC` has the sums of squares of its sinks.
         """
+        gradients, limit = self._data.gradients, min(limit, self._data.most_rows)
+        if weighed := [
+            own for t in taps if gradients and (own := gradients.rows(self._data.taps[t]))
+        ]:
+            return self._weighed(taps, weighed, limit)
         samples = [self.sample(tap, limit) for tap in taps]
         first = _averaged([sample.first_RC for sample in samples])
         later_square = self.vectors(taps, "later_mean_square")
@@ -104,6 +116,29 @@ class TapReader:
             [sample.later_RC for sample in samples],
             later_square + first_B[:, None] * first_square,
         )
+
+    def _weighed(self, taps: Sequence[str], weighed: Sequence[Weighed], limit: int) -> Activations:
+        """The backward walk's rows, and then the others, unless it has seen the whole text."""
+        assert self._data.gradients
+        plain_BC = self.vectors(taps, "later_mean_square")
+        first, first_weights, later, later_weights, squares = [], [], [], [], []
+        for tap, own, plain_C in zip(taps, weighed, plain_BC, strict=True):
+            count, others_RC = len(own.later_R), own.later_RC[:0]
+            square_C = self._earlier.shrink(tap, own.later_R @ own.later_RC.square(), 2)
+            if self._data.gradients.cover_all and count:
+                square_C /= count
+            else:
+                others_RC = self.sample(tap, max(limit - count, 0)).later_RC
+                square_C = (square_C + max(count, 1) * plain_C) / (count + max(count, 1))
+            later.append(torch.cat([self._earlier.shrink(tap, own.later_RC[:limit]), others_RC]))
+            later_weights.append(
+                torch.cat([own.later_R[:limit], others_RC.new_ones(len(others_RC))])
+            )
+            first.append(self._earlier.shrink(tap, own.first_RC))
+            first_weights.append(own.first_R / max(count, 1))
+            squares.append(square_C + first_weights[-1] @ first[-1].square())
+        padded = (pad_sequence(some, batch_first=True) for some in (first, first_weights))
+        return Activations(Rows(*padded), later, torch.stack(squares), later_weights)
 
     def _spikes(self, layer: Layer) -> bool:
         """Whether this layer's experts give first tokens the huge values that mark them later."""

@@ -15,7 +15,7 @@ from ray_smooth.plan.sizes import SAMPLED_SINK_ROWS
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.smoothing.activations import SearchData, TapReader
 from ray_smooth.smoothing.limits import factor_range, least_gain, within_range
-from ray_smooth.smoothing.problem import Problem
+from ray_smooth.smoothing.problem import Problem, floor
 
 _QKV_SHARES = 0.5, 0.5, 1.0  # of the loss, in a layer with experts
 
@@ -91,7 +91,9 @@ class SiteReader(TapReader):
         parts = scored(site)
         if site.kind != "experts":
             matrices = [self.matrix(part) for part in parts]
-            if by_row and site.layer.experts and site.kind == "attention" and len(parts) == 3:
+            if by_row and (weighed := self._by_importance(site, matrices)):
+                matrices = weighed
+            elif by_row and site.layer.experts and site.kind == "attention" and len(parts) == 3:
                 # Their sizes say little of what their errors cost, and no row's rounding changes.
                 energy_C = self.vectors(site.taps, "later_mean_square")[0]
                 matrices = [
@@ -107,6 +109,19 @@ class SiteReader(TapReader):
                 for i, part in enumerate(parts)
             ]
         )
+
+    def _by_importance(self, site: Site, matrices: Sequence[Tensor]) -> list[Tensor]:
+        """Each row times the root of what its errors cost, if the backward walk has found that."""
+        if not (gradients := self._data.gradients):
+            return []
+        routed = site.expert is not None
+        found = (gradients.diagonal(site.layer, p, routed, self._earlier) for p in scored(site))
+        costs = [cost_O for cost_O in found if cost_O is not None]
+        if len(costs) < len(matrices):
+            return []
+        cost_O = floor(torch.cat(costs)[None], 0.01)[0]
+        roots = (cost_O / cost_O.mean()).sqrt().split([len(own) for own in costs])
+        return [w_OC * root_O[:, None] for w_OC, root_O in zip(matrices, roots, strict=True)]
 
     def _outputs(self, sink: Slice) -> int:
         return math.prod(self._shapes[sink.tensor]) // sink.span.width

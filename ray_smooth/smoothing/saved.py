@@ -9,6 +9,7 @@ from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Tap
 from ray_smooth.smoothing.activations import SearchData
+from ray_smooth.stats.gradients import Gradients
 from ray_smooth.stats.rows import RowReader
 from ray_smooth.stats.store import read_channels, read_manifest
 
@@ -22,12 +23,13 @@ class SavedStats:
     ranks: int = 1
     expert_rows: bool = False
     rows_by_layer: bool = False
+    gradient_share: float = 0.0  # of the calibration's tokens
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         manifest = read_manifest(folder)
         rows = manifest.row_chunks, manifest.ranks, manifest.expert_rows, manifest.rows_by_layer
-        return cls(folder, *rows)
+        return cls(folder, *rows, manifest.gradient_tokens / max(manifest.tokens, 1))
 
     def data(self, weights: Weights, taps: Mapping[str, Tap]) -> SearchData:
         """The weights, and the statistics of these taps. Without taps it reads no file."""
@@ -38,4 +40,6 @@ class SavedStats:
         rows = RowReader(
             self.folder, self.row_chunks, self.ranks, self.expert_rows, self.rows_by_layer
         )
-        return SearchData(taps, stats, rows.read, weights.read, weights.device)
+        share, device = self.gradient_share, weights.device
+        gradients = Gradients(self.folder, share == 1, device) if share else None
+        return SearchData(taps, stats, rows.read, weights.read, device, gradients)

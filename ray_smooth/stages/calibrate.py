@@ -17,10 +17,11 @@ from ray_smooth.engines.rank import make_reference
 from ray_smooth.engines.reference import Reference
 from ray_smooth.errors import SmoothError
 from ray_smooth.run.imported import calibration_inputs, rotation_inputs
-from ray_smooth.run.job import Job, with_rows
+from ray_smooth.run.job import Job, with_calibrate
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output
 from ray_smooth.run.saved import Origin, Saved
+from ray_smooth.stages.backward import backward_part
 from ray_smooth.stages.measuring import evaluation_pool, state_bytes
 from ray_smooth.stages.stage import Stage
 from ray_smooth.stages.tasks import Pool, Task, Workers, run_tasks
@@ -74,23 +75,29 @@ def sweep_folder(job: Job, root: Path) -> Path:
     return earlier if earlier.exists() else root / digest([inputs, job.tap_widths])
 
 
-def with_saved_rows(job: Job, store: Output) -> Job:
-    """The job with the saved statistics' `calibrate.rows`, if they differ in nothing else.
+def with_saved_choices(job: Job, store: Output) -> Job:
+    """The job with the saved statistics' values for what it has `chosen`, if nothing else differs.
 
-    That default follows the rounding, and another rounding must need no second calibration.
+    Those defaults follow the rounding, and another rounding must need no second calibration.
     """
-    manifest = saved_record(store.stats.record, Manifest)
-    saved = manifest.inputs.get("calibrate.rows") if manifest and job.corpus else None
-    wanted = job.settings.calibrate.sampled_rows
-    if not manifest or not isinstance(saved, int) or saved == wanted:
+    manifest = saved_record(store.stats.record, Manifest) if job.corpus else None
+    if not manifest or not isinstance(manifest.inputs.get("calibrate.rows"), int):
         return job
-    kept = replace(job, settings=with_rows(job.settings, saved))
-    if _origin(kept, manifest).changes(manifest):
+    saved = {key: manifest.inputs.get(f"calibrate.{key}", False) for key in job.chosen}
+    kept = replace(job, settings=with_calibrate(job.settings, **saved))
+    if kept.settings == job.settings or _origin(kept, manifest).changes(manifest):
         return job
-    if saved < wanted:
+    theirs, ours = kept.settings.calibrate, job.settings.calibrate
+    if theirs.sampled_rows < ours.sampled_rows:
         note(
-            f"The saved statistics have {saved:,} rows of each tap, and a fresh run would take "
-            f"{wanted:,}. To calibrate again, set calibrate.rows={wanted} and overwrite=true."
+            f"The saved statistics have {theirs.rows:,} rows of each tap, and a fresh run would "
+            f"take {ours.rows:,}. To calibrate again, set calibrate.rows={ours.rows} and "
+            "overwrite=true."
+        )
+    if ours.gradients and not theirs.gradients:
+        note(
+            "The saved statistics have no gradients, with which a fresh run would lose less. To "
+            "calibrate again, set calibrate.gradients=true and overwrite=true."
         )
     return kept
 
@@ -208,12 +215,16 @@ class Calibrate(Stage):
             engine = replace(engine, reference=self._reference(workers, engine, corpus))
         calibration = Calibration(engine, corpus, job.settings, journal.folder, manifest)
         job.texts.seen.save(calibration.folder / TEXT)
+        parts = [self._by_layer(workers, calibration, journal)] if engine.stream else []
+        if job.settings.calibrate.gradients:
+            parts.append(backward_part(job, engine, workers.device, journal, calibration.folder))
         try:
-            if engine.stream:
-                run_walk(workers, [self._by_layer(workers, calibration, journal)])
-            else:
+            if not (engine.stream or (parts and journal.has("collected"))):
                 log.info("Loading the model in %s.", engine.name)
                 self.messages = workers.collect(calibration)
+                journal.mark("collected")
+            if parts:
+                run_walk(workers, parts)
         except NonFiniteActivation:
             job.weights.require_all_finite()  # a damaged weight is the likelier cause
             raise

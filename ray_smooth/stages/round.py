@@ -269,12 +269,17 @@ class Rounder(Visit):
         folds = self.folds.load(space.device) if self.folds else space.folds
         assert folds
         data = self.stats.data(space.weights(self.weights), self.taps)
-        rounder, files = BatchRounder(data, folds, self.kinds), {}
-        for file, methods in self.methods.items():
+        rounder, files = BatchRounder(data, self.weights.shapes, folds, self.kinds), {}
+        # The layers' dense modules go together, since a CPU takes a stack of small ones faster.
+        dense = [file for file, own in self.methods.items() if next(iter(own)).expert is None]
+        for some in (dense, *([file] for file in self.methods if file not in dense)):
+            methods = {p: one for file in some for p, one in self.methods[file].items()}
             modules = {}
             for projection, rounded in rounder.round(methods):
                 stored = methods[projection].format.pack(rounded)
                 stored[SUMS] = row_sums(rounded.values())
-                modules[projection.module] = {key: x.cpu() for key, x in stored.items()}
-            files[file] = save_levels(self.folder / file, modules)
+                modules[projection] = {key: x.cpu() for key, x in stored.items()}
+            for file in some:
+                own = {p.module: modules[p] for p in self.methods[file]}
+                files[file] = save_levels(self.folder / file, own)
         return {"files": files, "scales": _scales_digest(folds)}

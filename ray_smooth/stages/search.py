@@ -225,6 +225,8 @@ class Searcher(Visit):
 
     def finish(self, space: Workspace) -> None:
         data, shapes = self.stats.data(space.weights(self.weights), self.taps), self.weights.shapes
+        if data.gradients:  # which has far more rows than a grid of alphas needs
+            data = replace(data, most_rows=schema.SEARCH_ROWS)
         results = search_sites(self.applied, data, shapes, self.options, self.schemes)
         if not self.stats.row_chunks:
             results = [_unmeasured(result) for result in results]
@@ -232,7 +234,7 @@ class Searcher(Visit):
         scales = {one.site: torch.from_numpy(one.scale).to(space.device) for one in results}
         space.folds = Folds([planned.site for planned in self.applied], scales)
 
-        few = replace(data, rows=lambda tap, _: data.rows(tap, _SURVEY_ROWS))
+        few = replace(data, most_rows=_SURVEY_ROWS)
         others = few, shapes, self.options.model_copy(update=_SURVEY), self.schemes
         curves = [search_sites([one], *others)[0] for one in self.surveyed]
         save_results(self.folder / _SURVEYED, curves, {})

@@ -12,11 +12,12 @@ from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED
 from ray_smooth.export import raising
 from ray_smooth.export.selection import Selection
 from ray_smooth.run.job import Job
-from ray_smooth.run.journal import Journal, keep, kept
+from ray_smooth.run.journal import Journal
 from ray_smooth.stages.measuring import evaluation_pool, running
 from ray_smooth.stages.tasks import Task, Workers, run_tasks
 from ray_smooth.stages.walking import run_walk
 from ray_smooth.streaming.states import State
+from ray_smooth.utils.keeping import keep, kept
 from ray_smooth.utils.records import Record, digest
 
 log = logging.getLogger(__name__)

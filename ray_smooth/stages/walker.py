@@ -10,8 +10,8 @@ import torch
 
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.errors import SmoothError
-from ray_smooth.run.journal import keep, kept
 from ray_smooth.streaming.workspace import Visit, Workspace
+from ray_smooth.utils.keeping import keep, kept
 from ray_smooth.utils.notes import collecting
 
 

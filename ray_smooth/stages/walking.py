@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.errors import GateError
-from ray_smooth.run.journal import Journal, keep, kept
+from ray_smooth.run.journal import Journal
 from ray_smooth.stages.stage import Stage
 from ray_smooth.stages.tasks import Pool, Workers, progress
 from ray_smooth.stages.walker import Lane, LayerTask, Outcome
 from ray_smooth.streaming.workspace import Visit
+from ray_smooth.utils.keeping import keep, kept
 from ray_smooth.utils.notes import collecting, note
 
 log = logging.getLogger(__name__)

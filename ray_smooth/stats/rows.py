@@ -1,7 +1,7 @@
 """Sampled rows on disk: a file for each sampled chunk and rank or layer, read by tap."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -60,6 +60,10 @@ def save_rows(path: Path, samples: Mapping[str, Sample]) -> None:
         tensors |= {f"{name}/first": sample.first_RC, f"{name}/later": sample.later_RC}
         if isinstance(sample, ExpertRows):
             tensors[f"{name}/counts"] = sample.counts_KE
+    save_tensors(path, tensors)
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     with atomic(path) as temporary:
         _save(tensors, temporary)
 
@@ -87,10 +91,7 @@ class RowReader:
         by_layer: bool = False,
     ) -> None:
         self._folder, self._chunks, self._ranks, self._experts = folder, chunks, ranks, experts
-        self._by_layer = by_layer
-        self._files: dict[Path, Any] = {}
-        # A layer's experts share their tensors, and safetensors 0.8 leaks a little at each fetch.
-        self._tensors: dict[tuple[Path, str], Tensor] = {}
+        self._by_layer, self._files = by_layer, MappedFiles()
 
     def read(self, tap: Tap, limit: int) -> Sample:
         """Up to `limit` later rows, taken from the chunks in turn, and all the first rows."""
@@ -104,30 +105,44 @@ class RowReader:
         return Sample(first, torch.cat(later)[turn[:limit]])
 
     def _sample(self, tap: Tap, chunk: int, limit: int) -> Sample:
-        """The files are mapped, so only the tap's own rows are read."""
         name, own = tap.name, [slice(None), slice(limit)]
         ranks = range(0, self._ranks, tap.replication(self._ranks))
         paths = [self._folder / rows_file(chunk, tap.layer if self._by_layer else r) for r in ranks]
         if tap.layer.experts and tap.expert is not None:
             name = tap.layer.experts.name
-            counts_KE = self._tensor(paths[0], f"{name}/counts")[:, : tap.expert + 1]
+            counts_KE = self._files.finite(paths[0], f"{name}/counts")[:, : tap.expert + 1]
             own = [slice(sum(counts[:-1]), sum(counts)) for counts in counts_KE.tolist()]
-        first = [self._tensor(path, f"{name}/first")[own[0]] for path in paths]
-        later = [self._tensor(path, f"{name}/later")[own[1]] for path in paths]
-        for path, *parts in zip(paths, first, later, strict=True):
-            if not all(map(all_finite, parts)):
-                raise SmoothError(f"{path} is damaged: {name} is not finite. Calibrate again.")
+        first = [self._files.finite(path, f"{name}/first", own[0]) for path in paths]
+        later = [self._files.finite(path, f"{name}/later", own[1]) for path in paths]
         return Sample(torch.cat(first, -1), torch.cat(later, -1))
 
-    def _tensor(self, path: Path, name: str) -> Tensor:
-        if (path, name) not in self._tensors:
-            self._tensors[path, name] = self._fetch(path, name)
-        return self._tensors[path, name]
 
-    def _fetch(self, path: Path, name: str) -> Tensor:
+class MappedFiles:
+    """Files of the statistics, of which only the parts in use are read."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+        # A layer's experts share their tensors, and safetensors 0.8 leaks a little at each fetch.
+        self._tensors: dict[tuple[Path, str], Tensor] = {}
+
+    def has(self, path: Path, name: str) -> bool:
+        with self._opened(path) as file:
+            return name in file.keys()  # noqa: SIM118
+
+    def finite(self, path: Path, name: str, rows: slice = slice(None)) -> Tensor:
+        if (path, name) not in self._tensors:
+            with self._opened(path) as file:
+                self._tensors[path, name] = file.get_tensor(name)
+        if not all_finite(found := self._tensors[path, name][rows]):
+            tap = name.rpartition("/")[0]
+            raise SmoothError(f"{path} is damaged: {tap} is not finite. Calibrate again.")
+        return found
+
+    @contextmanager
+    def _opened(self, path: Path) -> Iterator[Any]:
         try:
             if path not in self._files:
                 self._files[path] = safe_open(path, "pt")
-            return self._files[path].get_tensor(name)
+            yield self._files[path]
         except (OSError, SafetensorError) as error:
             raise SmoothError(f"{path} is missing or damaged ({error}). Calibrate again.") from None

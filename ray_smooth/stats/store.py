@@ -1,7 +1,7 @@
 """The stats/ folder: a manifest and one Parquet row for each tap. See docs/formats.md."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -16,13 +16,20 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.stats.merge import Totals
 from ray_smooth.stats.table import Stats, TapStats
 from ray_smooth.utils.files import changed_files, list_files
-from ray_smooth.utils.records import Listing, StageRecord, atomic, load_record, write_record
+from ray_smooth.utils.records import (
+    Listing,
+    StageRecord,
+    atomic,
+    load_record,
+    read_record,
+    write_record,
+)
 from ray_smooth.utils.upgrade import DATA_METADATA
 
 MANIFEST = "manifest.json"
 _CHANNELS, _ROWS = "channels.parquet", "rows/chunk-*.safetensors"
 TEXT = "text.parquet"
-FILES = (MANIFEST, _CHANNELS, TEXT, _ROWS)
+FILES = (MANIFEST, _CHANNELS, TEXT, _ROWS, "gradients/*.safetensors")
 _COUNTS = ("tokens", "sequences")
 _VECTORS = tuple(field.name for field in fields(TapStats) if field.name not in _COUNTS)
 
@@ -37,6 +44,7 @@ class Manifest(StageRecord):
     row_chunks: list[int]
     expert_rows: bool
     rows_by_layer: bool = False  # whether a chunk has a file of rows for each layer
+    gradient_tokens: int = 0  # that the backward walk ran on
 
 
 def load_stats(path: str | os.PathLike[str]) -> Stats:
@@ -91,6 +99,11 @@ def save_stats(
     files = list_files(folder, [_CHANNELS, *(path.name for path in folder.glob(TEXT))])
     files |= rows or list_files(folder, names, with_times=True)
     write_record(folder / MANIFEST, manifest | {"files": files})  # last: the folder is then whole
+
+
+def add_to_manifest(folder: Path, fields: Mapping[str, Any], files: Listing) -> None:
+    record = {k: one for k, one in read_record(folder / MANIFEST).items() if k != "checksum"}
+    write_record(folder / MANIFEST, record | dict(fields) | {"files": record["files"] | files})
 
 
 def save_totals(path: Path, totals: Totals) -> None:
