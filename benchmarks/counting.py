@@ -28,6 +28,7 @@ from tests import pretend_gpu, stages
 
 _NAMES = {dtype: name for name, dtype in shards.DTYPES.items()}
 _REAL_BYTES = 1 << 16  # at most, of a read whose values the host may need
+_STAGES = {"check": "convert", "weigh": "calibrate"}  # as in the summary
 _HOST_MEMORY = 2 * 10**12
 
 
@@ -88,13 +89,12 @@ class CountingWorkers(stages.InProcess):
         call = worker._call
 
         def counted(part: str, method: Any, *args: Any) -> Any:
-            stage = "convert" if part == "check" else part  # as in the summary
-            with step(stage, task.place, args[0] if args else None):
+            with step(_STAGES.get(part, part), task.place, args[0] if args else None):
                 return call(part, method, *args)
 
         worker._call = counted
         for task in route():
-            with step(next(iter(task.visits)), task.place):
+            with step(_STAGES.get(first := next(iter(task.visits)), first), task.place):
                 worker.begin(task, None)
             for lane in task.lanes:
                 states[lane] = worker.advance(lane, states.get(lane))
@@ -128,7 +128,7 @@ def _write_sparse(path: Path, tensors: Mapping[str, Tensor]) -> int:
 @contextmanager
 def hollow_storage(tally: Tally) -> Iterator[None]:
     """Count the job's reads and writes in place of doing them."""
-    read_entry, read_rows = shards.read_entry, rows.RowReader.read
+    read_entry, read_rows, waiting = shards.read_entry, rows.MappedFiles.finite, {}
 
     def read(
         folder: Path, entry: shards.Entry, offset: int = 0, limit: int | None = None
@@ -140,10 +140,13 @@ def hollow_storage(tally: Tally) -> Iterator[None]:
             return read_entry(folder, entry, offset, limit)
         return torch.zeros((), dtype=torch.uint8).expand(size)
 
-    def counted_rows(*args: Any) -> rows.Sample:
-        sample = read_rows(*args)
-        tally.stored += _size([sample.first_RC, sample.later_RC])
-        return sample
+    def counted_rows(*args: Any) -> Tensor:
+        tally.stored += (found := read_rows(*args)).nbytes
+        return found
+
+    def keep(path: Path, value: Any) -> None:
+        tally.stored += 2 * _size(value)  # it is read once
+        waiting[path] = value
 
     def put(writer: ShardWriter, name: str, values: Tensor, offset: int) -> None:
         tally.stored += values.cpu().nbytes
@@ -175,7 +178,9 @@ def hollow_storage(tally: Tally) -> Iterator[None]:
         "checkpoint.shards.Shards.content_digest": lambda _: "",
         "checkpoint.writer.ShardWriter.put_bytes": put,
         "stats.rows._save": save_rows,
-        "stats.rows.RowReader.read": counted_rows,
+        "stats.rows.MappedFiles.finite": counted_rows,
+        "gradients.layerwise.keep": keep,
+        "gradients.layerwise.kept": waiting.pop,
         "stages.round.save_levels": save_levels,
         "stages.round._scales_digest": lambda _: "",
         "stages.writing.read_back": read_back,

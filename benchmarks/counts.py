@@ -47,19 +47,20 @@ def hollow_model(folder: Path, name: str, **changes: Any) -> Any:
 
 
 def count(name: str, scratch: Path, settings: dict[str, Any]) -> list[Counted]:
-    """Runs two layers. A mixture's first is dense, and the other stands for all its later ones."""
+    """Runs three layers. A mixture's first is dense, and the second stands for most others."""
     config = hollow_model(scratch / "whole", name)
     dense = getattr(config, "first_k_dense_replace", 1)
     changes = {"first_k_dense_replace": 1} if hasattr(config, "n_routed_experts") else {}
-    hollow_model(scratch / "source", name, num_hidden_layers=2, **changes)
+    hollow_model(scratch / "source", name, num_hidden_layers=3, **changes)
     tally = Tally()
     with hollow_storage(tally):
         stages.by_default(
             scratch / "source", scratch / "out", workers=CountingWorkers(tally), **settings
         )
-    repeats = {"model.layers.0": dense, "model.layers.1": config.num_hidden_layers - dense}
+    repeats = {"model.layers.0": dense, "model.layers.1": config.num_hidden_layers - dense - 1}
+    repeats |= {"model.layers.2": 1} | {f"{name}, back": times for name, times in repeats.items()}
     sizes = [_size(scratch / folder) for folder in ("whole", "source")]
-    print(f"  read {tally.read['source'] / sizes[1]:.2f} times, for its two layers and its ends")
+    print(f"  read {tally.read['source'] / sizes[1]:.2f} times, for its three layers and its ends")
     export = tally.read["quantized"]
     steps = []
     for step in tally.steps:

@@ -19,7 +19,8 @@ from ray_smooth.report.fit import USUAL_GPU, gpu_memory
 from ray_smooth.rounding import gptq
 from ray_smooth.smoothing.problem import Rows
 from ray_smooth.stages.walker import Walker
-from ray_smooth.stats.rows import RowReader
+from ray_smooth.stats.rows import MappedFiles
+from ray_smooth.utils.keeping import keep
 from tests import stages, tiny
 from tests.pretend_gpu import GPU, counting
 from tests.test_scale import SETTINGS, as_if_large, count_reads, mixture, stored
@@ -37,8 +38,10 @@ def the_pretend_gpu_refuses_tensors_of_the_host(_):
 def gptq_takes_17_launches_a_column_for_any_stack(_):
     def launches(stack, name):
         w, x = (torch.randn(stack, rows, 256).to(GPU) for rows in (8, 32))
-        factors = gptq.Factors.of(Rows(x, x.new_ones(stack, 32)), x.square().mean(1))
-        grid = FORMATS[name].plain_grid(w.flatten(0, 1), None)
+        factors = gptq.Factors.of(
+            gptq.correlations(Rows(x, x.new_ones(stack, 32))), x.square().mean(1)
+        )
+        grid = FORMATS[name].plain_grid(w, None)
         with counting() as counted:
             gptq.compensate(w, grid, factors, FORMATS[name])
         return counted.launches / 256
@@ -56,7 +59,7 @@ def weights_go_up_as_stored_and_only_results_come_down(folder, count=8, samples=
     text = {"data.samples": samples, "evaluate.samples": samples, "calibrate.expert_rows": 8}
     text |= {"data.length": 16, "evaluate.length": 16, "quant.rounding": "gptq_4bit"}
     decoded, other = Counter(), Counter()
-    decode, advance, read_rows = Encoding.decode, Walker.advance, RowReader.read
+    decode, advance, read_rows = Encoding.decode, Walker.advance, MappedFiles.finite
 
     def counted_decode(encoding, tensors):
         decoded[tensors["weight"].device.type] += tensors["weight"].nbytes
@@ -68,8 +71,12 @@ def weights_go_up_as_stored_and_only_results_come_down(folder, count=8, samples=
         return state
 
     def counted_rows(*args):
-        other["rows"] += size(list(vars(sample := read_rows(*args)).values()))
-        return sample
+        other["rows"] += (found := read_rows(*args)).nbytes
+        return found
+
+    def counted_keep(path, value):
+        other["kept"] += size(value)
+        keep(path, value)
 
     def counted_probe(model, *args):
         other["probes"] += 2 * 4 * probe.TOKENS * model.config.hidden_size
@@ -78,7 +85,8 @@ def weights_go_up_as_stored_and_only_results_come_down(folder, count=8, samples=
     with as_if_large() as patch, counting() as counted:
         patch.setattr(Encoding, "decode", counted_decode)
         patch.setattr(Walker, "advance", counted_advance)
-        patch.setattr(RowReader, "read", counted_rows)
+        patch.setattr(MappedFiles, "finite", counted_rows)
+        patch.setattr("ray_smooth.gradients.layerwise.keep", counted_keep)
         patch.setattr("ray_smooth.gate.groups.run_layer", counted_probe)
         read, workers = count_reads(patch), stages.InProcess(2, GPU)
         found = stages.by_default(source, out, workers=workers, **SETTINGS | text)
@@ -86,9 +94,11 @@ def weights_go_up_as_stored_and_only_results_come_down(folder, count=8, samples=
     assert set(decoded) == {GPU.type}
     # A layer with groups of experts takes its states twice. The rest is statistics and scales.
     up = read.total() - read["quantized"] + other["rows"] + other["probes"] + 2 * other["states in"]
+    up += 2 * other["kept"]
     assert read["fp8"] < counted.up < 1.05 * up, (counted, read, other)
     results = sum(stored(out / name) for name in ("levels", "quantized", "stats/rows"))
-    assert results < counted.down < 1.05 * (results + other["states out"]), (
+    results += stored(out / "stats/gradients")
+    assert results < counted.down < 1.05 * (results + other["states out"] + other["kept"]), (
         counted,
         results,
         other,
@@ -137,6 +147,7 @@ def the_plan_holds_for_experts_in_groups(folder):
 def other_jobs_run_on_a_gpu(folder):
     """Each gives the figures that a CPU does."""
     small = {"data.samples": 4, "evaluate.samples": 2, "evaluate.length": 32, "export": True}
+    small["calibrate.gradients"] = None
     cases = [
         ("qwen3_moe", {"rotate": True, "quant": "w4a16", "quant.group_size": 32}),
         ("llama", {"quant": "fp8_static", "quant.kv_cache": "fp8"}),

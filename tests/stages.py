@@ -36,8 +36,8 @@ from tests.device import DEVICE
 
 SMALL = {"engine": "transformers", "data.samples": 12, "data.length": 128, "calibrate.rows": 256}
 SMALL["evaluate.samples"] = 0
-# Most tests need neither an export nor GPTQ for 8 bits, which would double their time.
-QUICK = {"export": False, "quant.rounding": "gptq_4bit"}
+# Most tests need no export, no GPTQ for 8 bits and no gradients, which would double their time.
+QUICK = {"export": False, "quant.rounding": "gptq_4bit", "calibrate.gradients": False}
 
 
 def sent(value):

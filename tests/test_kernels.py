@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from operator import itemgetter
 
 import pytest
 import torch
@@ -45,18 +46,21 @@ def check_gptq():
         torch.manual_seed(seed)
         w = torch.randn(2, 70, 48).to(DEVICE)
         x = (torch.randn(2, 200, 6) @ torch.randn(6, 48) + torch.randn(2, 200, 48)).to(DEVICE)
-        factors = gptq.Factors.of(Rows(x, x.new_ones(2, 200)), x.square().mean(1))
-        grid, found = next(form.grids(w.flatten(0, 1), w.abs().max() if seed == 0 else None)), []
+        factors = gptq.Factors.of(
+            gptq.correlations(Rows(x, x.new_ones(2, 200))), x.square().mean(1)
+        )
+        grid, found = (
+            form.grids(w, w.abs().amax((1, 2)) if seed == 0 else None).map(itemgetter(0)),
+            [],
+        )
         for rounder in (gptq._round_block, kernel.round_block):
             with replaced(gptq, "_block_rounder", lambda _, rounder=rounder: rounder):
                 moved = gptq.compensate(w, grid, factors, form)
-                found.append(form.nearest(moved.flatten(0, 1), None, grid))
+                found.append(form.nearest(moved, None, grid))
 
         expected, levels = (one.levels_OGc for one in found)
         assert (levels != expected).float().mean() < 0.002  # sums in another order may tip a tie
-        assert (
-            form.nearest(w.flatten(0, 1), None, grid).levels_OGc != expected
-        ).float().mean() > 0.1
+        assert (form.nearest(w, None, grid).levels_OGc != expected).float().mean() > 0.1
 
 
 def check_that_gptq_compiles():

@@ -78,7 +78,7 @@ IN_ONE_JOB = {
     "quant.weights.type": "fp8",
     "quant.kv_cache": "fp8",
     "quant.group_size": 32,
-    "quant.activations.granularity": "tensor",
+    "quant.activations.granularity": "token",
     "quant.weights.granularity": "tensor",
     "quant.ignore": ["*.o_proj"],
     "search.min": 0.2,

@@ -1,6 +1,7 @@
 """The maths of four bits: levels, searched steps and GPTQ, each against a plain form of it."""
 
 from dataclasses import replace
+from operator import itemgetter
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from ray_smooth.export.schemes import scheme_of
 from ray_smooth.numbers.formats import Grid
 from ray_smooth.numbers.quantizers import Quantizer, fake_quantize
 from ray_smooth.numbers.steps import global_scale
-from ray_smooth.rounding import gptq
+from ray_smooth.rounding import choosing, gptq, outputs
 from ray_smooth.rounding.steps import search_grid
 from ray_smooth.settings.schema import compose
 from ray_smooth.smoothing.problem import Rows
@@ -49,12 +50,12 @@ def test_plain_steps_are_those_of_compressed_tensors(quantizer, preset):
     torch.testing.assert_close(quantizer.format.plain_steps(w, None), expected / (scale or 1))
 
 
-def layer(seed, tokens=512, width=176):
-    """Weights, and correlated inputs whose channels differ a hundredfold in size."""
+def layer(seed, tokens=512, width=176, decades=2):
+    """Weights, and correlated inputs whose channels differ in size by so many powers of ten."""
     torch.manual_seed(seed)
     mixing = torch.randn(12, width)
     x = (torch.randn(2 * tokens, 12) @ mixing + torch.randn(2 * tokens, width)) * 10 ** (
-        2 * torch.rand(width)
+        decades * torch.rand(width)
     )
     return torch.randn(24, width).to(DEVICE), *x.to(DEVICE).chunk(2)
 
@@ -65,7 +66,7 @@ def rounded(w, x, quantizer, energy=None):
     correlations = gptq.correlations(rows)
     steps = quantizer.format.plain_steps(w, None)
     found = gptq.compensate(
-        w[None], Grid(steps), gptq.Factors.of(rows, energy[None]), quantizer.format
+        w[None], Grid(steps[None]), gptq.Factors.of(correlations, energy[None]), quantizer.format
     )
     return (
         found[0],
@@ -142,3 +143,69 @@ def test_searched_steps_lower_the_error_and_are_stored_exactly(preset, dtype, se
     assert (
         errors[0] < (0.999 if preset == "mxfp4" else 0.97) * errors[1]
     )  # few steps to choose from
+
+
+def with_chosen_steps(w, x, form):
+    """The rounded matrix, its grid, and the H that GPTQ had."""
+    energy, correlations = (
+        x.square().mean(0),
+        gptq.correlations(Rows(x[None], x.new_ones(1, len(x)))),
+    )
+    top = w.abs().max().expand(1, len(w)) if form.has_one_range else None
+    factors = gptq.Factors.of(correlations, energy[None], form.columns)
+    found, grid = choosing.compensate(w[None], top, factors, form)
+    return found[0], grid.map(itemgetter(0)), correlations[0] * energy.sqrt().outer(energy.sqrt())
+
+
+@pytest.mark.parametrize("preset", ["w4a16", "w4a16_asym", "w4a8", "nvfp4"])
+@pytest.mark.parametrize("seed", range(3))
+def test_steps_chosen_inside_gptq_lose_less_and_are_stored_exactly(preset, seed):
+    form = scheme_of(compose({"quant": preset, "quant.group_size": 32}).quant).weights.format
+    w, x, _ = layer(seed, width=192, decades=0.3)  # as after smoothing
+    top = w.abs().max() if form.has_one_range else None
+
+    found, grid, h = with_chosen_steps(w, x, form)
+
+    torch.testing.assert_close(
+        form.unpack(form.pack(form.nearest(found, top, grid))).values(), found
+    )
+    assert bool((grid.step_OG < 0).any()) == (preset == "w4a16")
+    energy = x.square().mean(0)
+    before = search_grid(w, energy, form, top).map(lambda x_OG: x_OG[None])
+    factors = gptq.Factors.of(gptq.correlations(Rows(x[None], x.new_ones(1, len(x)))), energy[None])
+    fixed = gptq.compensate(w[None], before, factors, form)[0]
+    losses = [((q - w) @ h * (q - w)).sum() for q in (found, fixed)]
+    assert losses[0] < (0.9 if preset == "w4a16" else 1.0) * losses[1]
+
+
+def test_a_signed_step_gives_a_groups_largest_weight_the_eighth_level():
+    form = scheme_of(compose({"quant": "w4a16", "quant.group_size": 32}).quant).weights.format
+    w = torch.randint(-7, 8, (6, 32), generator=torch.Generator().manual_seed(0)).float()
+    w[:, 0] = torch.tensor([8.0, -8.0]).repeat(3)
+    found, grid, _ = with_chosen_steps(w, torch.eye(32), form)
+    assert form.nearest(found, None, grid).levels_OGc[:, 0, 0].tolist() == [-8] * 6
+
+
+@given(SEEDS)
+def test_each_block_of_rows_gets_the_best_target_given_the_errors_before_it(seed):
+    torch.manual_seed(seed)
+    g, w, calls = (
+        torch.randn(200, 4) @ torch.randn(4, 18) + torch.randn(200, 18),
+        torch.randn(18, 5),
+        [],
+    )
+
+    def round_rows(target, rows):
+        calls.append((target[0], rows[0]))
+        return target.round(), Grid(rows[..., None].float())
+
+    found, grid = outputs.in_blocks(w[None], outputs.factors_of((g.T @ g)[None]), round_rows)
+
+    assert grid.step_OG.flatten().tolist() == list(range(18))
+    damped = g.T @ g + 0.5 * (g.T @ g).diagonal().diag()
+    order = torch.cat([rows for _, rows in calls])
+    assert torch.equal(order, damped.diagonal().argsort(descending=True))
+    for number, (target, rows) in enumerate(calls):
+        done, free = order[: 3 * number], order[3 * number :]
+        move = damped[free][:, free].inverse() @ damped[free][:, done] @ (w - found[0])[done]
+        torch.testing.assert_close(target, w[rows] + move[:3], atol=1e-4, rtol=0)

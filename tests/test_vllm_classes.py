@@ -38,9 +38,8 @@ def assert_has_taps(modules, source, base):
 
 
 def assert_has_indexer(filled, module, stored, layer):
-    own = {name: stored[f"{layer}.self_attn.indexer.{name}.weight"] for name in ("wq_b", "k_norm")}
-    parts = [stored[f"{layer}.self_attn.indexer.{name}.weight"] for name in ("wk", "weights_proj")]
-    for name, expected in (own | {"wk_weights_proj": torch.cat(parts)}).items():
+    for name in ("wq_b", "k_norm", "wk", "weights_proj"):
+        expected = stored[f"{layer}.self_attn.indexer.{name}.weight"]
         found = filled[f"{module}.self_attn.indexer.{name}.weight"]
         assert torch.equal(found.float(), expected.float()), name
 

@@ -82,7 +82,10 @@ def _load(folder, class_name, scratch):
         model = initialize_model(config, model_class=kind, model_config=own)
         with Unread(get_model_loader(config.load_config).get_all_weights(own, model)) as unread:
             filled = model.load_weights(iter(unread.tensors.items()))
-    every = {name: x.data for name, x in model.named_parameters() if x.numel()}
+    # The Transformers back end holds some parameters under two names.
+    every = {n: x.data for n, x in model.named_parameters(remove_duplicate=False) if x.numel()}
+    have = {every[name].data_ptr() for name in filled & every.keys()}
+    filled = {name for name, x in every.items() if x.data_ptr() in have}
     modules = {
         name: type(getattr(module, "scheme", None) or getattr(module, "quant_method", "")).__name__
         for name, module in model.named_modules(remove_duplicate=False)

@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ray_smooth.plan.sizes import keeps_covariance
 from ray_smooth.stats.gradients import Weighed
 
 ROW_DTYPE = torch.bfloat16
 
-# Beyond so many outputs, or so many for each input, only G's diagonal is kept. The latter are a
-# gate and an up, whose outputs hardly go together.
-_WIDEST, _MOST_WIDENING = 8192, 3
 _MOST_WEIGHT = 30.0  # times the mean
 _MOST_IN_COVARIANCE = 16.0  # times the median
 
@@ -56,19 +54,19 @@ class Covariance:
             g_TO
             * (_MOST_IN_COVARIANCE * median / cost_T).nan_to_num(0).clamp(max=1).sqrt()[:, None]
         )
-        is_whole = g_TO.shape[1] <= min(_WIDEST, _MOST_WIDENING * inputs)
+        is_whole = keeps_covariance(g_TO.shape[1], inputs)
         own = g_TO.T @ g_TO if is_whole else g_TO.square().sum(0)
         self._sum = own if self._sum is None else self._sum.add_(own)
 
     def tensors(self, name: str, widths: Mapping[str, int]) -> dict[str, Tensor]:
         """`widths` has the outputs of each matrix, by its tensor."""
         assert self._sum is not None
-        total, found, start = self._sum.cpu(), {}, 0
+        total, found, start = self._sum, {}, 0
         if total.dim() == 2:
-            found[f"{name}/covariance"], total = total.to(ROW_DTYPE), total.diagonal()
+            found[f"{name}/covariance"], total = total.to(ROW_DTYPE).cpu(), total.diagonal()
         for tensor, width in widths.items():
             found[f"{tensor}/span"] = torch.tensor([start, start + width])
-            found[f"{tensor}/diagonal"] = total[start : (start := start + width)].clone()
+            found[f"{tensor}/diagonal"] = total[start : (start := start + width)].cpu().clone()
         return found
 
 

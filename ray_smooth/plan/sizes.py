@@ -14,6 +14,7 @@ from ray_smooth.plan.policy import Plan, PlannedSite
 from ray_smooth.plan.site import Layer, Projection
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.settings.schema import SEARCH_ROWS
+from ray_smooth.utils.grouping import lists_by_key
 
 LIBRARIES = 1 << 30  # what torch and transformers take in each process
 ATTRIBUTED_TOKENS = 4096  # in one task of the sensitivity
@@ -29,6 +30,7 @@ STACKED_VALUES = {
 }  # of the matrices and the H that GPTQ takes together
 SEARCHED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 29}  # at once. A CPU does best within its cache
 
+_WIDEST_COVARIANCE, _MOST_WIDENING = 8192, 3
 _WEIGHTS_SHARE = 0.7  # of a device's memory, at most
 _ROOMY_BYTES, _ROOMY_BATCHES = 75e9, 6
 
@@ -46,6 +48,32 @@ def default_rows(hidden_size: int, coarse: Collection[bool]) -> int:
     """The rows to sample from each tap. `coarse` has an entry for each module that takes GPTQ."""
     per_channel = 4 if any(coarse) else 2  # a collector holds its share of them on its GPU
     return max(per_channel * min(hidden_size, 4096), 4096) if coarse else SEARCH_ROWS
+
+
+def keeps_covariance(outputs: int, inputs: int) -> bool:
+    """Whether all of G is kept for a tap's readers, and not only its diagonal.
+
+    Those with far more outputs than inputs are a gate and an up, whose outputs hardly go together.
+    """
+    return outputs <= min(_WIDEST_COVARIANCE, _MOST_WIDENING * inputs)
+
+
+def covariance_values(layout: Layout, shapes: Shapes) -> int:
+    """Of each G that the backward walk keeps. A layer's experts share one."""
+    dense = lists_by_key((p.tap, p.shape(shapes)) for p in layout.projections if p.expert is None)
+    sizes = [(sum(outputs for outputs, _ in own), own[0][1]) for own in dense.values()]
+    downs = {p.layer: p.shape(shapes)[0] for p in layout.projections if p.expert is not None}
+    sizes += [(outputs, outputs) for outputs in downs.values()]
+    return sum(outputs**2 for outputs, inputs in sizes if keeps_covariance(outputs, inputs))
+
+
+def gradients_size(layout: Layout, shapes: Shapes, tokens: int) -> int:
+    """The rows of every tap that a linear layer reads, and each G, in 16 bits."""
+    routed = {tap.name for tap in layout.taps if tap.expert is not None}
+    widths = {
+        p.tap: p.shape(shapes)[1] * (p.share if p.tap in routed else 1) for p in layout.projections
+    }
+    return 2 * (round(tokens * sum(widths.values())) + covariance_values(layout, shapes))
 
 
 def elements(applied: Sequence[PlannedSite], shapes: Shapes) -> int:
@@ -148,6 +176,16 @@ def evaluator_memory(
     logits = 20 * min(LOGITS_BLOCK, max(lengths, default=0) * config.vocab_size)
     checked_logits = 16 * checked * config.vocab_size
     return int(weights + max(2 * states + max(activations, checked_logits), 3 * states + logits))
+
+
+def backward_memory(layout: Layout, shapes: Shapes, tokens: int, roomy: bool) -> int:
+    """A layer and the model's ends in float32, the graph of a batch of `tokens`, and each G."""
+    layers = layer_elements(layout.layers, shapes).values()
+    group = 2 * group_elements(roomy)
+    held = max(own + (routed if is_held_whole(routed) else group) for own, routed in layers)
+    covariances = covariance_values(layout, shapes) // len(layout.layers)
+    graph = 8 * tokens * _layer_outputs(layout, shapes)
+    return 4 * (_around(layout, shapes) + 2 * held + graph + 2 * covariances + 5 * LOGITS_BLOCK)
 
 
 def attribution_memory(layout: Layout, config: Any, longest: int) -> int:

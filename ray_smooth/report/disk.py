@@ -9,6 +9,7 @@ import torch
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.size import stored_bytes
+from ray_smooth.gradients.text import gradient_text
 from ray_smooth.plan import sizes
 from ray_smooth.run.job import Job
 from ray_smooth.stats.recorder import FIRST_ROWS
@@ -40,6 +41,9 @@ def disk(job: Job, folders: Collection[str], device: str = "cuda") -> dict[str, 
         expert_rows = min(options.expert_rows, job.corpus.tokens)
         dtype = job.engine_for("", job.corpus).on(torch.device(device)).dtype
         found["sampled rows"] = sizes.rows_size(job.plan, rows, expert_rows, dtype)
+        if options.gradients:
+            tokens = sum(one.tokens for one in gradient_text(job.corpus))
+            found["the gradients"] = sizes.gradients_size(job.layout, job.shapes, tokens)
         found["statistics"] = _VECTOR_BYTES * sum(job.tap_widths.values())
     if "levels" in folders and job.selection.rounded:
         found["the levels"] = stored_bytes(job.selection, job.selection.rounded, job.shapes)

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from typing import Self
 
 from ray_smooth.export.size import weight_count
+from ray_smooth.gradients.text import gradient_text
 from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import language_config
 from ray_smooth.report.disk import disk, folders_of
@@ -19,7 +20,11 @@ STORAGE = 2e9  # bytes a second, for all the workers together
 # benchmarks/counts.py counts them. "run" is the mean of the evaluation's three models.
 _BY_WEIGHT = {"decode": 35, "search": 300, "round": 1300, "run": 115, "convert": 380, "rotate": 400}
 _BY_MATRIX = {"decode": 8, "search": 80, "round": 265, "run": 34, "convert": 145, "rotate": 100}
-_BY_ACTIVATION = {"calibrate": 16, "run": 60}  # bytes, for each output of a linear layer
+_BY_ACTIVATION = {
+    "calibrate": 16,
+    "run": 60,
+    "weigh": 100,
+}  # bytes, for each output of a linear layer
 _SEARCH_FLOPS = 8000  # for each weight
 _TORCH_LAUNCHES = 17  # for each column of GPTQ, where there is no Triton
 _SITE_SECONDS = 0.11  # of Python's own work for each site, over all the stages
@@ -105,6 +110,7 @@ class _Amounts:
         self._active = sum(p.share * math.prod(p.shape(job.shapes)) for p in linear)
         self._outputs = sum(p.share * p.shape(job.shapes)[0] for p in linear)
         self._rows, self._levels = (self._disk.get(k, 0) for k in ("sampled rows", "the levels"))
+        self._gradients = self._disk.get("the gradients", 0)
         self._read = _moving(job.size if job.rotation else job.stored_size)
 
     def by_stage(self) -> Iterator[tuple[str, Work]]:
@@ -113,9 +119,13 @@ class _Amounts:
         if job.rotation:
             yield "rotate", _moving(job.stored_size + 2 * job.size) + self._each("rotate")
         if job.corpus:
-            yield "calibrate", read + self._calibrate(job.corpus.tokens, len(job.corpus.chunks))
+            work = read + self._calibrate(job.corpus.tokens, len(job.corpus.chunks))
+            yield "calibrate", work + self._weigh() if job.settings.calibrate.gradients else work
         solving = Work(wide_flops=_SEARCH_FLOPS * self._weights)
-        yield "search", read + _moving(self._rows) + self._each("search") + solving
+        yield (
+            "search",
+            read + _moving(self._rows + self._gradients) + self._each("search") + solving,
+        )
         if job.selection.rounded:
             yield "round", _moving(self._rows + self._levels) + self._round()
         walk = read + _moving(self._levels)
@@ -142,6 +152,21 @@ class _Amounts:
         if self._job.engine(self._machine.device, self._machine.memory).stream:
             work += self._each("decode") * chunks + self._states(tokens, 2)
         return work
+
+    def _weigh(self) -> Work:
+        """Forward, and then forward and backward. A streamed calibration shares the first read."""
+        job, config = self._job, language_config(self._job.config)
+        assert job.corpus
+        text = gradient_text(job.corpus)
+        tokens, head = sum(one.tokens for one in text), config.hidden_size * config.vocab_size
+        is_shared = job.engine(self._machine.device, self._machine.memory).stream
+        work = self._read * (1 if is_shared else 2) + self._each("decode") * (3 * len(text))
+        work += _moving(2 * self._gradients) + self._states(tokens, 2) * 4
+        return work + Work(
+            narrow_flops=tokens * (8 * self._active + 4 * head),
+            wide_flops=2 * tokens * sizes.covariance_values(job.layout, job.shapes),
+            traffic=tokens * _BY_ACTIVATION["weigh"] * self._outputs,
+        )
 
     def _round(self) -> Work:
         """GPTQ takes 3 O C² for a matrix. A tap of R rows takes 2 R C² + C³ / 3 for its H."""

@@ -18,6 +18,7 @@ from ray_smooth.engines.base import EngineSpec, choose_engine
 from ray_smooth.export.schemes import site_schemes
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.size import stored_bytes
+from ray_smooth.gradients.text import BATCH_TOKENS
 from ray_smooth.modeling.loading import model_class, own_class_name
 from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan import sizes
@@ -113,11 +114,18 @@ class Job:
         plan, shapes, rows = self.plan, self.shapes, self.settings.calibrate.sampled_rows
         roomy = sizes.is_roomy(device, memory)
         return {
+            "backward walker": self.backward_memory(roomy),
             "searcher": sizes.searcher_memory(plan, shapes, device),
             "rounder": sizes.rounder_memory(self.selection.rounded, shapes, rows, roomy),
             "converter": sizes.converter_memory(self.layout, shapes, roomy),
             "evaluator": self._evaluator_memory(roomy),
         }
+
+    def backward_memory(self, roomy: bool = False) -> int:
+        if not (self.corpus and self.settings.calibrate.gradients):
+            return 0
+        tokens = min(self.corpus.tokens, BATCH_TOKENS)
+        return sizes.backward_memory(self.layout, self.shapes, tokens, roomy)
 
     @cached_property
     def evaluator_memory(self) -> int:
@@ -152,7 +160,7 @@ class Job:
     @cached_property
     def worker_memory(self) -> int:
         """What a searcher, a rounder or a converter takes. So one pool can serve them all."""
-        tensors = self.stage_memory("cpu") | {"evaluator": 0}
+        tensors = self.stage_memory("cpu") | {"evaluator": 0, "backward walker": 0}
         return sizes.LIBRARIES + 2 * self.held_memory + max(tensors.values())
 
     @cached_property

@@ -63,6 +63,7 @@ class Activations:
 class TapReader:
     def __init__(self, data: SearchData, earlier: Folds, use_ema: bool = False) -> None:
         self._data, self._earlier, self._use_ema = data, earlier, use_ema
+        self.is_weighed = data.gradients is not None
 
     def vectors(self, taps: Sequence[str], name: str) -> Tensor:
         if name == "magnitude":
@@ -124,7 +125,7 @@ class TapReader:
         first, first_weights, later, later_weights, squares = [], [], [], [], []
         for tap, own, plain_C in zip(taps, weighed, plain_BC, strict=True):
             count, others_RC = len(own.later_R), own.later_RC[:0]
-            square_C = self._earlier.shrink(tap, own.later_R @ own.later_RC.square(), 2)
+            square_C = self._earlier.shrink(tap, own.later_RC.square().T @ own.later_R, 2)
             if self._data.gradients.cover_all and count:
                 square_C /= count
             else:
@@ -136,7 +137,7 @@ class TapReader:
             )
             first.append(self._earlier.shrink(tap, own.first_RC))
             first_weights.append(own.first_R / max(count, 1))
-            squares.append(square_C + first_weights[-1] @ first[-1].square())
+            squares.append(square_C + first[-1].square().T @ first_weights[-1])
         padded = (pad_sequence(some, batch_first=True) for some in (first, first_weights))
         return Activations(Rows(*padded), later, torch.stack(squares), later_weights)
 

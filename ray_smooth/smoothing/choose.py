@@ -25,6 +25,7 @@ from ray_smooth.utils.devices import kind_of
 from ray_smooth.utils.pulse import step_done
 
 _FIT_ROWS, _PROBE_ROWS, _ALL_ROWS = 512, 256, 1 << 30
+_WEIGHED_FIT_ROWS = 1792  # of which a few count for most
 _DEFAULT_ALPHA = 0.5
 # Powers, since the solver's optimum fits the text too well.
 _SHRINK, _WEIGHT_ONLY_SHRINK, _EXPERT_SHRINK = 0.9, 0.8, 0.5
@@ -156,7 +157,8 @@ def _for_outputs(
 ) -> tuple[list[_Proposal], Loss]:
     solving = pinned is None and search.mode == "solve" and scheme.solvable
     probe = _PROBE_ROWS if solving or pinned is not None else _ALL_ROWS
-    problem = reader.problem(sites, _FIT_ROWS if solving else 0, probe, scheme.weights.rows != 1)
+    fit = _WEIGHED_FIT_ROWS if reader.is_weighed else _FIT_ROWS
+    problem = reader.problem(sites, fit if solving else 0, probe, scheme.weights.rows != 1)
     activations = formulas.magnitudes(problem.magnitude_BC, problem.ties)
     if solving:
         shrink = _SHRINK if scheme.smoothed_activations else _WEIGHT_ONLY_SHRINK

@@ -19,7 +19,7 @@ from ray_smooth.smoothing.problem import Problem, floor, median
 _ITERATIONS = 24
 _P_ROWS = 6  # many maxima are averaged, and a soft one carries over to other text better
 _P_SINGLE = 16  # one maximum sets the step for everything
-_P_FLOAT = 4  # NVFP4 has finer levels for small values, so its largest one counts for less
+_P_FLOAT = 8  # for FP4, in whose short groups the largest value is often an outlier
 _TINY = 1e-30
 
 

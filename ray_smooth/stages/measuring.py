@@ -19,7 +19,11 @@ from ray_smooth.stages.walking import Part, saves_every
 
 def evaluation_pool(job: Job) -> Pool:
     """The search's workers, unless they have too little memory to hold a whole layer."""
-    wanted, memory = job.settings.cluster.searchers, job.evaluator_memory + 2 * job.held_memory
+    wanted, memory = (
+        job.settings.cluster.searchers,
+        max(job.evaluator_memory, job.backward_memory()),
+    )
+    memory += 2 * job.held_memory
     if memory <= max(job.worker_memory, 2**31):
         return Pool(wanted, job.depth, job.worker_memory)
     return Pool(wanted, job.depth, sizes.LIBRARIES + memory)
