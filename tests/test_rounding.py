@@ -172,7 +172,8 @@ def test_steps_chosen_inside_gptq_lose_less_and_are_stored_exactly(preset, seed)
     assert bool((grid.step_OG < 0).any()) == (preset == "w4a16")
     energy = x.square().mean(0)
     before = search_grid(w, energy, form, top).map(lambda x_OG: x_OG[None])
-    factors = gptq.Factors.of(gptq.correlations(Rows(x[None], x.new_ones(1, len(x)))), energy[None])
+    correlations = gptq.correlations(Rows(x[None], x.new_ones(1, len(x))))
+    factors = gptq.Factors.of(correlations, energy[None], form.columns)  # in the same order
     fixed = gptq.compensate(w[None], before, factors, form)[0]
     losses = [((q - w) @ h * (q - w)).sum() for q in (found, fixed)]
     assert losses[0] < (0.9 if preset == "w4a16" else 1.0) * losses[1]

@@ -35,7 +35,7 @@ from tests.test_quantized_sources import in_fp8
 SETTINGS = {"quant": "nvfp4_experts", "write_model": False, "engine.stream": True}
 SETTINGS |= {"data.samples": 12, "data.length": 128, "calibrate.rows": 256}
 SETTINGS |= {"evaluate.samples": 2, "evaluate.length": 128}
-WALKS = ["calibrate", "search, round", "evaluate, convert, check"]
+WALKS = ["calibrate, weigh", "search, round", "evaluate, convert, check"]
 
 
 def mixture(folder, count=8, layers=4):
@@ -144,9 +144,8 @@ def test_a_walk_goes_on_from_its_last_whole_states(damaged, first, source, undis
     with as_if_large() as patch:
         patch.setattr("ray_smooth.stages.calibrate.saves_every", lambda *_: 2)
         with pytest.raises(KeyboardInterrupt):
-            stages.by_default(
-                source, tmp_path, workers=stages.Killed("calibrate model.layers.3"), **settings
-            )
+            workers = stages.Killed(f"{WALKS[0]} model.layers.3")
+            stages.by_default(source, tmp_path, workers=workers, **settings)
         if damaged:
             largest = max((tmp_path / ".unverified/calibrate").glob("kept-*"), key=_size)
             data = bytearray(largest.read_bytes())
@@ -270,7 +269,7 @@ def test_a_layers_experts_share_one_factorization(source, tmp_path, monkeypatch)
     monkeypatch.setattr(
         gptq.Factors,
         "of",
-        lambda rows, energy: stacks.append(energy.shape) or factors(rows, energy),
+        lambda rows, energy, *group: stacks.append(energy.shape) or factors(rows, energy, *group),
     )
     monkeypatch.setattr(sizes, "ROUNDED_ELEMENTS", 4 * 3 * 64 * 128)
 
@@ -315,11 +314,11 @@ def test_any_number_of_real_workers_gives_the_same_bytes_even_if_one_is_lost(
 
     run(1)
     run(3)
-    plan = {"calibrate model.layers.2": kill("Worker", count=9)}
+    plan = {f"{WALKS[0]} model.layers.2": kill("Worker", count=9)}
     taken = sabotage(monkeypatch, plan | {f"{WALKS[2]} model.layers.1": kill("Worker")})
 
     assert run(2).summary["retries"] == 2
-    assert taken.count("calibrate model.layers.1") == taken.count(f"{WALKS[2]} model.layers.0") == 1
+    assert taken.count(f"{WALKS[0]} model.layers.1") == taken.count(f"{WALKS[2]} model.layers.0") == 1
     for count in "23":
         assert_same_results(tmp_path / count, tmp_path / "1")
 
