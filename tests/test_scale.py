@@ -318,7 +318,9 @@ def test_any_number_of_real_workers_gives_the_same_bytes_even_if_one_is_lost(
     taken = sabotage(monkeypatch, plan | {f"{WALKS[2]} model.layers.1": kill("Worker")})
 
     assert run(2).summary["retries"] == 2
-    assert taken.count(f"{WALKS[0]} model.layers.1") == taken.count(f"{WALKS[2]} model.layers.0") == 1
+    assert (
+        taken.count(f"{WALKS[0]} model.layers.1") == taken.count(f"{WALKS[2]} model.layers.0") == 1
+    )
     for count in "23":
         assert_same_results(tmp_path / count, tmp_path / "1")
 

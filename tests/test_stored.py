@@ -99,3 +99,18 @@ def test_rows_that_were_stored_by_layer_give_the_same_scales(settings, in_proces
         "chunk-00000-layers.0.safetensors"
     ]
     torch.testing.assert_close(*found, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("settings", range(3, FORMAT_VERSION + 1), indirect=True)
+def test_stored_gradients_give_the_scales_that_fresh_ones_do(settings, in_process):
+    settings |= {"stage": "search"}
+    api.run(compose(settings | {"output_dir": "fresh", "calibrate.gradients": True}))
+    for name in ("weighed", "out"):
+        own = {"output_dir": f"from/{name}", "stats": f"{name}/stats", "data.path": None}
+        api.run(compose(settings | own))
+    fresh, weighed, plain = (
+        load_file(f"{folder}/scales.safetensors")
+        for folder in ("fresh", "from/weighed", "from/out")
+    )
+    torch.testing.assert_close(weighed, fresh, rtol=0.02, atol=0)
+    assert not all(torch.allclose(plain[site], fresh[site], rtol=0.02) for site in fresh)
