@@ -1,6 +1,7 @@
 """The backward walk: what it stores, against plain autograd, and what a job makes of it."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -155,6 +156,15 @@ def test_the_text_is_spread_over_the_corpus_and_little_of_it_is_padding():
         assert batch.inputs(CPU)["input_ids"].numel() <= min(2 * batch.tokens, texts.BATCH_TOKENS)
 
 
+@pytest.mark.parametrize("kinds", [2, 4])
+def test_kinds_of_text_that_take_turns_all_get_gradients(kinds):
+    every = [np.full(512, number % kinds) for number in range(128)]
+    batches = texts.gradient_text(Corpus(make_chunks({"source": every}), ""))
+    counts = np.bincount([ids[0] for one in batches for ids in one.sequences], minlength=kinds)
+    assert counts.sum() == 32
+    assert counts.min() >= 16 / kinds
+
+
 @pytest.mark.parametrize("place", ["model.layers.1", "model.layers.0, back"])
 def test_a_walk_that_is_killed_goes_on_to_the_same_bytes(place, checkpoint, tmp_path):
     source = checkpoint("mixtral", num_hidden_layers=3)
@@ -181,6 +191,12 @@ def test_statistics_bring_their_gradients_and_older_ones_are_kept(checkpoint, tm
     kept = stages.run(checkpoint(), tmp_path / "plain", **FOUR_BITS)
     assert redone(kept) == []
     assert "set calibrate.gradients=true and overwrite=true" in str(kept)
+    for name, setting in (("plain", True), ("whole", False)):
+        own = {"stats": tmp_path / name, "calibrate.gradients": setting, "stage": "search"}
+        taken = stages.run(checkpoint(), tmp_path / f"from-{name}", **FOUR_BITS | own)
+        assert f"calibrate.gradients={setting} has no effect" in str(taken)
+    shutil.rmtree(tmp_path / "plain/stats")
+    assert "round" not in redone(stages.run(checkpoint(), tmp_path / "plain", **FOUR_BITS))
     renewed = FOUR_BITS | {"calibrate.gradients": True, "overwrite": True}
     stages.run(checkpoint(), tmp_path / "plain", **renewed)
     assert_same_results(tmp_path / "plain", tmp_path / "whole")

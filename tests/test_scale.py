@@ -143,8 +143,8 @@ def test_a_walk_goes_on_from_its_last_whole_states(damaged, first, source, undis
     settings, again = SETTINGS | {"stage": "calibrate"}, stages.InProcess()
     with as_if_large() as patch:
         patch.setattr("ray_smooth.stages.calibrate.saves_every", lambda *_: 2)
+        workers = stages.Killed(f"{WALKS[0]} model.layers.3")
         with pytest.raises(KeyboardInterrupt):
-            workers = stages.Killed(f"{WALKS[0]} model.layers.3")
             stages.by_default(source, tmp_path, workers=workers, **settings)
         if damaged:
             largest = max((tmp_path / ".unverified/calibrate").glob("kept-*"), key=_size)

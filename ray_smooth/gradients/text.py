@@ -1,12 +1,13 @@
 """The part of the calibration text that the backward walk runs on, in padded batches."""
 
+import random
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ray_smooth.corpus.chunks import Corpus, spread
+from ray_smooth.corpus.chunks import Corpus
 
 TOKENS, BATCH_TOKENS = 16384, 4096
 
@@ -38,10 +39,10 @@ def gradient_text(corpus: Corpus) -> list[Padded]:
     """Sequences from all over the corpus, of about `TOKENS` together, the longest first."""
     every = [ids[:BATCH_TOKENS] for chunk in corpus.chunks for ids in chunk.streams["source"]]
     count = -(-len(every) * TOKENS // sum(map(len, every)))
+    # One at random from each run. Even steps could miss one of two alternating kinds of text.
+    runs, draw = np.array_split(range(len(every)), min(count, len(every))), random.Random(0)
     batches: list[list[np.ndarray]] = []
-    for ids in sorted(
-        (every[number] for number in spread(len(every), count)), key=len, reverse=True
-    ):
+    for ids in sorted((every[draw.choice(run.tolist())] for run in runs), key=len, reverse=True):
         longest = len(batches[-1][0]) if batches else 0
         if not batches or longest * (len(batches[-1]) + 1) > BATCH_TOKENS or 2 * len(ids) < longest:
             batches.append([])

@@ -67,6 +67,13 @@ def covariance_values(layout: Layout, shapes: Shapes) -> int:
     return sum(outputs**2 for outputs, inputs in sizes if keeps_covariance(outputs, inputs))
 
 
+def layer_inputs_size(layout: Layout, shapes: Shapes, hidden: int, tokens: int) -> int:
+    """What waits on disk for the way back: each layer's input, and that of its experts' downs."""
+    routed = {tap.name for tap in layout.taps if tap.expert is not None}
+    downs = sum(p.shape(shapes)[1] * p.share for p in layout.projections if p.tap in routed)
+    return 2 * round(tokens * (hidden * len(layout.layers) + downs))
+
+
 def gradients_size(layout: Layout, shapes: Shapes, tokens: int) -> int:
     """The rows of every tap that a linear layer reads, and each G, in 16 bits."""
     routed = {tap.name for tap in layout.taps if tap.expert is not None}
@@ -178,13 +185,16 @@ def evaluator_memory(
     return int(weights + max(2 * states + max(activations, checked_logits), 3 * states + logits))
 
 
-def backward_memory(layout: Layout, shapes: Shapes, tokens: int, roomy: bool) -> int:
-    """A layer and the model's ends in float32, the graph of a batch of `tokens`, and each G."""
+def backward_memory(layout: Layout, shapes: Shapes, tokens: int, scores: int, roomy: bool) -> int:
+    """A layer and the model's ends in float32, the graph of a batch of `tokens`, and each G.
+
+    `scores` counts the attention logits that are held for each token.
+    """
     layers = layer_elements(layout.layers, shapes).values()
     group = 2 * group_elements(roomy)
     held = max(own + (routed if is_held_whole(routed) else group) for own, routed in layers)
     covariances = covariance_values(layout, shapes) // len(layout.layers)
-    graph = 8 * tokens * _layer_outputs(layout, shapes)
+    graph = tokens * (8 * _layer_outputs(layout, shapes) + 4 * scores)
     return 4 * (_around(layout, shapes) + 2 * held + graph + 2 * covariances + 5 * LOGITS_BLOCK)
 
 

@@ -11,6 +11,7 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.export.size import stored_bytes
 from ray_smooth.gradients.text import gradient_text
 from ray_smooth.plan import sizes
+from ray_smooth.plan.configs import language_config
 from ray_smooth.run.job import Job
 from ray_smooth.stats.recorder import FIRST_ROWS
 from ray_smooth.utils.progress import size
@@ -44,6 +45,8 @@ def disk(job: Job, folders: Collection[str], device: str = "cuda") -> dict[str, 
         if options.gradients:
             tokens = sum(one.tokens for one in gradient_text(job.corpus))
             found["the gradients"] = sizes.gradients_size(job.layout, job.shapes, tokens)
+            hidden = language_config(job.config).hidden_size
+            found["layer inputs"] = sizes.layer_inputs_size(job.layout, job.shapes, hidden, tokens)
         found["statistics"] = _VECTOR_BYTES * sum(job.tap_widths.values())
     if "levels" in folders and job.selection.rounded:
         found["the levels"] = stored_bytes(job.selection, job.selection.rounded, job.shapes)

@@ -91,9 +91,11 @@ def _from_run(path: Path, settings: Settings, layout: Layout) -> Imported:
     if saved.get("rotation") != rotation_inputs(settings).get("rotation"):
         fits = f"rotate=true seed={saved['rotation']}" if "rotation" in saved else "rotate=false"
         raise SmoothError(f"stats={folder} has its channels in another basis. It needs {fits}.")
-    for key, value in calibration_inputs(settings).items():
-        if saved.get(key, value) != value:
-            note(f"{key}={value} has no effect: {folder} was collected with {saved[key]}.")
+    ours = {"calibrate.gradients": False} | calibration_inputs(settings)
+    theirs = saved | {"calibrate.gradients": manifest.gradient_tokens > 0}
+    for key, value in ours.items():
+        if theirs.get(key, value) != value:
+            note(f"{key}={value} has no effect: {folder} was collected with {theirs[key]}.")
     text = CalibrationText.load(folder / TEXT) if TEXT in (manifest.files or {}) else None
     if not text and settings.evaluate.path:
         note(

@@ -125,7 +125,15 @@ class Job:
         if not (self.corpus and self.settings.calibrate.gradients):
             return 0
         tokens = min(self.corpus.tokens, BATCH_TOKENS)
-        return sizes.backward_memory(self.layout, self.shapes, tokens, roomy)
+        heads = getattr(language_config(self.config), "num_attention_heads", 0)
+        scores = heads * min(tokens, self.settings.data.length) if self._is_eager else 0
+        return sizes.backward_memory(self.layout, self.shapes, tokens, scores, roomy)
+
+    @property
+    def _is_eager(self) -> bool:
+        """Whether attention holds its logits, as a fused kernel does not."""
+        fused = model_class(self.config, self.generates)._supports_sdpa
+        return not fused or attention_kernel(self.config) == "eager"
 
     @cached_property
     def evaluator_memory(self) -> int:
@@ -141,9 +149,7 @@ class Job:
         ]
         if not any(lengths):
             return 0
-        fused = model_class(self.config, self.generates)._supports_sdpa
-        eager = not fused or attention_kernel(self.config) == "eager"
-        config = language_config(self.config)
+        config, eager = language_config(self.config), self._is_eager
         models = 2 if self.rotation and self.check_text else 1
         memory = sizes.evaluator_memory(
             self.layout, self.shapes, config, lengths[0], sum(lengths[1]), eager, models, roomy

@@ -33,7 +33,7 @@ from ray_smooth.stats.table import Stats, TapStats
 from ray_smooth.utils.files import changed_files
 from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.notes import note
-from ray_smooth.utils.records import digest, remove_unfinished, saved_record
+from ray_smooth.utils.records import StageRecord, digest, remove_unfinished, saved_record
 from ray_smooth.utils.upgrade import first_sweep_inputs
 
 log = logging.getLogger(__name__)
@@ -79,13 +79,20 @@ def with_saved_choices(job: Job, store: Output) -> Job:
     """The job with the saved statistics' values for what it has `chosen`, if nothing else differs.
 
     Those defaults follow the rounding, and another rounding must need no second calibration.
+    If the statistics have been deleted, the scales that were made from them have those values.
     """
-    manifest = saved_record(store.stats.record, Manifest) if job.corpus else None
-    if not manifest or not isinstance(manifest.inputs.get("calibrate.rows"), int):
+    record: StageRecord | None
+    record = manifest = saved_record(store.stats.record, Manifest)
+    if not manifest and not job.settings.overwrite:
+        record = saved_record(store.winners, StageRecord)
+    if not (job.corpus and record and isinstance(record.inputs.get("calibrate.rows"), int)):
         return job
-    saved = {key: manifest.inputs.get(f"calibrate.{key}", False) for key in job.chosen}
+    saved = {key: record.inputs.get(f"calibrate.{key}", False) for key in job.chosen}
     kept = replace(job, settings=with_calibrate(job.settings, **saved))
-    if kept.settings == job.settings or _origin(kept, manifest).changes(manifest):
+    origin = _origin(kept, manifest)
+    if not manifest:  # the search's record has its own inputs too
+        origin = replace(origin, inputs={**record.inputs, **origin.inputs})
+    if kept.settings == job.settings or origin.changes(record):
         return job
     theirs, ours = kept.settings.calibrate, job.settings.calibrate
     if theirs.sampled_rows < ours.sampled_rows:
