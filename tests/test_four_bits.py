@@ -422,7 +422,8 @@ def assert_vllm_takes(runs, tmp_path):
             assert f"model.layers.{tap.layer.index}.{tap.vllm.module}" in modules
         stored = {re.sub("^backbone", "model", n): x for n, x in tiny.tensors(folder).items()}
         # The KV cache, and experts without rounded inputs, have parameters that need no values.
-        optional = r"\.attn\.\w+$" + ("|experts.*input_global_scale" if "a16" in str(case) else "")
+        optional = r"\.(mla_)?attn\._?([qkv]|prob)_(scale|zero_point)$"
+        optional += "|experts.*input_global_scale" if "a16" in str(case) else ""
         assert not [name for name in empty if not re.search(optional, name)], case
         compared = set()
         for name, tensor in stored.items():
