@@ -32,6 +32,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None, str]] = {
 }
 SETTINGS = {"write_model": False, "export": True, "quant.rounding": "auto", "engine.stream": True}
 SETTINGS |= {"data.samples": 128, "data.length": 512, "calibrate.rows": None}
+SETTINGS |= {"calibrate.gradients": None}
 SETTINGS |= {"evaluate.samples": 16, "evaluate.max_kl": None, "evaluate.require_gain": False}
 
 
