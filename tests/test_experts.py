@@ -16,7 +16,6 @@ from ray_smooth import GateError, SmoothError, SmoothQuantConfig, smooth_module
 from ray_smooth.modeling.experts import activations, given_routing
 from ray_smooth.plan import sizes
 from ray_smooth.plan.site import Address, Experts, Layer, Tap
-from ray_smooth.rounding import matrices
 from ray_smooth.settings.schema import options
 from ray_smooth.stats import experts
 from ray_smooth.stats.experts import RoutedRows
@@ -220,7 +219,7 @@ def test_experts_too_large_to_share_a_batch_may_have_one_token_or_none(
     assert {0, 1} <= {tap.tokens for tap in stats.values()}
 
     monkeypatch.setitem(sizes.SEARCHED_ELEMENTS, DEVICE.type, 1)
-    monkeypatch.setitem(matrices._STACKED_VALUES, DEVICE.type, 1)
+    monkeypatch.setitem(sizes.STACKED_VALUES, DEVICE.type, 1)
     _, _, alone = stages.smooth(checkpoint("qwen3_moe"), tmp_path / "alone", **settings)
 
     torch.testing.assert_close(alone, together, rtol=1e-4, atol=0)

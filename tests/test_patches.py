@@ -30,7 +30,7 @@ def test_the_install_script_checks_each_part_and_names_what_is_missing(tmp_path)
     (tmp_path / "vllm/__init__.py").write_text('__version__ = "0.31.2"')
     hollow = command.run(command=script, cwd=tmp_path, PYTHON=sys.executable)
     assert hollow.returncode == 1
-    assert "FAILED  vLLM 0.31.2: install a version from 0.32 to 0.35" in hollow.stdout
+    assert "FAILED  vLLM 0.31.2: install a version from 0.32 to 0.36" in hollow.stdout
     for part in (variables.STATISTICS, variables.ROWS, *check.POINTS):
         assert f"FAILED  {part}" in hollow.stdout
 

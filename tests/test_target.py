@@ -211,6 +211,14 @@ def test_the_best_buy_comes_first_and_sixteen_bits_may_skip_eight(checkpoint):
     assert (down, "fp8_dynamic") not in steps
 
 
+def test_no_part_is_raised_to_eight_bits_that_lose_more(checkpoint):
+    job = stages.plan(checkpoint(), **FOUR_BITS)
+    *others, last = job.selection.units
+    losses, at_8 = dict.fromkeys(others, 1.0) | {last: 0.0}, dict.fromkeys([*others, last], 0.1)
+    found = raising.in_order(job.selection, job.settings.quant, job.shapes, losses, at_8)
+    assert raising.taken(found) == dict.fromkeys(others)
+
+
 def test_a_target_that_leaves_the_experts_unlike_warns_of_transformers(checkpoint, text, tmp_path):
     settings = text | {"quant.ignore": ["*.self_attn"], "export": True, "quant.target_kl": 1e-12}
     with pytest.raises(SmoothError, match="cannot be met") as error:

@@ -345,7 +345,8 @@ def test_a_pinned_alpha_that_does_harm_fails_only_if_a_gain_is_required(checkpoi
         stages.run(source, tmp_path / "out", harmful, **judged, **{"evaluate.require_gain": True})
     assert nothing_loads(tmp_path / "out")
 
-    *_, quality, _serve = str(stages.run(source, tmp_path / "out", harmful, **judged)).splitlines()
+    result = stages.run(source, tmp_path / "out", harmful, **judged)
+    *_, quality, _vllm, _sglang = str(result).splitlines()
     assert "WORSE" in quality
     assert "evaluate.require_gain" in quality
     required = judged | {"evaluate.require_gain": True, "quant": "int8_static"}

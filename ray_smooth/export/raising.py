@@ -50,7 +50,8 @@ def in_order(
     for unit, own in selection.units.items():
         now, size_8, size_16 = (stored_bytes(one, own, shapes) for one in (selection, at_8, at_16))
         loss, steps = losses[unit], []
-        if unit in narrow:
+        # Well rounded 4-bit weights can lose less than FP8 weights and activations do.
+        if unit in narrow and losses_at_8[unit] <= max(loss, 0):
             left = max(losses_at_8[unit], 0)
             first = Raise(unit, EIGHT_BITS, (loss - left) / (size_8 - now))
             # Where 16 bits buy more for each byte than 8 do, the unit goes there at once.
