@@ -70,7 +70,7 @@ class Factors:
         correlation_BCC = correlation_BCC.gather(2, order_BC[:, None].expand_as(correlation_BCC))
         # With H = U Uᵀ and U upper triangular, column j takes U_ij / U_jj of each earlier error
         # e_i. That gives the same levels as GPTQ's factor of H⁻¹, and needs no inverse.
-        upper_BCC = torch.linalg.cholesky(correlation_BCC.flip(1, 2)).flip(1, 2)
+        upper_BCC = _cholesky(correlation_BCC.flip(1, 2)).flip(1, 2)
         costs_BC = upper_BCC.diagonal(dim1=1, dim2=2).square() * energy_BC
         first_BCC, later_BCC = (_as_shares(x, energy_BC) for x in (upper_BCC.mT, correlation_BCC))
         return cls(order_BC, first_BCC, later_BCC, costs_BC)
@@ -137,6 +137,16 @@ def sweep(
             form,
         )
         step_done()
+
+
+def _cholesky(x_BCC: Tensor) -> Tensor:
+    """On one thread. LAPACK's last bits follow its threads, and they the number of workers."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return torch.linalg.cholesky(x_BCC)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _as_shares(matrix_BCC: Tensor, energy_BC: Tensor) -> Tensor:
