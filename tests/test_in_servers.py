@@ -182,3 +182,25 @@ def test_collectors_on_the_newest_vllm_match_transformers(name, ranks, checkpoin
     assert '"vllm": "0.36' in (tmp_path / "vllm/summary.json").read_text()
     expected = stages.calibrate(stages.plan(source), tmp_path / "oracle")
     assert_same_statistics(load_stats(tmp_path / "vllm"), expected)
+
+
+OFFERED_KEYS = """
+from types import SimpleNamespace
+import torch
+from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
+from ray_smooth.engines.vllm_engine import VllmEngine
+from ray_smooth.patches import variables
+
+linear, tap = torch.nn.Linear(2, 2), SimpleNamespace(vllm=SimpleNamespace(point="input"))
+linear._input_quant_key = "fp8"
+variables.register()
+engine = SimpleNamespace(_taps=[tap], _expert_taps={}, _module=lambda _: linear, _feed=print)
+with VllmEngine._attach(engine, None):
+    hooked = get_input_quant_key(linear)
+print(hooked, get_input_quant_key(linear))
+"""
+
+
+def test_the_newest_vllm_quantizes_no_input_ahead_of_a_hooked_layer():
+    found = command.succeed(command=[sys.executable, "-c", OFFERED_KEYS], **NEWEST)
+    assert found.stdout.splitlines()[-1] == "None fp8"
