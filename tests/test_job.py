@@ -279,6 +279,6 @@ def test_a_limit_on_kl_fails_the_job_before_anything_is_published(source, folder
     assert (result.model, result.quantized) == (None, folder / "quantized")
     assert reused(result) == {"calibrate": True, "search": True, "evaluate": True, "convert": False}
     assert result.summary["gate"]["layers"] == 6
-    *_, quality, serve, _sglang = str(result).splitlines()
+    *_, quality, _sglang, serve = str(result).splitlines()
     assert quality.startswith("Quality:    smoothing cut the KL divergence")
     assert serve == f"Serve:      vllm serve {folder / 'quantized'}"

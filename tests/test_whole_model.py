@@ -346,7 +346,7 @@ def test_a_pinned_alpha_that_does_harm_fails_only_if_a_gain_is_required(checkpoi
     assert nothing_loads(tmp_path / "out")
 
     result = stages.run(source, tmp_path / "out", harmful, **judged)
-    *_, quality, _vllm, _sglang = str(result).splitlines()
+    *_, quality, _sglang, _serve = str(result).splitlines()
     assert "WORSE" in quality
     assert "evaluate.require_gain" in quality
     required = judged | {"evaluate.require_gain": True, "quant": "int8_static"}
