@@ -32,6 +32,8 @@ data:
   length: 512
   on_error: stop
   quotes: auto
+  generate: auto
+  pictures: true
 
 engine:
   tensor_parallel_size: 1

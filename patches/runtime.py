@@ -76,11 +76,11 @@ def split_gathered_heads() -> None:
 
 
 def before_forward(
-    model: nn.Module, announce: Callable[[Tensor, Tensor], None]
+    model: nn.Module, announce: Callable[[Tensor | None, Tensor], None]
 ) -> AbstractContextManager[None]:
-    """Report each step's token ids and positions."""
+    """Report each step's token ids and positions. A model that takes pictures may get no ids."""
 
-    def look(*, input_ids: Tensor, positions: Tensor, **_: Any) -> None:
+    def look(*, positions: Tensor, input_ids: Tensor | None = None, **_: Any) -> None:
         # Multimodal RoPE has three rows of positions, which are equal for text.
         announce(input_ids, positions if positions.dim() == 1 else positions[0])
 

@@ -13,12 +13,13 @@ from ray_smooth.actors.survey import find_gpus
 from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint.legacy import as_safetensors
 from ray_smooth.checkpoint.source import Source
+from ray_smooth.corpus.load import Texts
 from ray_smooth.remote.destination import Destination
 from ray_smooth.remote.download import RemoteModel, download_data
 from ray_smooth.remote.upload import Upload
 from ray_smooth.report.disk import check_disk, disk
 from ray_smooth.report.finished import FinishedRun
-from ray_smooth.report.needs import needs
+from ray_smooth.report.needs import as_planned, needs
 from ray_smooth.report.plan import data_lines, plan_table
 from ray_smooth.report.public import public_pages
 from ray_smooth.report.summary import Result, conclude
@@ -28,7 +29,7 @@ from ray_smooth.run.ownership import refuse_foreign
 from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import Settings
 from ray_smooth.settings.urls import is_url
-from ray_smooth.stages import rotate
+from ray_smooth.stages import generate, rotate
 from ray_smooth.stages.calibrate import Calibrate, sweep_folder, with_saved_choices
 from ray_smooth.stages.check import Check
 from ray_smooth.stages.convert import Convert
@@ -99,11 +100,11 @@ def run(
         runner = _Runner(output, shared or stack.enter_context(sharing()), stack, output.root.name)
         Output(root).keep_clock(job.texts.clock)
         upload = Upload(destination, output, job) if destination else None
-        unrotated = None
+        job, unrotated = runner.with_own_text(job), None
         if rotate.needs_twin(job):
             output.claim_unrotated()
             twin = partial(plan, rotate.twin_settings(settings, output), source)
-            unrotated = partial(runner.run_twin, twin)
+            unrotated = partial(runner.run_twin, twin, job.texts)
         finished = runner.run(job, unrotated)
         result = conclude(finished, notes)
         if upload:
@@ -156,20 +157,31 @@ class _Runner:
         results = stats, scales, levels, target, figures, blame, shards, server
         return FinishedRun(job, output, *results, self._times, self._retries)
 
-    def run_twin(self, plan: Callable[[], Job]) -> Record | None:
+    def run_twin(self, plan: Callable[[], Job], texts: Texts) -> Record | None:
         """Run the job that a rotated one must not lose to, and return its figures."""
         log.info("Comparing with the same job without its rotation.")
         with ExitStack() as stack, collecting(silent=True):
             twin = _Runner(Output(self._output.unrotated), self._shared, stack, self._name)
-            finished = twin.run(plan())
+            finished = twin.run(plan().with_texts(texts))
         self._times["unrotated"] = {
             "seconds": round(sum(stage["seconds"] for stage in finished.times.values()), 2),
             "reused": all(stage["reused"] for stage in finished.times.values()),
         }
         return finished.evaluation.figures()
 
+    def with_own_text(self, job: Job) -> Job:
+        """Have the model write what the job's text lacks. Returns the job with its whole text."""
+        if not job.texts.prompts:
+            return job
+        store = self._store(job, generate.sweep_folder)
+        stage = generate.Generate(job, self._output, store)  # weights + prompts -> generated.json
+        if self._left(job, [stage], calibrates=stage):
+            self._begin(job, self._output.stats.folder)
+        self._run_stages([stage], store)
+        return stage.finished_job()
+
     def _rotated(self, job: Job) -> Job:
-        """Run the stage that comes before all others. Returns the job on the rotated model."""
+        """Rotate the weights before anything reads them. Returns the job on the rotated model."""
         store = self._store(job, rotate.sweep_folder)
         stage = rotate.Rotate(job, store)  # weights -> rotated/
         if self._left(job, [stage], calibrates=stage):
@@ -284,7 +296,8 @@ def _remote_source(
 
 
 def _dry_run(job: Job, output: Output | None) -> Result:
-    sections = [plan_table(job.plan), needs(job, find_gpus(job.settings.cluster))]
+    job = as_planned(job, gpus := find_gpus(job.settings.cluster))
+    sections = [plan_table(job.plan), needs(job, gpus)]
     summary = {"plan": job.plan.record()}
     if job.corpus:
         description = job.texts.describe()

@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "ray_smooth"]
 SMALL = ["data.samples=12", "data.length=128", "calibrate.rows=256", "evaluate.samples=0"]
+SMALL.append("data.generate=false")
 
 
 @contextmanager

@@ -35,7 +35,7 @@ from ray_smooth.utils.records import read_record
 from tests.device import DEVICE
 
 SMALL = {"engine": "transformers", "data.samples": 12, "data.length": 128, "calibrate.rows": 256}
-SMALL["evaluate.samples"] = 0
+SMALL |= {"evaluate.samples": 0, "data.generate": False}
 # Most tests need no export, no GPTQ for 8 bits and no gradients, which would double their time.
 QUICK = {"export": False, "quant.rounding": "gptq_4bit", "calibrate.gradients": False}
 
@@ -90,6 +90,13 @@ class InProcess:
             for lane in task.lanes:
                 states[lane] = sent(walker.advance(lane, states.get(lane)))
             done(task, sent(walker.finish()))
+
+    def write(self, kind, engine, replicas, tasks, done):
+        rank = kind(sent(engine), 0, self._device.type, torch.get_num_threads(), None, None)
+        for task in tasks:
+            self.before(task)
+            self.ran.append(task.name)
+            done(task, sent(task.function(rank, *sent(task.args))))
 
     def collect(self, calibration):
         folder, threads = calibration.folder, torch.get_num_threads()

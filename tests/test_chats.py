@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from importlib.resources import files
 
 import numpy as np
@@ -263,7 +264,7 @@ def test_text_that_goes_unread_gets_a_note(beside, key, reader):
 )
 def test_a_chat_with_an_image_gives_its_text_and_a_note(record, reader):
     assert reader("parts").ids(record) == reader("parts").ids(PLAIN)
-    assert "not text are left out: in 1 of 1" in reader("parts").notes(record)
+    assert re.search(r"left out \((pictures|audio)\): in 1 of 1", reader("parts").notes(record))
 
 
 def test_a_template_that_loops_over_parts_gets_the_text(reader):

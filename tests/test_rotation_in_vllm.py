@@ -24,7 +24,8 @@ def served(cluster):
         def predict(folder):
             job, ids = stages.plan(folder), tiny.token_ids(99)
             engine = replace(job.engine_for("vllm", job.corpus), widen=False)
-            found = workers.serve(engine, Task("predict", Server.predict, (ids.tolist(), [])))
+            sequences = [(row, None) for row in ids.numpy()]
+            found = workers.serve(engine, Task("predict", Server.predict, (sequences, [])))
             return torch.tensor(found.log_probs)
 
         yield predict

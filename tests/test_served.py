@@ -49,7 +49,7 @@ class Transformers(stages.InProcess):
     def serve(self, engine, task):
         self.ran.append(task.name)
         model, (sequences, prompts), found = tiny.load(self.source), task.args, []
-        for ids in map(torch.tensor, sequences):
+        for ids in (torch.tensor(ids).long() for ids, _ in sequences):
             found += (
                 model(ids[None])
                 .logits[0, :-1]

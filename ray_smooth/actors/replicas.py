@@ -3,7 +3,7 @@
 import logging
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,9 @@ from ray_smooth.actors.dispatch import dispatch
 from ray_smooth.actors.group import ActorGroup, Check
 from ray_smooth.actors.waiting import ActorHung, results
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.engines.server import Server
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Cluster
-from ray_smooth.stages.tasks import Task
+from ray_smooth.stages.tasks import Done, Task
 from ray_smooth.utils.progress import duration, size
 from ray_smooth.utils.scratch import scratch
 
@@ -120,12 +119,18 @@ def wait_for_load(
         ) from None
 
 
-def serve(spec: EngineSpec, task: Task, cluster: Cluster, retried: Callable[[], None]) -> Any:
-    """Run one task on all the ranks of a server, and return the first one's result."""
-    found: list[Any] = []
-    with engines(Server, spec, spec.model, 1, 1, cluster) as groups:
-        dispatch(groups, [task], _submit, lambda _, result: found.append(result), retried)
-    return found[0]
+def call_ranks(
+    kind: type,
+    spec: EngineSpec,
+    wanted: int | None,
+    tasks: Sequence[Task],
+    done: Done,
+    cluster: Cluster,
+    retried: Callable[[], None],
+) -> None:
+    """Run each task on all the ranks of one replica, and give `done` the first rank's result."""
+    with engines(kind, spec, spec.model, wanted, len(tasks), cluster) as groups:
+        dispatch(groups, tasks, _submit, done, retried)
 
 
 def _submit(collector: Any, task: Task) -> Any:

@@ -12,11 +12,12 @@ from ray_smooth.actors.dispatch import dispatch
 from ray_smooth.actors.group import ActorGroup
 from ray_smooth.actors.metrics import Metrics
 from ray_smooth.actors.relay import relay
-from ray_smooth.actors.replicas import serve
+from ray_smooth.actors.replicas import call_ranks
 from ray_smooth.actors.survey import device_memory
 from ray_smooth.actors.worker import Worker
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.calibration import Calibration
+from ray_smooth.engines.server import Server
 from ray_smooth.settings.schema import Cluster
 from ray_smooth.stages.tasks import Done, Pool, Route, Task, Visited
 
@@ -70,8 +71,20 @@ class RayWorkers:
         return collect(self, calibration, self._cluster, self._retried)
 
     def serve(self, engine: EngineSpec, task: Task) -> Any:
+        found: list[Any] = []
+        self.write(Server, engine, 1, [task], lambda _, result: found.append(result))
+        return found[0]
+
+    def write(
+        self,
+        kind: type,
+        engine: EngineSpec,
+        replicas: int | None,
+        tasks: Sequence[Task],
+        done: Done,
+    ) -> None:
         self.release()
-        return serve(engine, task, self._cluster, self._retried)
+        call_ranks(kind, engine, replicas, tasks, done, self._cluster, self._retried)
 
     def run(self, tasks: Sequence[Task], pool: Pool, done: Done) -> None:
         def submit(actor: Any, task: Task) -> Any:

@@ -4,8 +4,8 @@ import math
 from decimal import Decimal
 from typing import Any
 
-from ray_smooth.corpus.fields import BadRecord, Fields, plain_key
-from ray_smooth.corpus.messages import MEDIA, Message, is_chat, read_messages, read_tools, says
+from ray_smooth.corpus.fields import BadRecord, Fields
+from ray_smooth.corpus.messages import Message, is_chat, read_messages, read_tools, says
 
 ANSWERS = ("completion", "response", "output")
 _SOLUTIONS = ("answer", "solution")  # a number there is an answer, and elsewhere may be a label
@@ -14,13 +14,11 @@ _SYSTEM = ("system", "system_prompt", "instructions")
 _TOOLS = ("tools", "functions")
 _VARIABLES = ("reasoning_effort", "enable_thinking", "is_ai_search", "documents")  # of a template
 _VARIABLE_GROUPS = ("chat_template_kwargs", "apply_chat_template_kwargs")
-_MEDIA_TAGS = {"images": "<image>", "videos": "<video>", "audios": "<audio>"}
 
 KEYS = (
     *(*ANSWERS, *OTHER_ANSWERS, *_SYSTEM, *_TOOLS),
     *(*_VARIABLES, *_VARIABLE_GROUPS, "extra_body", "reasoning"),
 )
-UNDECODED = object()  # stands in a row for a column of images or the like
 
 
 def answered(
@@ -84,21 +82,6 @@ def with_system(fields: Fields, messages: list[Message]) -> list[Message]:
     if messages[0].text != system:
         raise BadRecord(f"{fields.where} has two different system prompts. Keep one.")
     return messages
-
-
-def is_media(key: str) -> bool:
-    return plain_key(key) in _MEDIA_TAGS
-
-
-def drop_media(fields: Fields, messages: list[Message], remarks: list[str]) -> None:
-    """Take out the tags by which trainers place the record's images and the like."""
-    for key, tag in _MEDIA_TAGS.items():
-        # Of a column that is not decoded, only a tag in the text shows that this row has any.
-        media = fields.get(key)
-        if media and (media is not UNDECODED or any(tag in message.text for message in messages)):
-            remarks.append(MEDIA)
-            for part in (part for message in messages for part in message.parts):
-                part[part["type"]] = part[part["type"]].replace(tag, "")
 
 
 def tools_and_variables(fields: Fields) -> tuple[list[dict[str, Any]], dict[str, Any]]:

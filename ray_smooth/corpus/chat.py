@@ -14,6 +14,8 @@ from ray_smooth.corpus.fields import BadRecord, checked
 from ray_smooth.corpus.messages import Message, says, served_tool
 from ray_smooth.corpus.records import Record
 
+LEAVES_OUT = "The model's chat template leaves out"  # how such a remark starts
+
 _MARK = "zq{}qz"  # a word that no template and no user writes
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
 _OPTIONS = ("documents", "add_generation_prompt", "continue_final_message")  # that a record may set
@@ -102,7 +104,10 @@ class Chats:
     def _for_template(self, message: Message, parts: bool) -> dict[str, Any]:
         found: dict[str, Any] = {"role": message.role, "content": message.text}
         if parts and message.role != "tool":
-            found["content"] = [{"type": "text", "text": text} for text in message.texts]
+            found["content"] = [
+                {"type": "image"} if "image" in part else {"type": "text", "text": text}
+                for part, text in zip(message.parts, message.texts, strict=True)
+            ]
         if message.calls:
             found["tool_calls"] = message.calls
         if message.reasoning is not None:
@@ -159,14 +164,14 @@ class Chats:
             there = set(map(int, shown))
         except Exception:  # a template may accept only certain texts and names
             there = {number for number, (_, piece) in enumerate(pieces) if piece.strip() in text}
-        if not there:
+        if pieces and not there:
             raise BadRecord(
                 f"The model's chat template leaves out all the text of {record.where}.",
                 "refused by the chat template",
             )
         for number, (kind, _) in enumerate(pieces):
             if number not in there:
-                yield f"The model's chat template leaves out {kind}"
+                yield f"{LEAVES_OUT} {kind}"
         template = self._template(bool(record.tools))
         # An effort sets enable_thinking too, and a template needs only one of the two.
         twins = {"reasoning_effort", "enable_thinking"} if _has_effort(record) else set()
@@ -187,7 +192,7 @@ def _marked(
     messages, tools = copy.deepcopy(messages), copy.deepcopy(tools)
     for message in messages:
         for part in message.parts:
-            if (text := part[part["type"]]).strip():
+            if "image" not in part and (text := part[part["type"]]).strip():
                 part[part["type"]] += mark(f"messages of the role {message.role!r}", text)
         if message.reasoning and message.reasoning.strip():
             message.reasoning += mark("reasoning", message.reasoning)

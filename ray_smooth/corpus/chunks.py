@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+
+from ray_smooth.corpus.pictures import Pictures
 
 _MIN_TOKENS, _MAX_TOKENS = 1024, 65536
 _CHUNKS = 16  # between those sizes
@@ -19,6 +21,11 @@ Streams = Mapping[str, Sequence[np.ndarray]]  # "source", and "target" for an en
 class Chunk:
     number: int
     streams: Streams
+    pictures: Mapping[int, Pictures] = field(default_factory=dict)  # by the sequence's number
+
+    @property
+    def sources(self) -> list[tuple[np.ndarray, Pictures | None]]:
+        return [(ids, self.pictures.get(n)) for n, ids in enumerate(self.streams["source"])]
 
     @property
     def lengths(self) -> dict[str, list[int]]:
@@ -34,6 +41,16 @@ class Corpus:
     chunks: tuple[Chunk, ...]
     origin: str
     places: Sequence[str] = ()  # each sequence's file and line, where they are known
+    left_out: Mapping[str, int] = field(default_factory=dict)  # sequences that lack a kind of media
+
+    @property
+    def sources(self) -> list[tuple[np.ndarray, Pictures | None]]:
+        return [one for chunk in self.chunks for one in chunk.sources]
+
+    @property
+    def most_pictures(self) -> int:
+        """In one sequence."""
+        return max(len(pictures.files) if pictures else 0 for _, pictures in self.sources)
 
     @property
     def tokens(self) -> int:
@@ -41,8 +58,9 @@ class Corpus:
 
     @property
     def positions(self) -> int:
-        """The tokens that have logits: all of them, or those of an encoder-decoder's targets."""
-        return sum(map(len, self.predicted))
+        """The tokens whose predictions count. In an encoder-decoder, those of the targets."""
+        pairs = zip(self.predicted, self.sources, strict=True)
+        return sum(int(scored(ids, pictures).sum()) for ids, (_, pictures) in pairs)
 
     @property
     def predicted(self) -> list[np.ndarray]:
@@ -68,7 +86,15 @@ class Corpus:
             tokens.update(repr(chunk.lengths).encode())
             for stream in chunk.streams.values():
                 tokens.update(np.concatenate(stream).astype("<i4").tobytes())
+            for file in (file for one in chunk.pictures.values() for file in one.files):
+                tokens.update(file)
         return tokens.hexdigest()[:16]
+
+
+def scored(ids: np.ndarray, pictures: Pictures | None) -> np.ndarray:
+    """Marks the positions whose predictions count. A model never learns to predict a picture."""
+    in_picture = ids == (pictures.token if pictures else -1)
+    return ~(in_picture | np.append(in_picture[1:], False))
 
 
 def spread(total: int, count: int) -> list[int]:
@@ -88,11 +114,15 @@ def runs(lengths: Sequence[int], tokens: int, sequences: int | None = None) -> l
     return [*found, slice(start, len(lengths))]
 
 
-def make_chunks(streams: Streams) -> tuple[Chunk, ...]:
+def make_chunks(streams: Streams, pictures: Sequence[Pictures | None] = ()) -> tuple[Chunk, ...]:
     lengths = [sum(map(len, example)) for example in zip(*streams.values(), strict=True)]
     size = min(max(sum(lengths) // _CHUNKS, _MIN_TOKENS), _MAX_TOKENS)
     return tuple(
-        Chunk(number, {name: stream[run] for name, stream in streams.items()})
+        Chunk(
+            number,
+            {name: stream[run] for name, stream in streams.items()},
+            {n: one for n, one in enumerate(pictures[run]) if one},
+        )
         for number, run in enumerate(runs(lengths, size))
     )
 
@@ -104,9 +134,15 @@ def parts(corpus: Corpus, tokens: int) -> list[Corpus]:
 
 
 def excerpt(corpus: Corpus, tokens: int, length: int) -> Corpus:
-    """The starts of the longest sequences, as one chunk. All those of a stream are equally long."""
+    """The starts of the longest sequences, as one chunk. All those of a stream are equally long.
+
+    It is text alone: a picture leaves only its placeholder.
+    """
     names = list(corpus.chunks[0].streams)
     examples = [one for chunk in corpus.chunks for one in zip(*chunk.streams.values(), strict=True)]
+    for number, (ids, pictures) in enumerate(corpus.sources):
+        if pictures:
+            examples[number] = (pictures.unexpanded(ids),)
     examples.sort(key=lambda example: -len(example[0]))
 
     def cut(count: int) -> int:

@@ -4,15 +4,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ray_smooth.corpus import mistral
+from ray_smooth.corpus import media, mistral
 from ray_smooth.corpus.chat import Chats
 from ray_smooth.corpus.clock import Clock
 from ray_smooth.corpus.fields import BadRecord
+from ray_smooth.corpus.messages import PICTURE, says
 from ray_smooth.corpus.padding import unpadded
+from ray_smooth.corpus.pictures import Pictures, processed, read_picture
 from ray_smooth.corpus.records import Record
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.configs import reasoning_keys
@@ -32,6 +35,32 @@ class Example:
     prefix: int = 0  # how many of its first tokens are what is left of a shared prefix
     window: bool = False  # whether it comes from plain text
     where: str = ""  # its file and line, if they are known
+    pictures: Pictures | None = None
+    left_out: tuple[str, ...] = ()  # the kinds of media that its record has, and it lacks
+    limit: int = 0  # if the model is yet to write on, the length at which it must stop
+
+    @property
+    def head(self) -> int:
+        """Its tokens through the last picture. They are never cut, and count for no length."""
+        return self.pictures.length if self.pictures else 0
+
+    @property
+    def unexpanded(self) -> np.ndarray:
+        """The source, with one token for each picture."""
+        return self.pictures.unexpanded(self.source) if self.pictures else self.source
+
+    @property
+    def room(self) -> int:
+        """How many tokens the model may add to it."""
+        return max(self.head + self.limit - len(self.source), 0) if self.limit else 0
+
+
+@dataclass(frozen=True)
+class Sight:
+    """How a model takes pictures."""
+
+    processor: Callable[[], Any]
+    token: int  # that stands for a piece of a picture
 
 
 @dataclass(frozen=True)
@@ -45,14 +74,28 @@ class Draft:
     framed: bool = True  # whether the tokenizer's special tokens go around it
     fixed: bool = False  # ids that the user gave, which are only ever cut at their end
     remarks: tuple[str, ...] = ()
+    files: tuple[bytes, ...] = ()  # of its pictures, until `shown` has made them `pictures`
+    pictures: Pictures | None = None
+    left_out: tuple[str, ...] = ()
+    is_prompt: bool = False  # whether the model is to write on
 
 
 class Encoder:
-    """Turns records into token ids. It loads the tokenizer at the first text: ids need none."""
+    """Turns records into token ids. It loads the tokenizer at the first text: ids need none.
+
+    With `asks`, a chat loses its last answer, so that the model can give its own.
+    """
 
     def __init__(
-        self, tokenizer: Callable[[], Any], config: Any, length: int, clock: Clock
+        self,
+        tokenizer: Callable[[], Any],
+        config: Any,
+        length: int,
+        clock: Clock,
+        sight: Sight | None = None,
+        asks: bool = False,
     ) -> None:
+        self.sight, self._asks = sight, asks
         self._tokenizer, self._config, self.length, self._clock = tokenizer, config, length, clock
 
     @cached_property
@@ -94,6 +137,10 @@ class Encoder:
         return ids("pad_token_id"), ids("bos_token_id", "eos_token_id")
 
     @property
+    def has_template(self) -> bool:
+        return self._chats.possible
+
+    @property
     def room(self) -> int:
         return self.length - sum(map(len, self._frames[False]))
 
@@ -107,12 +154,19 @@ class Encoder:
     def window(self, ids: list[int], where: str) -> Example:
         return Example(np.array(self._wrap(ids), np.int32), window=True, where=where)
 
-    def draft(self, record: Record, reach: int) -> Draft:
-        """Render a record, and keep its start: `reach` times as much as a sequence can take."""
+    def draft(self, record: Record, reach: int = 1, folder: Path = Path()) -> Draft:
+        """Render a record, and keep its start: `reach` times as much as a sequence can take.
+
+        The paths of its pictures start from `folder`.
+        """
         characters = self.length * _CHARACTERS_PER_TOKEN * reach
-        draft = self._rendered(record)
+        is_prompt = self._asks and record.drop_answer()
+        files, left_out = self._media(record, folder)
+        draft = replace(self._rendered(record), files=files, left_out=left_out, is_prompt=is_prompt)
         size = characters if isinstance(draft.source, str) else characters // _SHORTEST_TOKEN
         size = self.length if draft.fixed else size
+        if files:
+            size += str(draft.source).rfind(self._placeholder) + len(self._placeholder)
         unread = (f"The text under {key!r} is not read" for key in record.unread_text())
         return replace(
             draft,
@@ -123,6 +177,55 @@ class Encoder:
             target=draft.target and draft.target[:characters],
             remarks=tuple(dict.fromkeys([*record.remarks, *unread])),
         )
+
+    def shown(self, draft: Draft) -> Draft:
+        """A draft with pictures as ids, in which the processor has made room for them."""
+        if not (draft.files and self.sight):
+            return draft
+        processor, placeholder, ids = self.sight.processor(), self._placeholder, self.uncut(draft)
+        (places,) = np.nonzero(ids == self._tokenizer().convert_tokens_to_ids(placeholder))
+        try:
+            if len(places) != len(draft.files):
+                raise ValueError(f"the chat has {placeholder} {len(places)} times")
+            text = str(draft.source).rpartition(placeholder)[0] + placeholder
+            head = processed(processor, text, draft.files)["input_ids"][0].numpy()
+            if len(head) >= self._longest:
+                raise ValueError(f"they take {len(head):,} tokens, and it has {self._longest:,}")
+        except Exception as error:  # each processor fails in its own way
+            raise BadRecord(
+                f"The model cannot take the {len(draft.files)} pictures of {draft.where}: "
+                f"{str(error).rstrip('.')}.",
+                "with pictures that the model cannot take",
+            ) from None
+        prompt, tail = np.split(ids, [places[-1] + 1])
+        pictures = Pictures(draft.files, text, prompt, len(head), self.sight.token)
+        source = np.concatenate([head.astype(np.int32), tail])
+        return replace(draft, source=source, fixed=True, files=(), pictures=pictures)
+
+    @property
+    def _placeholder(self) -> str:
+        assert self.sight
+        return str(self.sight.processor().image_token)
+
+    @property
+    def _longest(self) -> int:
+        return getattr(self._config, "max_position_embeddings", None) or 2**31
+
+    def _media(self, record: Record, folder: Path) -> tuple[tuple[bytes, ...], tuple[str, ...]]:
+        """The files of a record's pictures, and the kinds of media that it loses."""
+        sees = bool(self.sight) and record.ids is None and self.has_template
+        if sees and record.text and not record.messages and media.has_pictures(record.fields):
+            caption = record.text.replace("<image>", "").strip()
+            record.messages = [says("user", ""), says("assistant", caption)]
+        messages = record.messages or []
+        if left_out := media.leave_out(record.fields, messages, keeps_pictures=sees):
+            record.remarks.append(f"Parts that are not text are left out ({', '.join(left_out)})")
+        if sees and messages:
+            media.place_pictures(record.fields, messages)
+        for part in (part for message in messages for part in message.parts if part == PICTURE):
+            part["image"] = self._placeholder
+        sources = (source for message in messages for source in message.pictures)
+        return tuple(read_picture(record.where, one, folder) for one in sources), tuple(left_out)
 
     def uncut(self, draft: Draft) -> np.ndarray:
         """All the ids of a draft's source."""
@@ -136,15 +239,21 @@ class Encoder:
         target = None
         if draft.target:
             framed = np.array(self._wrap(self.each([draft.target])[0], target=True), np.int32)
-            target = self._cut(framed, self._frames[True][1])
+            target = _cut(framed, self.length, self._frames[True][1])
         end = self._frames[False][1] if draft.framed else []
-        cut = len(ids) > self.length or not draft.whole
-        return Example(self._cut(ids, end), target, cut, where=draft.where)
-
-    def _cut(self, ids: np.ndarray, end: list[int]) -> np.ndarray:
-        if len(ids) <= self.length:
-            return ids
-        return np.array([*ids[: self.length - len(end)], *end], np.int32)
+        if draft.is_prompt and end:  # the text goes on
+            ids, end = ids[: -len(end)], []
+        head = draft.pictures.length if draft.pictures else 0
+        length = min(self.length, self._longest - head)
+        return Example(
+            _cut(ids, head + length, end),
+            target,
+            cut=len(ids) > head + length or not draft.whole,
+            where=draft.where,
+            pictures=draft.pictures,
+            left_out=draft.left_out,
+            limit=length if draft.is_prompt else 0,
+        )
 
     def _wrap(self, ids: list[int], target: bool = False) -> list[int]:
         before, after = self._frames[target]
@@ -196,3 +305,9 @@ class Encoder:
         inner = self.each(["a"])[0]
         start = next((i for i in range(len(wrapped)) if wrapped[i : i + len(inner)] == inner), 0)
         return wrapped[:start], wrapped[start + len(inner) :]
+
+
+def _cut(ids: np.ndarray, length: int, end: list[int]) -> np.ndarray:
+    if len(ids) <= length:
+        return ids
+    return np.array([*ids[: length - len(end)], *end], np.int32)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +12,17 @@ import pyarrow.parquet as pq
 
 from ray_smooth.corpus import repeats
 from ray_smooth.corpus.encode import Example
+from ray_smooth.corpus.pictures import Pictures
 from ray_smooth.errors import SmoothError
 from ray_smooth.utils.records import atomic
 from ray_smooth.utils.upgrade import DATA_METADATA, check_data, upgrade_text
 
 _COMMON = 3  # a context that so many sequences have is a template's, and proves no copy
 _END = 4  # tokens. At a window's very end, a word may be cut into other tokens
+_PICTURES = pa.struct(
+    {"files": pa.list_(pa.large_binary()), "text": pa.string(), "prompt": pa.list_(pa.int32())}
+    | dict.fromkeys(("length", "token"), pa.int64())
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class CalibrationText:
 
         A record does so if it starts like one, or if most of its own tokens are in one. A window
         of plain text does so if it overlaps one, unless they were cut `apart` in one pass.
+        A chat with pictures does so only if a used one has the same pictures and text.
         """
         candidates = cut_to(candidates, length)
         start = min(self.length, length) - 1  # an end token may follow a cut
@@ -44,7 +50,11 @@ class CalibrationText:
         ours = [repeats.contexts(one.source) for one in candidates]
         seen, common = repeats.found_in(theirs, 1), repeats.found_in(theirs + ours, _COMMON)
 
+        shown = {_with_pictures(one, start) for one in self.used if one.pictures}
+
         def is_new(one: Example, hashes: np.ndarray) -> bool:
+            if one.pictures:
+                return _with_pictures(one, start) not in shown
             hashes = hashes[max(repeats.CONTEXT, one.prefix) :]
             known = repeats.among(hashes, seen)
             if one.source[:start].tobytes() in starts or (one.prefix and known.all()):
@@ -65,6 +75,8 @@ class CalibrationText:
             "source": pa.array([one.source for one in every], ids),
             "target": pa.array([one.target for one in every], ids),
             "where": [one.where for one in every],
+            "left_out": pa.array([one.left_out for one in every], pa.list_(pa.string())),
+            "pictures": pa.array([one.pictures and vars(one.pictures) for one in every], _PICTURES),
         }
         metadata = DATA_METADATA | {"length": str(self.length), "origin": json.dumps(self.origin)}
         with atomic(path) as temporary:
@@ -79,12 +91,26 @@ class CalibrationText:
             check_data(about, path)
             found: dict[bool, list[Example]] = {False: [], True: []}
             for row in map(upgrade_text, table.to_pylist()):
-                target = None if row["target"] is None else np.array(row["target"], np.int32)
-                example = Example(np.array(row["source"], np.int32), target, where=row["where"])
-                found[row["held_out"]].append(example)
+                found[row["held_out"]].append(_example(row))
             return cls(found[False], about["length"], found[True], about["origin"])
         except (OSError, LookupError, ValueError, pa.ArrowException) as error:
             raise SmoothError(f"{path} is damaged ({error}). Calibrate again.") from None
+
+
+def _example(row: dict[str, Any]) -> Example:
+    shown = row["pictures"]
+    return Example(
+        np.array(row["source"], np.int32),
+        None if row["target"] is None else np.array(row["target"], np.int32),
+        where=row["where"],
+        pictures=shown and Pictures(**shown | {"prompt": np.array(shown["prompt"], np.int32)}),
+        left_out=tuple(row["left_out"]),
+    )
+
+
+def _with_pictures(example: Example, length: int) -> tuple[bytes, ...]:
+    assert example.pictures
+    return example.source[: example.head + length].tobytes(), *example.pictures.files
 
 
 def cut_to(examples: Sequence[Example], length: int) -> list[Example]:
@@ -92,9 +118,10 @@ def cut_to(examples: Sequence[Example], length: int) -> list[Example]:
     return [
         replace(
             one,
-            source=one.source[:length],
+            source=one.source[: one.head + length],
+            limit=min(one.limit, length),
             target=None if one.target is None else one.target[:length],
         )
         for one in examples
-        if len(one.source if one.target is None else one.target) > 1
+        if len(one.source if one.target is None else one.target) + one.room > 1
     ]

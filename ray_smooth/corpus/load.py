@@ -1,29 +1,30 @@
 """The text of one run, as corpora for one model: to calibrate on, and held out from that."""
 
+import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ray_smooth.corpus.chunks import Corpus, excerpt, make_chunks, spread
 from ray_smooth.corpus.clock import Clock
-from ray_smooth.corpus.encode import Encoder, Example
+from ray_smooth.corpus.encode import Encoder, Example, Sight
 from ray_smooth.corpus.held_out import CalibrationText, cut_to
+from ray_smooth.corpus.prompts import Prompt, Written, at_full_length, completed, prompts_of
 from ray_smooth.corpus.repeats import repeated_share
 from ray_smooth.corpus.sample import Request, sample
+from ray_smooth.corpus.shipped import SHIPPED, SHIPPED_HELD_OUT, Shipped
 from ray_smooth.corpus.turns import assistant_tokens
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.configs import unswitched_length
-from ray_smooth.settings.schema import Data, Settings
+from ray_smooth.settings.schema import Settings
 from ray_smooth.utils.notes import collecting, note
 
-SHIPPED = Path(__file__).with_name("sample.jsonl")
-SHIPPED_HELD_OUT = Path(__file__).with_name("held_out.jsonl")
-
 _SHIPPED_ORIGIN = "the shipped held-out text"
+_OWN_ORIGIN, _PASSAGES_ORIGIN = "the model's own text", "the shipped passages"
 _CHECK_TOKENS, _CHECK_LENGTH = 256, 128
 _STORED_SAMPLES = 16  # held out with the statistics when evaluate.samples is 0
 _TARGET_PARTS, _TARGET_SAMPLES = 3, 8  # a target takes three texts, of at least so many sequences
@@ -38,6 +39,8 @@ class Description:
     start: str  # of its first sequence
     cut: float  # the share of sequences that lack some of their record
     repeated: float  # the share of tokens that an earlier sequence has too
+    to_write: int  # the sequences that the model is yet to write on
+    with_pictures: int
 
 
 class Texts:
@@ -45,6 +48,7 @@ class Texts:
 
     `config` is the language model's. `records` stand in for `data.path`. A run that does not
     calibrate may have the text that was `stored` with its statistics. `seen` is what to store.
+    If the model `writes`, some sequences may be `prompts`, and stand-ins until it has.
     """
 
     def __init__(
@@ -57,15 +61,19 @@ class Texts:
         records: Sequence[Any] | None = None,
         stored: CalibrationText | None = None,
         clock: Clock | None = None,
+        sight: Sight | None = None,
+        writes: bool = False,
     ) -> None:
+        self._sight, self._asks = sight, writes and settings.data.generate is True
         self.clock = clock or Clock()
         self._settings, self._tokenizer, self._config = settings, tokenizer, config
         self._samples = settings.evaluate.samples or _STORED_SAMPLES
         if settings.quant.target_kl:
             self._samples = _TARGET_PARTS * max(self._samples, _TARGET_SAMPLES)
         self._origin = "the given records" if records is not None else settings.data.path
+        self.is_own = writes and calibrates and not self._origin  # whether the model writes it
+        self._calibrates, self._evaluates = calibrates, evaluates
         self.seen = stored or CalibrationText([], settings.data.length)
-        self._repeated = 0.0
         self.calibration: Corpus | None = None
         self.held_out: Corpus | None = None
         self.for_target: tuple[Corpus, Corpus] | None = None  # to rank on, and to choose on
@@ -74,14 +82,60 @@ class Texts:
         origin = _SHIPPED_ORIGIN
         if evaluates:
             examples, origin = self._from_stored() or self._hold_out(spare)
-            self.held_out = self._corpus(examples, origin)
-            if settings.quant.target_kl:
-                self._split_for_target(examples, origin)
         elif calibrates:  # for a later run, which will meet any fault in evaluate.path itself
             with collecting(silent=True), suppress(SmoothError):
                 examples, origin = self._hold_out(spare, shipped=False)
-        if calibrates and origin != _SHIPPED_ORIGIN:
-            self.seen = replace(self.seen, held_out=examples, origin=origin)
+        self._take(self.seen.used, examples, origin)
+        if self._asks and (calibrates or settings.evaluate.path) and not self.prompts:
+            raise SmoothError(
+                "data.generate=true has the model answer your prompts, but "
+                f"{self._origin or origin} holds none that leaves room for an answer. Give prompts "
+                "or chats, and a data.length that is longer than they are."
+            )
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """What the model is yet to write on."""
+        parts = (prompts_of(some, self._settings.seed) for some in (self.seen.used, self._held))
+        return list({prompt.key: prompt for part in parts for prompt in part.values()}.values())
+
+    def with_written(self, written: Written) -> Self:
+        """These texts, once the model has written on each of the `prompts`."""
+        new, seed = copy.copy(self), self._settings.seed
+        used, held = (completed(some, seed, written) for some in (self.seen.used, self._held))
+        new._take(used, held, self._held_origin)
+        return new
+
+    def without_writing(self, tokens: int) -> Self:
+        """Shipped passages in place of the model's own text, so many `tokens` if they may be."""
+        new, data, held, origin = (
+            copy.copy(self),
+            self._settings.data,
+            self._held,
+            self._held_origin,
+        )
+        if origin == _OWN_ORIGIN:
+            held, origin = self._shipped(held_out=True).passages(self._samples), _PASSAGES_ORIGIN
+        new.is_own, new._origin = False, _PASSAGES_ORIGIN
+        new._take(self._shipped().passages(data.samples, tokens), held, origin)
+        return new
+
+    def without_generate(self) -> Corpus:
+        """What a run with no data calibrates on with data.generate=false."""
+        with collecting(silent=True):
+            return self._corpus(self._sample(self._request(None))[0], str(SHIPPED))
+
+    def _take(self, used: Sequence[Example], held: Sequence[Example], origin: str) -> None:
+        self._held, self._held_origin = held, origin
+        if self._calibrates:
+            own = self._origin or (_OWN_ORIGIN if self.is_own else str(SHIPPED))
+            self.calibration, self.seen = self._corpus(used, own), replace(self.seen, used=used)
+            if origin != _SHIPPED_ORIGIN:
+                self.seen = replace(self.seen, held_out=held, origin=origin)
+        if self._evaluates:
+            self.held_out = self._corpus(held, origin)
+            if self._settings.quant.target_kl:
+                self._split_for_target(held, origin)
 
     def decode(self, ids: list[int]) -> str:
         """The text of some tokens, or their ids if the model has come without a tokenizer."""
@@ -102,8 +156,13 @@ class Texts:
 
     def describe(self) -> Description:
         used = self.seen.used
-        start = self.decode(used[0].source[:_SHOWN_TOKENS].tolist())
-        return Description(start, float(np.mean([one.cut for one in used])), self._repeated)
+        return Description(
+            start=self.decode(used[0].unexpanded[:_SHOWN_TOKENS].tolist()),
+            cut=float(np.mean([one.cut for one in used])),
+            repeated=_repeated(used),
+            to_write=sum(one.room > 0 for one in used),
+            with_pictures=sum(one.pictures is not None for one in used),
+        )
 
     def for_check(self) -> Corpus:
         """Text for the whole-model check: the run's own, or the shipped one if that is too little.
@@ -130,21 +189,29 @@ class Texts:
 
     def _calibrate(self, records: Sequence[Any] | None) -> list[Example]:
         """Draw the calibration text, and return the spare examples of its data."""
-        settings, data = self._settings, self._settings.data
-        if not self._origin:
-            note("Calibrating on the small shipped corpus. Set data.path to text like your own.")
-            data = data.model_copy(update={"path": str(SHIPPED), "column": None})
-        spare = self._samples if self._origin and not settings.evaluate.path else 0
-        used, others = self._sample(Request("data", data, settings.seed, spare, records))
-        self.calibration = self._corpus(used, self._origin or str(SHIPPED))
-        self.seen = CalibrationText(used, self._length(data))
-        self._repeated = repeated_share([one.source for one in used])
-        if self._repeated > _MOSTLY:
+        data = self._settings.data
+        if self.is_own:
+            used, others = self._shipped().to_calibrate(data.samples), list[Example]()
+        else:
+            if not self._origin:
+                note(
+                    "Calibrating on the small shipped corpus. Set data.path to text like your own."
+                )
+            used, others = self._sample(self._request(records))
+        self.seen = CalibrationText(used, self._length(data.length))
+        if (repeated := _repeated(used)) > _MOSTLY:
             note(
-                f"{self._repeated:.0%} of the calibration tokens repeat an earlier sequence, so "
+                f"{repeated:.0%} of the calibration tokens repeat an earlier sequence, so "
                 "they teach the scales little. Bring more varied data, or raise data.length."
             )
         return others
+
+    def _request(self, records: Sequence[Any] | None) -> Request:
+        settings, data = self._settings, self._settings.data
+        if not self._origin:
+            data = data.model_copy(update={"path": str(SHIPPED), "column": None})
+        spare = self._samples if self._origin and not settings.evaluate.path else 0
+        return Request("data", data, settings.seed, spare, records)
 
     def _split_for_target(self, examples: Sequence[Example], origin: str) -> None:
         wanted = _TARGET_PARTS * _TARGET_SAMPLES
@@ -177,6 +244,8 @@ class Texts:
     ) -> tuple[list[Example], str]:
         """Examples that calibration has not seen, and their origin."""
         evaluate, used, unseen = self._settings.evaluate, self.seen.used, self.seen.unseen
+        if self.is_own and not evaluate.path:
+            return self._shipped(held_out=True).to_evaluate(self._samples), _OWN_ORIGIN
         if examples := unseen(spare, evaluate.length, apart=True):
             if len(examples) < len(spare):
                 note(
@@ -186,7 +255,7 @@ class Texts:
             return examples, f"the rest of {self._origin}"
         if not evaluate.path and not shipped:
             return [], _SHIPPED_ORIGIN
-        if not evaluate.path and self._origin and self.calibration:
+        if not evaluate.path and self._origin and self._calibrates:
             why = f"Within evaluate.length, the rest of {self._origin} only repeats calibration"
             note(
                 f"{why if spare else f'Calibration takes all of {self._origin}'}, so evaluation "
@@ -216,17 +285,24 @@ class Texts:
         return self._sample(Request("evaluate", data, self._settings.seed, spare))
 
     def _sample(self, request: Request) -> tuple[list[Example], list[Example]]:
-        length = self._length(request.data)
-        return sample(request, Encoder(self._tokenizer, self._config, length, self.clock))
+        length = self._length(request.data.length)
+        arguments = self._tokenizer, self._config, length, self.clock, self._sight, self._asks
+        return sample(request, Encoder(*arguments))
 
-    def _length(self, data: Data) -> int:
-        length = min(data.length, self._longest or data.length)
-        if length < data.length:
+    def _shipped(self, held_out: bool = False) -> Shipped:
+        settings = self._settings
+        length = self._length(settings.evaluate.length if held_out else settings.data.length)
+        encoder = Encoder(self._tokenizer, self._config, length, self.clock)
+        return Shipped(encoder, settings.seed, held_out)
+
+    def _length(self, wanted: int) -> int:
+        length = min(wanted, self._longest or wanted)
+        if length < wanted:
             note(f"The model takes at most {length} tokens, so sequences are cut to that.")
         return unswitched_length(self._config, length)
 
     def _corpus(self, examples: Sequence[Example], origin: str) -> Corpus:
-        config, sources = self._config, [one.source for one in examples]
+        config, sources = self._config, list(map(at_full_length, examples))
         if max(map(len, sources), default=0) < 2 or not all(map(len, sources)):
             raise SmoothError(f"{origin} holds too little text: no sequence of 2 tokens or more.")
         streams = {"source": sources}
@@ -240,7 +316,15 @@ class Texts:
             raise SmoothError(
                 f"The tokenizer gave the id {highest}, and the model has {config.vocab_size} ids."
             )
-        return Corpus(make_chunks(streams), origin, [one.where for one in examples])
+        chunks = make_chunks(streams, [one.pictures for one in examples])
+        left_out = Counter(kind for one in examples for kind in one.left_out)
+        return Corpus(chunks, origin, [one.where for one in examples], dict(left_out))
+
+
+def _repeated(examples: Sequence[Example]) -> float:
+    """Of their tokens. The prompts of one template are much alike, until they are answered."""
+    done = [one.unexpanded for one in examples if not one.room]
+    return repeated_share(done) if done else 0.0
 
 
 def _shift(target: np.ndarray, config: Any) -> np.ndarray:

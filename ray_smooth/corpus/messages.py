@@ -4,12 +4,14 @@ import json
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ray_smooth.corpus.fields import BadRecord, Fields, checked, plain_key, without_nulls
+from ray_smooth.corpus.pictures import source_of
 
-MEDIA = "Images, audio and other parts that are not text are left out"
+PICTURES = "pictures"
+PICTURE = {"type": "image", "image": ""}  # a part, whose text will be the model's placeholder
 
 _ROLES = {
     "human": "user",
@@ -23,17 +25,20 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_t
 _REASONING = ("reasoning", "reasoning_content", "thinking")
 _CONTENT = ("content", "value", "refusal")
 _SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema")  # Anthropic's, MCP's, Google's
+_MEDIA = {"image": PICTURES, "audio": "audio", "video": "video", "file": "files", "media": "files"}
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 @dataclass
 class Message:
     role: str
-    parts: list[dict[str, str]] = field(default_factory=list)  # of the type text or thinking
+    parts: list[dict[str, str]] = field(default_factory=list)  # text, thinking or a PICTURE
     reasoning: str | None = None
     calls: list[dict[str, Any]] = field(default_factory=list)
     written_calls: list[str] = field(default_factory=list)  # if the data has them as text
     others: dict[str, Any] = field(default_factory=dict)  # such as name and tool_call_id
+    pictures: list[Any] = field(default_factory=list)  # each PICTURE's source, if it names one
+    media: list[str] = field(default_factory=list)  # the kinds of its parts that are not read
 
     @property
     def texts(self) -> list[str]:
@@ -68,6 +73,8 @@ def read_messages(where: str, items: Sequence[Any], remarks: list[str]) -> list[
             # Some formats spread one turn over several items: reasoning, text, and each call.
             if last and (is_fragment or not (last.parts or last.calls)):
                 last.parts += message.parts
+                last.pictures += message.pictures
+                last.media += message.media
                 last.calls += message.calls
                 last.written_calls += message.written_calls
                 last.reasoning = last.reasoning or message.reasoning
@@ -142,9 +149,9 @@ def _messages(turn: Fields, role: str, remarks: list[str]) -> Iterator[Message]:
     results = _parts_of_type(turn, "tool_result")
     for result in (Fields(turn.where, part) for part in results):
         others = {"tool_call_id": result.text("tool_use_id")} if result.peek("tool_use_id") else {}
-        yield Message("tool", _parts(result, "content", remarks, objects=True), others=others)
+        yield replace(_content("tool", result, "content", remarks), others=others)
     message = _message(turn, role, remarks)
-    if message.parts or message.calls or not results:
+    if message.parts or message.calls or message.media or not results:
         yield message
 
 
@@ -157,7 +164,7 @@ def _parts_of_type(turn: Fields, kind: str) -> list[dict[str, Any]]:
 def _message(turn: Fields, role: str, remarks: list[str]) -> Message:
     given = [key for key in _CONTENT if turn.get(key) is not None]
     key = next((key for key in given if turn.get(key)), given[0] if given else "content")
-    message = Message(role, _parts(turn, key, remarks, objects=role == "tool"))
+    message = _content(role, turn, key, remarks)
     thoughts = [turn.text(key) for key in _REASONING if isinstance(turn.peek(key), str)]
     message.reasoning = next(filter(None, thoughts), thoughts[0] if thoughts else None)
     calls = turn.items("tool_calls") or list(filter(None, [turn.mapping("function_call")]))
@@ -170,13 +177,14 @@ def _message(turn: Fields, role: str, remarks: list[str]) -> Message:
     return message
 
 
-def _parts(turn: Fields, key: str, remarks: list[str], objects: bool) -> list[dict[str, str]]:
-    """The parts that are text. With `objects`, any other value is written as JSON."""
+def _content(role: str, turn: Fields, key: str, remarks: list[str]) -> Message:
+    """A message of the parts under this key. Any other value of a tool's is written as JSON."""
     content, where = turn.get(key), turn.where
     items = content if isinstance(content, list) else [] if content is None else [content]
-    if objects and not all(isinstance(item, str) or _is_part(item) for item in items):
+    if role == "tool" and not all(isinstance(item, str) or _is_part(item) for item in items):
         items = [json.dumps(content, ensure_ascii=False, default=str)]
-    parts = []
+    message = Message(role)
+    parts = message.parts
     for item in items:
         if isinstance(item, str):
             parts.append({"type": "text", "text": checked(where, item)})
@@ -193,9 +201,16 @@ def _parts(turn: Fields, key: str, remarks: list[str], objects: bool) -> list[di
                 raise BadRecord(f'{where} has a part of the type {kind} without "text".')
             parts.append({"type": "text", "text": part.text(names[0])})
         elif kind not in ("tool_use", "tool_result"):  # `_messages` reads those
-            is_media = re.search("media|image|audio|video|file", kind)
-            remarks.append(MEDIA if is_media else f"Parts of the type {kind!r} are left out")
-    return parts
+            words = kind if part.peek("type") else f"{list(part.keys)} media"
+            media = next((name for word, name in _MEDIA.items() if word in words), None)
+            if media == PICTURES:
+                parts.append(dict(PICTURE))
+                message.pictures.append(source_of(item))
+            elif media:
+                message.media.append(media)
+            else:
+                remarks.append(f"Parts of the type {kind!r} are left out")
+    return message
 
 
 def _is_part(item: Any) -> bool:
@@ -248,10 +263,10 @@ def _responses_item(item: Fields, remarks: list[str]) -> Message:
         return Message("assistant", calls=[_call(item.where, item.content, remarks)])
     if kind == "reasoning":
         key = "content" if item.peek("content") else "summary"
-        thought = Message("assistant", _parts(item, key, remarks, objects=False))
+        thought = _content("assistant", item, key, remarks)
         return Message("assistant", reasoning=thought.text or None)
     others = {"tool_call_id": item.text("call_id")} if item.peek("call_id") else {}
-    return Message("tool", _parts(item, "output", remarks, objects=True), others=others)
+    return replace(_content("tool", item, "output", remarks), others=others)
 
 
 def _json(text: str) -> Any:

@@ -43,6 +43,15 @@ class Record:
         said = any(m.text.strip() or m.calls or m.reasoning for m in self.messages or ())
         return not (said or self.ids or (self.text or "").strip())
 
+    def drop_answer(self) -> bool:
+        """Take off a chat's last answer, if it has one. Returns whether a prompt is left."""
+        if not any(message.role != "assistant" for message in self.messages or ()):
+            return False
+        assert self.messages
+        while self.messages[-1].role == "assistant":
+            self.messages.pop()
+        return True
+
     def unread_text(self) -> Iterator[str]:
         """The keys whose text is neither read nor a copy of what is."""
         said = "\n".join([self.text or "", *(message.text for message in self.messages or ())])
@@ -240,7 +249,6 @@ def _chat(record: Record, messages: list[Message]) -> Record:
     """Complete a record from its messages, and the keys that may stand beside them."""
     fields = record.fields
     record.messages = beside.with_system(fields, messages)
-    beside.drop_media(fields, record.messages, record.remarks)
     link_calls(record.messages)
     record.tools, record.variables = beside.tools_and_variables(fields)
     return record

@@ -35,24 +35,23 @@ def _as_json(value: Any, depth: int = 0) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def file_rows(files: Mapping[Path, Format], data: Data) -> Rows:
+def file_rows(path: Path, kind: Format, data: Data, pictures: bool, is_only_file: bool) -> Rows:
+    """Without `pictures`, a column of those is not decoded."""
     column = data.column
-    for path, kind in files.items():
-        if kind == "csv":
-            yield from csv_rows(path, partial(is_known, column=column), data.quotes)
-        elif kind == "parquet":
-            yield from tables.parquet_rows(path, column)
-        else:
-            values = json_values(path)
-            first = list(islice(values, 2))
-            whole_file = len(first) == 1
-            alone = whole_file and len(files) == 1
-            for where, value in chain((first.pop(0) for _ in range(len(first))), values):
-                frame = _data_frame(value, whole_file)
-                if frame and has_shape(frame[0], column):
-                    yield from _numbered(where, frame)
-                else:
-                    yield from _unwrapped(where, value, column, alone)
+    if kind == "csv":
+        yield from csv_rows(path, partial(is_known, column=column), data.quotes)
+    elif kind == "parquet":
+        yield from tables.parquet_rows(path, column, pictures)
+    else:
+        values = json_values(path)
+        first = list(islice(values, 2))
+        whole_file = len(first) == 1
+        for where, value in chain((first.pop(0) for _ in range(len(first))), values):
+            frame = _data_frame(value, whole_file)
+            if frame and has_shape(frame[0], column):
+                yield from _numbered(where, frame)
+            else:
+                yield from _unwrapped(where, value, column, whole_file and is_only_file)
 
 
 def _data_frame(value: Any, whole_file: bool) -> list[dict[str, Any]]:

@@ -5,6 +5,8 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ray_smooth.corpus import tables
@@ -19,6 +21,8 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data
 from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.notes import note
+
+Sources = Iterable[tuple[Path, Rows]]  # each with the folder that its pictures' paths start from
 
 _REACHES = (1, 8, 64)  # how much of each record to hold. A long shared prefix takes another pass
 
@@ -36,24 +40,28 @@ class Request:
 
 def sample(request: Request, encoder: Encoder) -> tuple[list[Example], list[Example]]:
     """At most `data.samples` examples, and at most `spare` others."""
-    data, records = request.data, request.records
+    data, records, sees = request.data, request.records, bool(encoder.sight)
     if records is not None:
-        return _from_records(lambda: listed_rows(records), request, encoder)
+        return _from_records(lambda: [(Path(), listed_rows(records))], request, encoder)
     assert data.path
     if name := dataset_name(data.path):
-        return _from_records(
-            lambda: tables.dataset_rows(name, data, request.seed), request, encoder
-        )
+        rows = partial(tables.dataset_rows, name, data, request.seed, sees)
+        return _from_records(lambda: [(Path(name), rows())], request, encoder)
     files = find_files(f"{request.section}.path", data.path, data.column)
     if "text" not in files.values():
-        return _from_records(lambda: file_rows(files, data), request, encoder)
+
+        def read() -> Sources:
+            for path, kind in files.items():
+                yield path.parent, file_rows(path, kind, data, sees, len(files) == 1)
+
+        return _from_records(read, request, encoder)
     parts = windows(list(files), data.samples, request.spare, encoder.room, encoder.each)
     first, second = ([encoder.window(*one) for one in some if one.ids] for some in parts)
     return first, second
 
 
 def _from_records(
-    read: Callable[[], Rows], request: Request, encoder: Encoder
+    read: Callable[[], Sources], request: Request, encoder: Encoder
 ) -> tuple[list[Example], list[Example]]:
     for reach in _REACHES:
         chosen, others = _Draw(request, encoder, reach).run(read())
@@ -90,11 +98,12 @@ class _Draw:
         self._skipped: Counter[str] = Counter()
         self._first: dict[str, tuple[str, str]] = {}  # by cause: a place, and its fault
 
-    def run(self, rows: Rows) -> tuple[list[Draft], list[Draft]]:
+    def run(self, sources: Sources) -> tuple[list[Draft], list[Draft]]:
         """The sample and the spare drafts, each in the data's order."""
         data, chance = self._request.data, random.Random(self._request.seed)
         room, empty, first_empty = data.samples + self._request.spare, 0, ""
-        for number, (where, value) in enumerate(rows):
+        rows = ((folder, *row) for folder, some in sources for row in some)
+        for number, (folder, where, value) in enumerate(rows):
             try:
                 if isinstance(value, BadRecord):
                     raise value
@@ -109,7 +118,7 @@ class _Draw:
             if len(self._kept) == room and lot < self._kept[0][0]:
                 continue
             try:
-                draft: Draft | _Refused = self._encoder.draft(record, self._reach)
+                draft: Draft | _Refused = self._encoder.draft(record, self._reach, folder)
             except BadRecord as error:
                 if data.on_error == "skip":
                     self._reject(where, error)
@@ -119,6 +128,7 @@ class _Draw:
             push(self._kept, (lot, number, draft))
         if empty:
             note(f"Left out {empty:,} empty records, the first at {first_empty}.")
+        self._kept = [(lot, n, one) for lot, n, old in self._kept if (one := self._shown(old))]
         note(*self._skipped_notes())
         best = sorted(self._kept, reverse=True)
         chosen, others = (
@@ -131,6 +141,16 @@ class _Draw:
         if refused := [draft.where for draft in others if isinstance(draft, _Refused)]:
             note(f"Not held out: {len(refused):,} bad records, the first at {refused[0]}.")
         return _drafts(chosen), _drafts(others)
+
+    def _shown(self, draft: Draft | _Refused) -> Draft | _Refused | None:
+        """The processor is slow, so it gets only the drafts that have stayed."""
+        try:
+            return self._encoder.shown(draft) if isinstance(draft, Draft) else draft
+        except BadRecord as error:
+            if self._request.data.on_error == "stop":
+                return _Refused(draft.where, str(error))
+            self._reject(draft.where, error)
+            return None
 
     def _reject(self, where: str, error: BadRecord) -> None:
         if self._request.data.on_error == "stop":

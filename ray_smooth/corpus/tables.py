@@ -9,8 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_smooth.corpus.beside import UNDECODED, is_media
 from ray_smooth.corpus.fields import BadRecord, Rows, without_nulls
+from ray_smooth.corpus.media import UNDECODED, kind_of
+from ray_smooth.corpus.messages import PICTURES
 from ray_smooth.corpus.records import is_read
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.schema import Data
@@ -20,7 +21,7 @@ from ray_smooth.utils.text import COMPRESSED, DAMAGE, open_bytes
 DATASET_RECORDS = 200_000  # of a streamed dataset, which may be terabytes long
 
 
-def parquet_rows(path: Path, column: str | None) -> Rows:
+def parquet_rows(path: Path, column: str | None, pictures: bool) -> Rows:
     try:
         with ExitStack() as stack:
             source: Any = path
@@ -30,7 +31,7 @@ def parquet_rows(path: Path, column: str | None) -> Rows:
             file = stack.enter_context(
                 pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             )
-            read, absent = _columns(path, file.schema_arrow, column)
+            read, absent = _columns(path, file.schema_arrow, column, pictures)
             schema = pa.schema([_without_times(file.schema_arrow.field(name)) for name in read])
             batches = (batch.cast(schema) for batch in file.iter_batches(64, columns=read))
             rows = (row for batch in batches for row in batch.to_pylist())
@@ -41,20 +42,21 @@ def parquet_rows(path: Path, column: str | None) -> Rows:
 
 
 def _columns(
-    origin: Path | str, schema: pa.Schema, column: str | None
+    origin: Path | str, schema: pa.Schema, column: str | None, pictures: bool
 ) -> tuple[list[str], dict[str, Any]]:
     """The columns to decode, and what stands in a row for some of the others."""
     read = [name for name in schema.names if is_read(name, column)]
     if not read:
         advice = f"and data.column is {column!r}" if column else "so name one in data.column"
         raise SmoothError(f"{origin} has the columns {schema.names[:20]}, {advice}.")
+    read += [name for name in schema.names if pictures and kind_of(name) == PICTURES]
     others = [field for field in schema if field.name not in read]
-    if texts := [f.name for f in others if "string" in str(f.type) or is_media(f.name)]:
+    if texts := [f.name for f in others if "string" in str(f.type) or kind_of(f.name)]:
         more = f" and {len(texts) - 10:,} more" if len(texts) > 10 else ""
         note(f"These columns of {origin} are not read: {texts[:10]}{more}.")
     # An error lists a row's keys, so it needs the names of the columns that may hold its text.
     absent: dict[str, Any] = dict.fromkeys(texts[:10])
-    return read, absent | {name: UNDECODED for name in texts if is_media(name)}
+    return read, absent | {name: UNDECODED for name in texts if kind_of(name)}
 
 
 def _without_times(field: pa.Field) -> pa.Field:
@@ -79,7 +81,7 @@ def _unpadded(where: str, row: dict[str, Any]) -> tuple[str, Any]:
         return where, error
 
 
-def dataset_rows(name: str, data: Data, seed: int) -> Rows:
+def dataset_rows(name: str, data: Data, seed: int, pictures: bool) -> Rows:
     try:
         import datasets
     except ImportError:
@@ -98,9 +100,14 @@ def dataset_rows(name: str, data: Data, seed: int) -> Rows:
                 rows = rows.shuffle(seed=seed, buffer_size=1)  # the order of its files
         absent: dict[str, Any] = {}
         if rows.features:
-            read, absent = _columns(name, rows.features.arrow_schema, data.column)
+            read, absent = _columns(name, rows.features.arrow_schema, data.column, pictures)
             rows = rows.select_columns(read)
-        for number, row in enumerate(rows, 1):
+        values = rows
+        if pictures:  # in any other format, it would fetch and decode each of them
+            values = (
+                row for some in rows.with_format("arrow").iter(64) for row in some.to_pylist()
+            )
+        for number, row in enumerate(values, 1):
             if number > DATASET_RECORDS and isinstance(rows, datasets.IterableDataset):
                 note(f"Only {DATASET_RECORDS:,} records of {name} are read and sampled from.")
                 return

@@ -54,6 +54,8 @@ class EngineSpec:
     chunk_sequences: int = 0
     size: int = 0  # of the weights as they are stored, in bytes
     has_nvfp4: bool = False
+    pictures: int = 0  # the most in one sequence
+    writes: bool = False  # whether all of a chunk's sequences grow to the `longest` at once
     reference: Reference | None = None  # with it, vLLM's addresses are derived, and then checked
     export: ServedExport | None = None  # None for a source, which must run as it is stored
 

@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from ray_smooth.corpus.chunks import scored
+from ray_smooth.corpus.pictures import Pictures
+from ray_smooth.corpus.prompts import Prompt
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.rank import vllm_errors
+from ray_smooth.engines.writer import LIKELIEST
 from ray_smooth.errors import SmoothError
 from ray_smooth.patches import check
 
@@ -19,7 +24,7 @@ class CannotServe(SmoothError):
 
 @dataclass(frozen=True)
 class Served:
-    log_probs: list[float]  # of each token but a sequence's first, end to end
+    log_probs: list[float]  # of each token whose prediction counts, end to end
     continuations: list[list[int]]  # the likeliest tokens after each prompt
 
 
@@ -37,6 +42,8 @@ class Server:
     ) -> None:
         torch.set_num_threads(threads)
         cure = f"The checkpoint in {spec.model} may need other hardware, or another vLLM."
+        if spec.writes and not spec.export:
+            cure = "Mend that, or use engine=transformers."
         with vllm_errors(device, cure, CannotServe):
             from ray_smooth.engines.vllm_start import start_llm
 
@@ -45,18 +52,40 @@ class Server:
             self._llm = start_llm(spec.on(on), on, rendezvous)[0]
 
     def predict(
-        self, sequences: Sequence[list[int]], prompts: Sequence[tuple[list[int], int]]
+        self, sequences: Sequence[tuple[np.ndarray, Pictures | None]], prompts: Sequence[Prompt]
     ) -> Served:
-        """Score the sequences, and continue each prompt by at most its number of tokens."""
+        """Score the sequences, and continue each prompt with its likeliest tokens."""
         log_probs = []
-        for ids in sequences:  # one at a time, since each position's logits are held
-            scores = self._generate(ids, max_tokens=1, prompt_logprobs=0).prompt_logprobs
-            log_probs += [at[token].logprob for at, token in zip(scores[1:], ids[1:], strict=True)]
-        outputs = (self._generate(ids, max_tokens=count).outputs[0] for ids, count in prompts)
-        return Served(log_probs, [list(output.token_ids) for output in outputs])
+        for ids, pictures in sequences:  # one at a time, since each position's logits are held
+            once = Prompt("0", ids, pictures, 1)
+            scores = self._generate([once], temperature=0, prompt_logprobs=0)[0].prompt_logprobs
+            places = np.flatnonzero(scored(ids, pictures)[:-1]) + 1
+            log_probs += [scores[place][int(ids[place])].logprob for place in places]
+        outputs = self._generate(prompts, temperature=0)
+        return Served(log_probs, [list(one.outputs[0].token_ids) for one in outputs])
 
-    def _generate(self, ids: list[int], **options: int) -> Any:
+    def write(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> dict[str, list[int]]:
+        """As `Writer.write`."""
+        outputs = self._generate(
+            prompts, temperature=1, top_k=LIKELIEST, stop_token_ids=list(stops)
+        )
+        return {
+            p.key: list(one.outputs[0].token_ids) for p, one in zip(prompts, outputs, strict=True)
+        }
+
+    def _generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Any]:
         from vllm import SamplingParams
 
-        sampling = SamplingParams(temperature=0, detokenize=False, **options)
-        return self._llm.generate([{"prompt_token_ids": ids}], sampling, use_tqdm=False)[0]
+        from ray_smooth.engines.vllm_start import as_prompt, require_same_tokens
+
+        outputs = self._llm.generate(
+            [as_prompt(one.ids, one.pictures) for one in prompts],
+            [
+                SamplingParams(max_tokens=one.room, seed=one.seed, detokenize=False, **options)
+                for one in prompts
+            ],
+            use_tqdm=False,
+        )
+        for prompt, output in zip(prompts, outputs, strict=True):
+            require_same_tokens(output, prompt.ids)
+        return outputs

@@ -18,6 +18,7 @@ from ray_smooth.engines.base import Engine, EngineSpec
 from ray_smooth.modeling.hooks import Find, Modules, StopForward, attach
 from ray_smooth.modeling.loading import load_config, model_class, quiet
 from ray_smooth.modeling.one_layer import require_whole
+from ray_smooth.modeling.sight import with_pixels
 from ray_smooth.modeling.widening import narrow_norms
 from ray_smooth.plan.configs import attention_kernel
 from ray_smooth.plan.site import Layer, Tap
@@ -40,35 +41,42 @@ def start(spec: EngineSpec, device: torch.device) -> Engine:
     return (StreamingEngine if stream else TransformersEngine)(spec, weights, device)
 
 
+def load_whole(spec: EngineSpec, weights: Weights, device: torch.device) -> Any:
+    config = load_config(spec.model, spec.trusted)
+    # Decoded tensors wait on the host, since loading them takes their room again.
+    weights = weights.on(device)
+    state = {n: weights.read(n).cpu() for n in weights.dtypes} if weights.is_decoded else None
+    with quiet():
+        model, report = model_class(config, spec.head).from_pretrained(
+            None if state else spec.model,
+            state_dict=state,
+            device_map=None if device.type == "cpu" else device,
+            config=config,
+            dtype=spec.dtype,
+            attn_implementation=attention_kernel(config),
+            use_kernels=False,  # or it may fetch code from the hub
+            output_loading_info=True,
+        )
+    require_whole(report)
+    narrow_norms(model)
+    return model.to(device)
+
+
 class TransformersEngine:
     def __init__(self, spec: EngineSpec, weights: Weights, device: torch.device) -> None:
         self.device, self._taps = device, spec.taps
-        config = load_config(spec.model, spec.trusted)
-        # Decoded tensors wait on the host, since loading them takes their room again.
-        weights = weights.on(device)
-        state = {n: weights.read(n).cpu() for n in weights.dtypes} if weights.is_decoded else None
-        with quiet():
-            model, report = model_class(config, spec.head).from_pretrained(
-                None if state else spec.model,
-                state_dict=state,
-                device_map=None if device.type == "cpu" else device,
-                config=config,
-                dtype=spec.dtype,
-                attn_implementation=attention_kernel(config),
-                use_kernels=False,  # or it may fetch code from the hub
-                output_loading_info=True,
-            )
-        require_whole(report)
-        narrow_norms(model)
-        self._model = model.to(device)
+        self._spec = spec
+        self._model = model = load_whole(spec, weights, device)
         self._modules = Modules(model, spec.taps[0].layer.stack, spec.base)
         self._modules.get(spec.taps[-1].layer, "").register_forward_hook(_stop)
 
     @torch.inference_mode()
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
+        spec = self._spec
         hooks = attach(self._modules.get, self._taps, recorder.feed, recorder.feed_experts)
         with hooks, _announcing(self._model, recorder):
-            for inputs in batches(chunk, self.device):
+            for batch in batches(chunk, self.device):
+                inputs = with_pixels(batch, spec.model, spec.trusted, getattr(torch, spec.dtype))
                 with suppress(StopForward):
                     self._model(**inputs, use_cache=False)
 
@@ -126,8 +134,10 @@ def _announcing(model: nn.Module, recorder: Recorder) -> RemovableHandle:
 
 def batches(chunk: Chunk, device: torch.device) -> list[Batch]:
     """A batch's sequences have one length, so none is padded."""
-    sizes, found = list(zip(*chunk.lengths.values(), strict=True)), []
-    for size, equal in groupby(sorted(range(len(sizes)), key=sizes.__getitem__), sizes.__getitem__):
+    sizes = list(zip(*chunk.lengths.values(), strict=True))
+    found = [model_inputs(chunk, [number], device) for number in chunk.pictures]
+    texts = (number for number in range(len(sizes)) if number not in chunk.pictures)
+    for size, equal in groupby(sorted(texts, key=sizes.__getitem__), sizes.__getitem__):
         members = list(equal)
         for run in runs([sum(size)] * len(members), BATCH_TOKENS[kind_of(device)]):
             found.append(model_inputs(chunk, members[run], device))

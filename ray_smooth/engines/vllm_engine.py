@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm import SamplingParams
@@ -15,7 +15,7 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Chunk, runs
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.engines.vllm_start import start_llm
+from ray_smooth.engines.vllm_start import as_prompt, require_same_tokens, start_llm
 from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.hooks import Modules, hooked_taps, on_input
 from ray_smooth.patches import check, experts, runtime, variables
@@ -34,6 +34,9 @@ class VllmEngine:
         runtime.split_gathered_heads()
         self._llm, options = start_llm(spec, device, rendezvous)
         self._tokens, self._sequences = options["max_num_batched_tokens"], options["max_num_seqs"]
+        self._sees = spec.pictures > 0
+        if self._sees:  # the model then gets no ids, and positions that a picture's tokens share
+            self._sequences = 1
         self._model: nn.Module = self._llm.apply_model(lambda model: model)[0]
         self.device = next(self._model.parameters()).device
         self._modules = Modules(self._model, spec.taps[0].layer.stack, spec.base)
@@ -80,16 +83,29 @@ class VllmEngine:
         return taps
 
     def run(self, chunk: Chunk, recorder: Recorder) -> None:
-        sequences, lengths = chunk.streams["source"], chunk.lengths["source"]
+        sources, lengths = chunk.sources, chunk.lengths["source"]
         sampling = SamplingParams(max_tokens=1, detokenize=False, temperature=0)
         with self._attach(recorder):
             for run in runs(lengths, self._tokens, self._sequences):
-                prompts: Any = [{"prompt_token_ids": ids.tolist()} for ids in sequences[run]]
-                self._step_tokens = sum(lengths[run])
-                with runtime.before_forward(
-                    self._model, partial(_announce, recorder, lengths[run])
-                ):
-                    self._llm.generate(prompts, sampling, use_tqdm=False)
+                self._step_tokens, own = sum(lengths[run]), [ids for ids, _ in sources[run]]
+                with runtime.before_forward(self._model, partial(self._announce, recorder, own)):
+                    prompts = [as_prompt(*one) for one in sources[run]]
+                    outputs = self._llm.generate(prompts, sampling, use_tqdm=False)
+                require_same_tokens(outputs[0], own[0])
+
+    def _announce(
+        self, recorder: Recorder, own: list[np.ndarray], ids_T: Tensor | None, positions_T: Tensor
+    ) -> None:
+        if len(positions_T) != self._step_tokens:
+            raise SmoothError(
+                f"vLLM ran {len(positions_T)} tokens in a batch that should hold "
+                f"{self._step_tokens}. Remove engine.vllm_args that limit the batch or the KV "
+                "cache, or use engine=transformers."
+            )
+        if ids_T is None or self._sees:
+            ids_T = torch.from_numpy(own[0]).to(self.device)
+            positions_T = torch.arange(len(ids_T), device=self.device)
+        recorder.begin_batch("source", ids_T, positions_T, list(map(len, own)))
 
     def _attach(self, recorder: Recorder) -> ExitStack:
         with ExitStack() as hooks:
@@ -135,12 +151,3 @@ def _gate_up(weights: Weights, rows: Sequence[Sequence[Slice]], rank: int, ranks
         return as_matrix(weights.read(part.tensor), part.axis, part.span).T.chunk(ranks)[rank]
 
     return torch.stack([torch.cat([own(part) for part in parts]) for parts in rows])
-
-
-def _announce(recorder: Recorder, lengths: list[int], ids_T: Tensor, positions_T: Tensor) -> None:
-    if len(ids_T) != sum(lengths):
-        raise SmoothError(
-            f"vLLM ran {len(ids_T)} tokens in a batch that should hold {sum(lengths)}. "
-            "Remove engine.vllm_args that limit the batch or the KV cache."
-        )
-    recorder.begin_batch("source", ids_T, positions_T, lengths)

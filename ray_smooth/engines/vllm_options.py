@@ -28,7 +28,9 @@ def largest_step(spec: EngineSpec, language: Any, device: str) -> Step:
     tokens = max(spec.vllm_args.get("max_num_batched_tokens", usual), spec.longest + 1)
     usual = min(_BATCH_SEQUENCES[device], spec.chunk_sequences or _BATCH_SEQUENCES[device])
     sequences = min(spec.vllm_args.get("max_num_seqs", usual), tokens)
-    cached = tokens + (2 * sequences + 2) * _BLOCK_TOKENS
+    cached = (sequences * spec.longest if spec.writes else tokens) + (
+        2 * sequences + 2
+    ) * _BLOCK_TOKENS
     size = cached * kv_bytes(language, spec.dtype, spec.ranks)
     return Step(tokens, sequences, size + (sequences + 2) * state_bytes(language, spec.ranks))
 
@@ -49,8 +51,12 @@ def llm_options(spec: EngineSpec, config: Any, capability: int | None) -> dict[s
     defaults: dict[str, Any] = {
         "seed": spec.seed,
         "kv_cache_memory_bytes": step.cache_bytes,
-        "language_model_only": language is not config,
+        "language_model_only": language is not config and not spec.pictures,
     }
+    if spec.pictures:
+        limits = {"image": spec.pictures, "video": 0, "audio": 0}
+        defaults |= {"limit_mm_per_prompt": limits, "mm_processor_cache_gb": 0}
+        defaults["skip_mm_profiling"] = True  # the cache has a fixed size
     if spec.export:  # vLLM would let a quantized checkpoint lack tensors
         defaults["model_loader_extra_config"] = {"enable_weights_track": True}
     defaults |= (
@@ -70,7 +76,7 @@ def llm_options(spec: EngineSpec, config: Any, capability: int | None) -> dict[s
         "config_format": "hf",
         "load_format": "safetensors",
         "generation_config": "vllm",
-        "skip_tokenizer_init": not vllm_needs_tokenizer(config),
+        "skip_tokenizer_init": not (spec.pictures or vllm_needs_tokenizer(config)),
         "trust_remote_code": spec.trusted,
         "enforce_eager": True,
         "enable_prefix_caching": False,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from vllm import LLM
 
@@ -13,8 +14,10 @@ from ray_smooth.checkpoint.decoded import is_quantized
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.writer import copy_files
+from ray_smooth.corpus.pictures import Pictures
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.vllm_options import llm_environment, llm_options
+from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.loading import load_config
 from ray_smooth.patches import runtime
 from ray_smooth.utils.scratch import scratch
@@ -36,6 +39,22 @@ def start_llm(
     os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     with _without_other_weights(spec.model) as folder:
         return LLM(str(folder), **options), options
+
+
+def as_prompt(ids: np.ndarray, pictures: Pictures | None) -> Any:
+    if not pictures:
+        return {"prompt_token_ids": ids.tolist()}
+    shown = {"image": pictures.images()}
+    return {"prompt_token_ids": pictures.unexpanded(ids).tolist(), "multi_modal_data": shown}
+
+
+def require_same_tokens(output: Any, ids: np.ndarray) -> None:
+    """vLLM makes room for pictures by its own code, which must agree with the processor's."""
+    if list(output.prompt_token_ids) != ids.tolist():
+        raise SmoothError(
+            f"vLLM gives a chat with pictures {len(output.prompt_token_ids):,} tokens, which are "
+            f"not the {len(ids):,} that the model's processor gives. Use engine=transformers."
+        )
 
 
 @contextmanager

@@ -1,19 +1,21 @@
 """Builds the original and its quantized forms in float32, and compares what they predict."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
+from ray_smooth.errors import SmoothError
 from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED, Comparison
 from ray_smooth.evaluation.recipes import LayerRecipe
 from ray_smooth.export.served import served_end
 from ray_smooth.export.tensors import QuantizedModel
-from ray_smooth.plan.site import Layer, Outer
+from ray_smooth.plan.site import Layer, Outer, Projection
 from ray_smooth.streaming.layered import LayeredModel
 from ray_smooth.streaming.model import AS_STORED, StreamedModel
 from ray_smooth.streaming.states import Batch, State, model_inputs, moved
@@ -62,7 +64,7 @@ class Evaluator:
         comparison = Comparison(models)
         with ExitStack() as heads:
             for variant, model in models.items():
-                heads.enter_context(self.with_end("head", variant, model))
+                heads.enter_context(self.with_ends(["head"], variant, model))
             for number, inputs in enumerate(batches(self.text, device)):
                 comparison.add(inputs, {v: moved(own[number], device) for v, own in states.items()})
         figures = comparison.figures()
@@ -81,25 +83,41 @@ class Evaluator:
             recipe = replace(recipe, unsmoothed_ranges={})
         return recipe.quantized(layer.tensors.weights, smoothed=variant == SMOOTHED)
 
-    def with_end(
-        self, kind: Outer, variant: str, model: StreamedModel
-    ) -> AbstractContextManager[None]:
-        """Within this, the model has the variant's head or embedding."""
-        for projection in self.ends.selection.projections if self.ends else ():
-            if self.ends and projection.outer == kind and variant != ORIGINAL:
-                weights, inner = self.source.ends.on(model.device), model.model
-                module = (
-                    inner.get_output_embeddings if kind == "head" else inner.get_input_embeddings
-                )
-                quantized = self.ends.quantized(weights, smoothed=variant == SMOOTHED)
-                return served_end(quantized, projection, module())
-        return nullcontext()
+    def with_ends(self, kinds: Collection[Outer], variant: str, model: StreamedModel) -> ExitStack:
+        """Within this, the model has the variant's head, embedding or towers."""
+        if not self.ends or variant == ORIGINAL:
+            return ExitStack()
+        weights = self.source.ends.on(model.device)
+        quantized = self.ends.quantized(weights, smoothed=variant == SMOOTHED)
+        with ExitStack() as stack:
+            for projection in self.ends.selection.projections:
+                runs = projection.is_end or self.text.most_pictures
+                if projection.outer in kinds and runs:
+                    module = _module_of(projection, model.model, weights)
+                    stack.enter_context(served_end(quantized, projection, module))
+            return stack.pop_all()
 
     def model(self, variant: str, device: torch.device) -> StreamedModel:
         return StreamedModel(self.layered(variant), torch.float32, device)
 
     def layered(self, variant: str) -> LayeredModel:
         return self.unrotated if self.unrotated and variant != SMOOTHED else self.source
+
+
+def _module_of(projection: Projection, model: Any, weights: Weights) -> Any:
+    if projection.is_end:
+        is_head = projection.outer == "head"
+        return model.get_output_embeddings() if is_head else model.get_input_embeddings()
+    # transformers renames a tower's tensors as it loads them, so their values tell which it is.
+    stored, leaf = weights.read(projection.tensor).float(), projection.address.rpartition(".")[2]
+    for name, module in model.named_modules():
+        is_like = name.endswith(f".{leaf}") and f".{projection.layer.index}." in name
+        if is_like and not module.weight.is_meta and torch.equal(module.weight, stored):
+            return module
+    raise SmoothError(
+        f"transformers has no module that holds {projection.tensor} as it is stored, so its "
+        "quantization cannot be evaluated. Take it out of quant.per_module."
+    )
 
 
 def batches(text: Corpus, device: torch.device) -> list[Batch]:

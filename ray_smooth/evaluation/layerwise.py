@@ -77,7 +77,9 @@ class LayerEvaluation(Visit):
             form = as_served(evaluator.quantized(layer, variant), self._overflows[name])
         with ExitStack() as stack:
             if self._layer == evaluator.source.layers[0]:
-                stack.enter_context(evaluator.with_end("embedding", variant, layer.model))
+                stack.enter_context(
+                    evaluator.with_ends(["embedding", "tower"], variant, layer.model)
+                )
             states = layer.pass_on(batches(text, space.device), state, form)
         if self._layer == evaluator.source.layers[-1]:
             self._last_states[name] += states

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ray_smooth.corpus.chunks import scored
 from ray_smooth.errors import SmoothError
 from ray_smooth.evaluation.intervals import bounded_exp, half_width, positive_interval
+from ray_smooth.modeling.sight import PICTURES
 from ray_smooth.plan.sizes import LOGITS_BLOCK
 from ray_smooth.streaming.model import StreamedModel
-from ray_smooth.streaming.states import State
+from ray_smooth.streaming.states import Batch, State
 from ray_smooth.utils.records import Record, StageRecord
 
 VARIANTS = ORIGINAL, QUANTIZED, SMOOTHED = "original", "quantized", "smoothed"
@@ -63,7 +65,7 @@ class Comparison:
         self._models = models
         self._scores: dict[str, list[np.ndarray]] = {variant: [] for variant in models}
 
-    def add(self, inputs: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
+    def add(self, inputs: Batch, states: Mapping[str, State]) -> None:
         """Add one sequence, given what each variant's last layer made of it."""
         ids_T = predicted_ids(inputs)
         scores = {v: torch.zeros(len(ids_T), len(_SUMS), device=ids_T.device) for v in self._models}
@@ -78,13 +80,15 @@ class Comparison:
                 own[: len(next_T), _SURPRISE] = -log_TV.gather(1, next_T[:, None])[:, 0]
                 own[:, _SAME] = log_TV.argmax(-1) == best_T
         for variant, own in scores.items():
+            own *= counted(inputs)[:, None]
             if not own.isfinite().all():
                 raise NonFinitePredictions(f"The {variant} model's predictions are not finite.")
             self._scores[variant].append(own.cpu().double().numpy())
 
     def log_probs(self, variant: str) -> list[float]:
-        """Of each token but a sequence's first, end to end."""
-        surprises = np.concatenate([own[:-1, _SURPRISE] for own in self._scores[variant]])
+        """Of each token whose prediction counts, end to end."""
+        every = np.concatenate(self._scores[variant])
+        surprises = every[every[:, _PREDICTED] > 0, _SURPRISE]
         return [round(-value, 6) for value in surprises.tolist()]
 
     def figures(self) -> dict[str, Any]:
@@ -138,9 +142,17 @@ def _intervals(sums: np.ndarray) -> dict[str, list[float]]:
     }
 
 
-def predicted_ids(inputs: Mapping[str, Tensor]) -> Tensor:
+def predicted_ids(inputs: Batch) -> Tensor:
     """The sequence that the logits belong to."""
     return inputs.get("decoder_input_ids", inputs["input_ids"])[0]
+
+
+def counted(inputs: Batch) -> Tensor:
+    """Marks the positions whose predictions count."""
+    ids_T = predicted_ids(inputs)
+    if PICTURES not in inputs:
+        return torch.ones_like(ids_T, dtype=torch.bool)
+    return torch.from_numpy(scored(ids_T.cpu().numpy(), inputs[PICTURES])).to(ids_T.device)
 
 
 def blocks(model: StreamedModel, positions: int) -> list[slice]:
@@ -149,9 +161,7 @@ def blocks(model: StreamedModel, positions: int) -> list[slice]:
     return [slice(start, start + length) for start in range(0, positions, length)]
 
 
-def predict(
-    model: StreamedModel, inputs: Mapping[str, Tensor], state: State, block: slice
-) -> Tensor:
+def predict(model: StreamedModel, inputs: Batch, state: State, block: slice) -> Tensor:
     """The log-probabilities at these positions, from the model's own logits."""
     head = model.model.get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, args: (args[0][:, block],)):

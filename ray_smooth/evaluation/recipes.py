@@ -32,7 +32,7 @@ class LayerRecipe:
 
 
 def ends_recipe(selection: Selection, folds: SavedFolds, levels: Path | None) -> LayerRecipe | None:
-    """For the head and the embedding, if either is quantized."""
+    """For the head, the embedding and the towers, if any of them is quantized."""
     if not (ends := selection.ends()).projections:
         return None
     reader = LevelReader.open(levels).only(ends.schemes) if levels else None

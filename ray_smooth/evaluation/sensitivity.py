@@ -14,7 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from ray_smooth.evaluation.evaluator import Evaluator, batches
-from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED, blocks, predict, predicted_ids
+from ray_smooth.evaluation.predictions import (
+    ORIGINAL,
+    SMOOTHED,
+    blocks,
+    counted,
+    predict,
+    predicted_ids,
+)
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.served import as_served
 from ray_smooth.export.tensors import QuantizedModel
@@ -49,6 +56,7 @@ def _through_head(
         with torch.enable_grad():
             for block in blocks(head, len(predicted_ids(inputs))):
                 chance_TV = predict(head, inputs, expected, block).exp()
+                chance_TV *= counted(inputs)[block, None]
                 (-(chance_TV * predict(model, inputs, state, block)).sum()).backward()
         yield gradients_in(state)
 

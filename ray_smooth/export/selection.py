@@ -115,8 +115,8 @@ class Selection:
         return self._part(projections, caches)
 
     def ends(self) -> Self:
-        """What it takes to quantize the head and the embedding."""
-        return self._part([p for p in self.outer if p.is_end], ())
+        """What it takes to quantize the head, the embedding and the towers."""
+        return self._part([p for p in self.outer if p.outer != "predictor"], ())
 
     def by_layer(self, layers: Iterable[Layer]) -> dict[Layer, Self]:
         """What it takes to quantize each layer."""

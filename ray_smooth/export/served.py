@@ -60,11 +60,10 @@ def as_served(quantized: QuantizedModel, overflow: Overflow | None = None) -> Fo
 
 @contextmanager
 def served_end(quantized: QuantizedModel, projection: Projection, module: Any) -> Iterator[None]:
-    """Within this, the head's or the embedding's `module` computes as a server's does."""
-    original = module.weight
-    served = quantized.served_matrix(projection, lambda: original.data)
+    """Within this, a `module` outside the layers computes as a server's does."""
+    served = quantized.served_matrix(projection, lambda: module.weight.data)
     with ExitStack() as stack:
-        stack.callback(setattr, module, "weight", original)
+        stack.callback(setattr, module, "weight", module.weight)
         module.weight = nn.Parameter(served, requires_grad=False)
         if inputs := quantized.selection.schemes[projection.module].activations:
             hook = module.register_forward_pre_hook(lambda _, args: fake_quantize(args[0], inputs))

@@ -188,7 +188,7 @@ class _Seen:
 def _from_logits(model: StreamedModel, batch: Batch, last: State, text: Padded, seed: int) -> State:
     """A draw from the Fisher information: the gradient of Σ √p n log p, for normal noise n."""
     head, last = model.model.get_output_embeddings(), tracked(last)
-    real_T = torch.logical_or(*text.kinds(model.device)).nonzero()[:, 0]
+    real_T = text.predictions(model.device)
     words, length = len(head.weight), max(LOGITS_BLOCK // len(head.weight), 1)
     # Each token's noise is the next one's, shifted by a word. That is far less to draw.
     noise = torch.randn(words + len(real_T), generator=torch.Generator().manual_seed(seed))

@@ -36,6 +36,10 @@ class Modules:
     def has(self, layer: Layer, relative: str) -> bool:
         return self._name(layer, relative) in self._modules
 
+    def owner(self, layer: Layer) -> nn.Module:
+        """The module that runs this layer's stack."""
+        return self._modules[f"{self._prefix}{layer.stack}".rpartition(".")[0]]
+
     def _name(self, layer: Layer, relative: str) -> str:
         return f"{self._prefix}{layer.stack}.{layer.index}.{relative}".removesuffix(".")
 

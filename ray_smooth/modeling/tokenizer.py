@@ -1,5 +1,6 @@
-"""Loads the tokenizer and the chat template that vLLM would use for a model."""
+"""Loads the tokenizer, the chat template and the processor that vLLM would use for a model."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,30 @@ def load_tokenizer(source: Source) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
         raise SmoothError(f"{folder} has no tokenizer files. Copy the model's tokenizer there.")
     return tokenizer
+
+
+@lru_cache(maxsize=2)
+def load_processor(folder: Path, trusted: bool) -> Any:
+    """What turns pictures into a multimodal model's inputs."""
+    try:
+        with quiet():
+            processor = transformers.AutoProcessor.from_pretrained(
+                folder, trust_remote_code=trusted
+            )
+        if not (hasattr(processor, "image_processor") and hasattr(processor, "image_token")):
+            raise ValueError("the model has none that takes pictures")
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        cure = (
+            "Install ray-smooth with its pictures extra"
+            if type(error) is ImportError
+            else "Mend that"
+        )
+        raise SmoothError(
+            f"The data has pictures, and no processor loads from {folder}: {cause}. {cure}, or set "
+            "data.pictures=false to leave them out."
+        ) from None
+    return processor
 
 
 def _take_processors_template(tokenizer: Any, folder: Path) -> None:

@@ -58,6 +58,13 @@ def language_config(config: Any) -> Any:
     return getattr(config, "text_config", None) or config
 
 
+def picture_token(config: Any) -> int | None:
+    """The id that stands for a piece of a picture, if the model takes pictures."""
+    return (
+        getattr(config, "image_token_id", None) if language_config(config) is not config else None
+    )
+
+
 def head_dim(config: Any) -> int:
     return int(
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

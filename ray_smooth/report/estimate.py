@@ -1,16 +1,18 @@
 """How long a job will take: each stage's work, from the model's shapes, at a machine's rates."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import Self
 
+from ray_smooth.corpus.prompts import Prompt
 from ray_smooth.export.size import weight_count
 from ray_smooth.gradients.text import gradient_text
 from ray_smooth.plan import sizes
 from ray_smooth.plan.configs import language_config
 from ray_smooth.report.disk import disk, folders_of
 from ray_smooth.run.job import Job
+from ray_smooth.run.writing import writer
 from ray_smooth.stages.trials import HALVINGS
 from ray_smooth.utils.progress import size
 
@@ -26,6 +28,7 @@ _BY_ACTIVATION = {
     "weigh": 100,
 }  # bytes, for each output of a linear layer
 _SEARCH_FLOPS = 8000  # for each weight
+_LAYER_LAUNCHES = 60  # for one step of generating
 _TORCH_LAUNCHES = 17  # for each column of GPTQ, where there is no Triton
 _SITE_SECONDS = 0.11  # of Python's own work for each site, over all the stages
 
@@ -116,6 +119,9 @@ class _Amounts:
     def by_stage(self) -> Iterator[tuple[str, Work]]:
         """A walk's reading counts for its first stage."""
         job, read = self._job, self._read
+        machine, prompts = self._machine, job.texts.prompts
+        if prompts and (engine := writer(job, prompts, machine.device, machine.memory)):
+            yield "generate", read + self._write(prompts, engine.chunk_sequences)
         if job.rotation:
             yield "rotate", _moving(job.stored_size + 2 * job.size) + self._each("rotate")
         if job.corpus:
@@ -145,6 +151,13 @@ class _Amounts:
         job = self._job
         each = tokens * language_config(job.config).hidden_size * value_bytes
         return Work(storage=job.depth * min(each, job.layer_bytes / 4), copied=3 * job.depth * each)
+
+    def _write(self, prompts: Sequence[Prompt], at_once: int) -> Work:
+        """Each step reads all the weights, for one token of each sequence in its batch."""
+        tokens, job = sum(prompt.room for prompt in prompts), self._job
+        steps = max(tokens / at_once, *(prompt.room for prompt in prompts))
+        each = Work(traffic=job.size, launches=_LAYER_LAUNCHES * job.depth)
+        return each * steps + Work(narrow_flops=2 * self._active * tokens)
 
     def _calibrate(self, tokens: int, chunks: int) -> Work:
         traffic = _BY_ACTIVATION["calibrate"] * self._outputs * tokens

@@ -24,6 +24,8 @@ def evidence(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     else:
         sure = "from too little text for intervals"
     yield "Figures", f"{_figures(quality)}, {sure}"
+    if unseen := quality.get("leaves_out"):
+        yield "Not scored", f"these figures leave out {'; '.join(unseen)}"
     if assistant := quality.get("assistant"):
         yield "Assistant", f"{_figures(assistant)}, on its {assistant['tokens']:,} tokens alone"
     if overflow := quality.get("overflow"):

@@ -13,6 +13,7 @@ from ray_smooth.report.account import serving_line, sglang_line
 from ray_smooth.report.disk import disk, folders_of, free_room
 from ray_smooth.report.fit import USUAL_GPU, fit_lines, rank_memory, serving_fit, worker_fit
 from ray_smooth.run.job import Job
+from ray_smooth.run.writing import without_writing, writer
 from ray_smooth.utils.devices import CPU, memory_of
 from ray_smooth.utils.gpus import Gpu
 from ray_smooth.utils.progress import size
@@ -20,8 +21,22 @@ from ray_smooth.utils.progress import size
 _USUAL_COUNT = 8  # of GPUs, to plan for where none is in sight
 
 
+def as_planned(job: Job, gpus: Sequence[Gpu]) -> Job:
+    """The job with the text that it will get, if its model is too large to write its own."""
+    if job.texts.is_own and not writer(job, job.texts.prompts, *_device(job, gpus)):
+        return without_writing(job)
+    return job
+
+
+def _device(job: Job, gpus: Sequence[Gpu]) -> tuple[str, int]:
+    """The workers' kind of device, and its memory."""
+    if gpus or job.settings.cluster.device == "cuda":
+        return "cuda", min(gpus, default=USUAL_GPU).memory
+    return "cpu", memory_of(CPU)
+
+
 def needs(job: Job, gpus: Sequence[Gpu] = ()) -> str:
-    device = "cuda" if gpus or job.settings.cluster.device == "cuda" else "cpu"
+    device = _device(job, gpus)[0]
     rows = [*_calibration(job, gpus, device)] if job.corpus else []
     if job.exports:
         found = serving(job.selection, job.layout.taps, job.config)
@@ -46,7 +61,7 @@ def _calibration(job: Job, gpus: Sequence[Gpu], device: str) -> Iterator[tuple[s
             f"each will see about {round(corpus.tokens * min(shares)):,} of those tokens, and one "
             "that is seldom chosen far fewer",
         )
-    engine = job.engine(device, gpu.memory if device == "cuda" else memory_of(CPU))
+    engine = job.engine(*_device(job, gpus))
     engine = engine.on(torch.device(device))
     held = rank_memory(job, engine, device)
     cache = f", {size(held.cache)} of KV cache" if held.cache else ""

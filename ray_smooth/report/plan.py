@@ -29,6 +29,12 @@ def data_lines(text: Description) -> str:
         ("repeated", f"{text.repeated:.0%} of the tokens repeat an earlier sequence"),
         ("one starts", repr(text.start)),  # as a literal, so that it cannot steer a terminal
     ]
+    if text.with_pictures:
+        rows.append(("pictures", f"{text.with_pictures:,} of the sequences have some"))
+    if text.to_write:
+        rows.append(
+            ("own text", f"the model writes on {text.to_write:,} sequences, and may end them early")
+        )
     return "\n".join(["The calibration text:", *(f"  {label:<13}{line}" for label, line in rows)])
 
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_smooth.corpus.messages import PICTURES
 from ray_smooth.evaluation.predictions import SMOOTHED, is_worse
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.servable import loader_warnings
 from ray_smooth.export.size import stored_bytes, weight_count
 from ray_smooth.gate.layer import TOLERANCE
 from ray_smooth.modeling.tokenizer import uses_tekken
-from ray_smooth.plan.configs import language_config
+from ray_smooth.plan.configs import language_config, picture_token
 from ray_smooth.plan.experts import must_stay_quantized
 from ray_smooth.plan.names import block_of
 from ray_smooth.plan.stacked import Shapes
@@ -86,6 +87,7 @@ def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
         summary["quality"] = figures | {"worse": is_worse(figures)}
         if unrotated := run.evaluation.unrotated:
             summary["quality"]["unrotated"] = unrotated[SMOOTHED]
+        summary["quality"]["leaves_out"] = _left_out(job, selection)
         if "sequences" in figures:
             summary["quality"]["sequences"] = len(figures["sequences"])
     if chosen := run.target.saved.load():
@@ -133,6 +135,21 @@ def _note_checkpoints(run: FinishedRun) -> None:
                 f"{result.folder} has had no whole-model check. Delete it to have it written and "
                 "checked again."
             )
+
+
+def _left_out(job: Job, selection: Selection) -> list[str]:
+    """The inputs and the quantized modules that the figures say nothing of."""
+    text = job.held_out
+    assert text
+    found = [f"the {kind} of {n:,} of its sequences" for kind, n in sorted(text.left_out.items())]
+    if picture_token(job.config) is not None and not text.most_pictures:
+        found += [] if PICTURES in text.left_out else ["pictures, which the text has none of"]
+    kinds = {projection.outer for projection in selection.outer}
+    if "tower" in kinds and not text.most_pictures:
+        found.append("what the quantized tower loses")
+    if "predictor" in kinds:
+        found.append("what the quantized prediction layers lose")
+    return found
 
 
 def _versions() -> dict[str, str]:

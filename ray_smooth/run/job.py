@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -82,6 +82,9 @@ class Job:
         shape = self.layout.layers, self.base, self.generates
         return LayeredModel.of(self.unrotated, *shape) if self.unrotated else None
 
+    def with_texts(self, texts: Texts) -> Self:
+        return replace(self, texts=texts, check_text=self.check_text and texts.for_check())
+
     @property
     def corpus(self) -> Corpus | None:
         """The calibration text. None when statistics or scales are given."""
@@ -125,6 +128,8 @@ class Job:
         if not (self.corpus and self.settings.calibrate.gradients):
             return 0
         tokens = min(self.corpus.tokens, BATCH_TOKENS)
+        if self.corpus.most_pictures:  # such a sequence is never cut
+            tokens = max(tokens, self.corpus.longest)
         heads = getattr(language_config(self.config), "num_attention_heads", 0)
         scores = heads * min(tokens, self.settings.data.length) if self._is_eager else 0
         return sizes.backward_memory(self.layout, self.shapes, tokens, scores, roomy)
@@ -206,8 +211,22 @@ class Job:
     def engine(self, device: str | None = None, memory: float = math.inf) -> EngineSpec:
         """The engine to calibrate with, on devices of this kind and memory, once they are known."""
         assert self.corpus
-        taps, stream = self.plan.taps, self.settings.engine.stream
-        dtype = self.engine_for("", self.corpus).on(torch.device(device or "cuda")).dtype
+        taps, (name, stream) = self.plan.taps, self.engine_kind(self.corpus, device, memory)
+        return replace(
+            self.engine_for(name, self.corpus),
+            taps=taps,
+            stream=stream,
+            gate_up_rows={
+                t.layer: self.layout.gate_up_rows[t.layer] for t in taps if t.expert is not None
+            },
+        )
+
+    def engine_kind(
+        self, text: Corpus, device: str | None, memory: float
+    ) -> tuple[str, bool | None]:
+        """Its name, and whether it takes a layer at a time. None leaves that to the engine."""
+        stream = self.settings.engine.stream
+        dtype = self.engine_for("", text).on(torch.device(device or "cuda")).dtype
         if stream is None and not sizes.fits_whole(self.shapes, dtype, memory):
             stream = True
         # vLLM would run its own class in place of the model's own code, and it has kernels for
@@ -216,14 +235,7 @@ class Job:
         preferred &= suits_any_vllm(language_config(self.config)) and not self.layout.derives_vllm
         preferred &= not stream
         name = choose_engine(self.settings.engine, self.runs_on_vllm, preferred, device)
-        return replace(
-            self.engine_for(name, self.corpus),
-            taps=taps,
-            stream=stream if name == "transformers" else None,
-            gate_up_rows={
-                t.layer: self.layout.gate_up_rows[t.layer] for t in taps if t.expert is not None
-            },
-        )
+        return name, stream if name == "transformers" else None
 
     def engine_for(self, name: str, text: Corpus) -> EngineSpec:
         """An engine that can run this text through the source model, and observes nothing."""
@@ -249,6 +261,7 @@ class Job:
             chunk_tokens=max(chunk.tokens for chunk in text.chunks),
             chunk_sequences=max(len(chunk.streams["source"]) for chunk in text.chunks),
             size=self.stored_size,
+            pictures=text.most_pictures,
             has_nvfp4=any(one.format.steps.has_global_scale for one in encodings),
         )
 

@@ -57,7 +57,7 @@ class Output:
         self.plan, self.evaluation = root / "plan.json", root / "evaluation.json"
         self.summary, self.report = root / "summary.json", root / "report.html"
         self.served, self.target = root / "served.json", root / "target.json"
-        self.sensitivity = root / "sensitivity.json"
+        self.sensitivity, self.generated = root / "sensitivity.json", root / "generated.json"
         self.downloads, self.uploads = root / ".downloads", root / ".uploads"
         self.architecture, self.unrotated = root / "architecture.py", root / "unrotated"
         self._started = root / ".started.json"

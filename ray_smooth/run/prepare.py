@@ -10,6 +10,7 @@ from ray_smooth.checkpoint.fold import edits_by_tensor
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.clock import Clock
+from ray_smooth.corpus.encode import Sight
 from ray_smooth.corpus.load import Texts
 from ray_smooth.engines.base import vllm_device
 from ray_smooth.errors import SmoothError
@@ -19,9 +20,9 @@ from ray_smooth.export.selection import Selection, select
 from ray_smooth.export.servable import check_exportable, loader_warnings
 from ray_smooth.modeling.fit import check_fit
 from ray_smooth.modeling.loading import load_config, own_class_name
-from ray_smooth.modeling.tokenizer import load_tokenizer
+from ray_smooth.modeling.tokenizer import load_processor, load_tokenizer, uses_tekken
 from ray_smooth.plan import sizes
-from ray_smooth.plan.configs import language_config, own_classes
+from ray_smooth.plan.configs import language_config, own_classes, picture_token
 from ray_smooth.plan.families import find_architecture, is_built_in
 from ray_smooth.plan.layout import Layout, lay_out
 from ray_smooth.plan.outer import with_outer
@@ -121,6 +122,8 @@ def prepare(
         records,
         stored,
         clock,
+        _sight(settings, source, config),
+        _writes(settings, config, generates),
     )
     if imported and records is not None:
         note("The given records are not read, since there is no calibration.")
@@ -131,13 +134,8 @@ def prepare(
             f"The folds are checked against transformers' {config.model_type}, which has replaced "
             "the code that the model's auto_map names."
         )
-    if language is not config:
+    if language is not config and not any(one.pictures for one in texts.seen.used):
         note("Only text calibrates this multimodal model, so its scales may not suit image tokens.")
-    if unseen := [p.module for p in selection.outer if not p.is_end]:
-        note(
-            f"The evaluation does not run {unseen[0]}, or any other module of a tower or of a "
-            "prediction layer. Its figures leave out what their quantization loses."
-        )
     if rotation and rotation.predicts:
         note(
             "The multi-token-prediction layers are rotated too, which cannot be exact for them. "
@@ -168,6 +166,24 @@ def prepare(
         exports=exports,
         no_export=no_export,
         chooses_scales=not fixed and all(one.alpha is None for one in plan.applied),
+    )
+
+
+def _sight(settings: Settings, source: Source, config: Any) -> Sight | None:
+    token = picture_token(config)
+    if token is None or not settings.data.pictures or uses_tekken(source):
+        return None
+    return Sight(partial(load_processor, source.folder, source.trusted), token)
+
+
+def _writes(settings: Settings, config: Any, generates: bool) -> bool:
+    """Whether the model is to write any text that the run lacks."""
+    can = generates and not config.is_encoder_decoder
+    if settings.data.generate is True and not can:
+        raise SmoothError("data.generate=true needs a decoder that predicts tokens.")
+    # A model's own code often keeps a cache in a way that transformers has left behind.
+    return settings.data.generate is True or (
+        settings.data.generate == "auto" and can and not own_class_name(config)
     )
 
 

@@ -64,6 +64,8 @@ class Data(Section):
     length: Annotated[Count, Field(ge=2)]
     on_error: Literal["stop", "skip"]
     quotes: Literal["auto", "csv", "text"]
+    generate: bool | Literal["auto"]
+    pictures: bool
 
 
 class Engine(Section):

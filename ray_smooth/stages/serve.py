@@ -3,6 +3,7 @@
 import logging
 from dataclasses import asdict, replace
 
+from ray_smooth.corpus.prompts import Prompt
 from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.server import Served, Server
 from ray_smooth.errors import SmoothError
@@ -68,9 +69,10 @@ class Serve(Stage):
         assert job.held_out
         assert evaluated
         assert evaluated.log_probs
-        sequences = [ids.tolist() for c in job.held_out.chunks for ids in c.streams["source"]]
-        halves = [(ids[: len(ids) // 2], len(ids) // 2) for ids in sequences[:_GENERATIONS]]
-        prompts = [(ids, min(room, _NEW_TOKENS)) for ids, room in halves]
+        sequences, prompts = job.held_out.sources, []
+        for ids, pictures in sequences[:_GENERATIONS]:
+            half = (len(ids) + (pictures.length if pictures else 0)) // 2
+            prompts.append(Prompt("0", ids[:half], pictures, min(len(ids) - half, _NEW_TOKENS)))
         served: dict[str, Served] = {}
         for variant, spec in self._engines().items():
             log.info("Loading %s in vLLM.", spec.model)
@@ -79,11 +81,11 @@ class Serve(Stage):
         log_probs = {variant: one.log_probs for variant, one in served.items()}
         generations = [
             {
-                "prompt": job.texts.decode(ids[-_SHOWN_TOKENS:]),
+                "prompt": job.texts.decode(prompt.ids[-_SHOWN_TOKENS:].tolist()),
                 "original": job.texts.decode(served[ORIGINAL].continuations[number]),
                 "export": job.texts.decode(served[SMOOTHED].continuations[number]),
             }
-            for number, (ids, _) in enumerate(prompts)
+            for number, prompt in enumerate(prompts)
         ]
         agreement = compare(evaluated.log_probs, log_probs, job.dtype)
         self.saved.save({"agreement": asdict(agreement), "generations": generations})

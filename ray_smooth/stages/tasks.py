@@ -81,6 +81,16 @@ class Workers(Protocol):
     def serve(self, engine: EngineSpec, task: Task) -> Any:
         """Start a `Server` for each rank, and call `task.function(server, *task.args)` on all."""
 
+    def write(
+        self,
+        kind: type,
+        engine: EngineSpec,
+        replicas: int | None,
+        tasks: Sequence[Task],
+        done: Done,
+    ) -> None:
+        """The same for many tasks, which the replicas of a `kind` of rank share."""
+
     def set_metric(self, name: str, value: float, stage: str = "all") -> None: ...
 
 

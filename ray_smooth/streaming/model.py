@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ray_smooth.checkpoint.holding import Holder
 from ray_smooth.checkpoint.weights import Weights
@@ -17,6 +18,7 @@ from ray_smooth.modeling.experts import run_experts
 from ray_smooth.modeling.hooks import Find, Modules, StopForward, usual_experts
 from ray_smooth.modeling.loading import load_config, quiet
 from ray_smooth.modeling.one_layer import build_ends, build_layer
+from ray_smooth.modeling.sight import PICTURES, with_pixels, without_pictures
 from ray_smooth.modeling.widening import narrow_norms
 from ray_smooth.plan.configs import SHARED_KV, attention_kernel, language_config, one_layer
 from ray_smooth.plan.experts import is_routing, renumbered
@@ -178,6 +180,8 @@ class StreamedModel:
 
     def advance(self, layer: Layer, inputs: Batch, state: State) -> State:
         """Take one batch through the loaded layer, and return its next state."""
+        if PICTURES in inputs and PICTURES not in state:
+            state = state | {PICTURES: self._through_tower(inputs)}
         after = dict(state)
 
         def keep(_: nn.Module, args: Any, output: Any) -> None:
@@ -204,7 +208,34 @@ class StreamedModel:
                 if layer != but:
                     stub = lambda *_, stack=layer.stack, **__: state[stack]  # noqa: E731
                     stubs.enter_context(replaced(module, "forward", stub))
-            return self.model(**inputs, use_cache=False)
+            if PICTURES in state:
+                stubs.enter_context(self._before_language(lambda own: own | state[PICTURES]))
+            return self.model(**without_pictures(inputs), use_cache=False)
+
+    @torch.no_grad()
+    def _through_tower(self, inputs: Batch) -> dict[str, Any]:
+        """What the language model gets for a batch with pictures. The tower then runs only once."""
+        found: dict[str, Any] = {}
+
+        def keep(arguments: dict[str, Any]) -> dict[str, Any]:
+            for name, value in arguments.items():
+                if any(isinstance(x, Tensor) for x in tree_leaves(value)):
+                    found[name] = value
+            raise StopForward
+
+        ends = self.source.ends
+        with self._before_language(keep), suppress(StopForward):
+            self.model(
+                **with_pixels(inputs, ends.folder, ends.trusted, self.dtype), use_cache=False
+            )
+        return found
+
+    def _before_language(
+        self, change: Callable[[dict[str, Any]], dict[str, Any]]
+    ) -> AbstractContextManager[object]:
+        language = self.modules.owner(self.source.layers[0])
+        hook = lambda _, args, kwargs: (args, change(kwargs))  # noqa: E731
+        return language.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _at_least(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ray_smooth.corpus.chunks import INPUT_NAMES, Chunk
+from ray_smooth.modeling.sight import PICTURES
 
-Batch = Mapping[str, Tensor]  # the model's inputs
+Batch = Mapping[str, Any]  # the model's inputs, and any `PICTURES`
 State = dict[str, Any]  # for one batch: each stack's latest output, and any shared keys and values
 
 HELD_BYTES = 1 << 31  # of all the states in a process
@@ -60,8 +61,11 @@ def moved(state: State, device: torch.device | str) -> State:
 
 
 def model_inputs(chunk: Chunk, numbers: Sequence[int], device: torch.device) -> Batch:
-    """These sequences of a chunk, which have one length, as a batch."""
-    return {
+    """These sequences of a chunk, which have one length, as a batch. One with pictures is alone."""
+    batch: dict[str, Any] = {
         INPUT_NAMES[stream]: torch.from_numpy(np.stack([ids[n] for n in numbers])).long().to(device)
         for stream, ids in chunk.streams.items()
     }
+    if numbers[0] in chunk.pictures:
+        batch[PICTURES] = chunk.pictures[numbers[0]]
+    return batch

@@ -39,8 +39,8 @@ def needs_checksum(stored: Mapping[str, Any]) -> bool:
 
 
 def upgrade_text(row: dict[str, Any]) -> dict[str, Any]:
-    """A row of text.parquet. Before format 3, it did not say where its sequence came from."""
-    return {"where": ""} | row
+    """A row of text.parquet. Before format 3, it had only the tokens."""
+    return {"where": "", "left_out": (), "pictures": None} | row
 
 
 def first_sweep_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
