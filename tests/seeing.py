@@ -41,6 +41,7 @@ def save(name, folder):
         kind, patch = ("Qwen3VL", 16) if name == "qwen3_vl" else ("Qwen2VL", 14)
         if name == "qwen3_vl":  # whose tower also adds to the first layer's output
             config["vision_config"]["deepstack_visual_indexes"] = [0]
+            config["text_config"]["rope_parameters"]["mrope_interleaved"] = True  # for vLLM
         sizes = {"size": {"shortest_edge": 56**2, "longest_edge": 128**2}, "patch_size": patch}
         images = transformers.Qwen2VLImageProcessor(**sizes)
         videos = getattr(transformers, f"{kind}VideoProcessor")(**sizes)

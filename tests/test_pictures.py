@@ -4,6 +4,7 @@ import base64
 import functools
 import json
 import shutil
+from urllib.request import urlopen
 
 import numpy as np
 import pyarrow as pa
@@ -48,16 +49,20 @@ def saved(folder, *records):
     return {"data.path": folder / "chats.jsonl"}
 
 
-def by_transformers(source, record):
+def by_transformers(source, record, **options):
     """The inputs that the processor's own chat code makes."""
-    processor = transformers.AutoProcessor.from_pretrained(source)
-    messages = [
-        one | {"content": text(one["content"])} if isinstance(one["content"], str) else one
-        for one in record["messages"]
-    ]
-    return processor.apply_chat_template(
-        messages, tokenize=True, return_dict=True, return_tensors="pt", add_special_tokens=False
-    )
+
+    def decoded(part):
+        if part["type"] == "text":
+            return part
+        return {"type": "image", "image": Image.open(urlopen(part["image_url"]["url"]))}
+
+    processor, messages = transformers.AutoProcessor.from_pretrained(source), []
+    for one in record["messages"]:
+        parts = text(one["content"]) if isinstance(one["content"], str) else one["content"]
+        messages.append(one | {"content": list(map(decoded, parts))})
+    options |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return processor.apply_chat_template(messages, add_special_tokens=False, **options)
 
 
 def sharegpt(question):
@@ -265,15 +270,7 @@ def test_the_model_answers_with_the_picture_in_sight(model, folder, tmp_path, mo
     settings = saved(folder, record) | {"data.generate": True, "data.length": 64}
     stages.run(model(), tmp_path / "out", stage="calibrate", **settings)
     prompt = {"messages": record["messages"][:1]}
-    processor = transformers.AutoProcessor.from_pretrained(model())
-    inputs = processor.apply_chat_template(
-        prompt["messages"],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-        add_special_tokens=False,
-    )
+    inputs = by_transformers(model(), prompt, add_generation_prompt=True)
     expected = tiny.load(model()).generate(**inputs, max_new_tokens=12)[0].tolist()
     (found,) = pq.read_table(tmp_path / "out/stats/text.parquet")["source"].to_pylist()
     assert found[: len(expected)] == expected
@@ -289,8 +286,8 @@ def test_both_engines_give_the_same_statistics(name, model, folder, tmp_path):
         for engine in ("vllm", "transformers")
     )
     assert_same_statistics(load_stats(found), load_stats(expected))
-    tap = next(name for name in load_stats(found) if "1.mlp.down_proj" in name)
-    torch.testing.assert_close(rows(found, tap), rows(expected, tap), rtol=1e-3, atol=1e-4)
+    tap = stages.plan(model(name)).plan.taps[-1]
+    torch.testing.assert_close(*(vars(rows(one, tap)) for one in (found, expected)), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.matrix

@@ -19,7 +19,7 @@ def export_config(
 ) -> dict[str, Any]:
     """`plain` is the config of the unquantized model."""
     config = {**plain, "quantization_config": quantization_config(selection, layout, shapes)}
-    if selection.ends().projections:
+    if any(projection.is_end for projection in selection.outer):
         config["tie_word_embeddings"] = False
         if inner := plain.get("text_config"):
             config["text_config"] = inner | {"tie_word_embeddings": False}
@@ -82,7 +82,6 @@ def arguments(quantizer: Quantizer, inputs: bool = False) -> Any:
     }
     if (steps := quantizer.format.steps).has_global_scale:
         fields |= {"strategy": "tensor_group", "dynamic": inputs and "local"}
-        fields |= dict.fromkeys(("scale_dtype", "zp_dtype"), steps.dtype)
-    elif steps.dtype == torch.uint8:
+    if steps.has_global_scale or steps.dtype == torch.uint8:
         fields |= dict.fromkeys(("scale_dtype", "zp_dtype"), steps.dtype)
     return QuantizationArgs.model_validate(fields)
