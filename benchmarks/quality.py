@@ -24,6 +24,7 @@ from ray_smooth.evaluation.evaluator import Evaluator, batches
 from ray_smooth.evaluation.intervals import half_width, positive_interval
 from ray_smooth.evaluation.recipes import layer_recipes
 from ray_smooth.export import raising
+from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.served import as_served
 from ray_smooth.export.size import stored_bytes
 from ray_smooth.modeling.loading import quiet
@@ -108,7 +109,7 @@ def target(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
     print(Judge(job.source.folder, ids_BT, {"chosen": ids_BT})(result.quantized, static=False))
 
     def selection(raised: raising.Raised) -> Any:
-        return raising.apply(job.selection, job.settings.quant, raised)
+        return job.ladder.apply(raised)
 
     def size(raised: raising.Raised) -> int:
         return stored_bytes(selection(raised), job.selection.projections, job.shapes)
@@ -126,7 +127,8 @@ def target(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
         random.Random(seed).shuffle(units)
         while size(raised) < budget:
             raised[units.pop()] = raising.EIGHT_BITS
-        stats, levels = args.folder / "stats", args.folder / "levels"
+        stats, levels = args.folder / "stats", LevelReader.open(args.folder / "levels")
+        levels = levels.only(p.module for p in job.selection.projections if p.unit not in raised)
         recipes = layer_recipes(layers, selection(raised), folds, stats, levels)
         trial, model = replace(evaluator, recipes=recipes), evaluator.model("smoothed", CPU)
         served = Forward(batches(text, CPU), partial(_as_exported, trial))

@@ -62,6 +62,7 @@ quant:
   per_module: null
   rounding: auto
   target_kl: null
+  max_size: null
 
 search:
   min: 0.0
@@ -94,7 +95,9 @@ evaluate:
   require_gain: auto
   quote: false
   served: false
+  answer_length: 1024
   sensitivity: false
+  compare: []
 
 cluster:
   address: null

@@ -16,6 +16,7 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.corpus.load import Texts
 from ray_smooth.remote.destination import Destination
 from ray_smooth.remote.download import RemoteModel, download_data
+from ray_smooth.remote.hub import HubUpload, hub_repo
 from ray_smooth.remote.upload import Upload
 from ray_smooth.report.disk import check_disk, disk
 from ray_smooth.report.finished import FinishedRun
@@ -28,12 +29,13 @@ from ray_smooth.run.output import Output
 from ray_smooth.run.ownership import refuse_foreign
 from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import Settings
-from ray_smooth.settings.urls import is_url
+from ray_smooth.settings.urls import is_hub, is_url
 from ray_smooth.stages import generate, rotate
 from ray_smooth.stages.calibrate import Calibrate, sweep_folder, with_saved_choices
 from ray_smooth.stages.check import Check
+from ray_smooth.stages.compare import Compare
 from ray_smooth.stages.convert import Convert
-from ray_smooth.stages.evaluate import Evaluate, Rival
+from ray_smooth.stages.evaluate import Evaluate, Twin
 from ray_smooth.stages.publish import Publish
 from ray_smooth.stages.round import Round
 from ray_smooth.stages.search import Search
@@ -76,7 +78,7 @@ def run(
 
     A model at a URL has no `source` yet. `notes` is the list that the caller is `collecting`.
     """
-    destination = Destination(settings) if settings.upload_to else None
+    uploader = _uploader(settings)
     with ExitStack() as stack:
         downloads = _downloads(settings, shared, stack)
         copies = {url: download_data(url, downloads) for url in _text_urls(settings)}
@@ -99,7 +101,7 @@ def run(
         stack.enter_context(output.locked())  # until the workers have ended
         runner = _Runner(output, shared or stack.enter_context(sharing()), stack, output.root.name)
         Output(root).keep_clock(job.texts.clock)
-        upload = Upload(destination, output, job) if destination else None
+        upload = uploader(output, job) if uploader else None
         job, unrotated = runner.with_own_text(job), None
         if rotate.needs_twin(job):
             output.claim_unrotated()
@@ -108,8 +110,7 @@ def run(
         finished = runner.run(job, unrotated)
         result = conclude(finished, notes)
         if upload:
-            files = {folder: saved.names for folder, saved in finished.published().items()}
-            upload.send(files, public_pages(finished, result.summary))
+            upload.send(finished.files(), public_pages(finished, result.summary))
         return result
 
 
@@ -123,7 +124,7 @@ class _Runner:
         stack.enter_context(output.locked())
         output.refuse_foreign_folders()
 
-    def run(self, job: Job, unrotated: Rival | None = None) -> FinishedRun:
+    def run(self, job: Job, unrotated: Twin | None = None) -> FinishedRun:
         """The stages in their order."""
         output, baselines = self._output, self._shared.baselines
         job = self._rotated(job) if job.rotation else job
@@ -137,11 +138,24 @@ class _Runner:
         shards = Convert(job, output, target)  # weights + scales + levels -> gated shards
         figures = Evaluate(job, output, shards, baselines, unrotated)  # + text -> what is lost
         blame = Sensitivity(job, output, target, figures)  # the same -> each block's part of that
+        compared = Compare(job, output, figures)  # other exports + text -> what they lose
         check = Check(job, output, shards)  # scales + text -> the same model, or an error
         publish = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
         server = Serve(job, output, target, figures, publish)  # quantized/ -> vLLM's figures
 
-        stages = [stats, scales, levels, target, figures, blame, shards, check, publish, server]
+        stages: list[Stage] = [
+            stats,
+            scales,
+            levels,
+            target,
+            figures,
+            blame,
+            shards,
+            check,
+            publish,
+            server,
+        ]
+        stages.append(compared)
         pages = [output.report] if job.settings.stage == "all" else []
         refuse_foreign([output.plan, output.summary, *pages])
         if left := self._left(job, stages, calibrates=stats):
@@ -154,7 +168,7 @@ class _Runner:
         self._run_stages(stages, store, walks=[(scales, levels), (figures, shards, check)])
         if store is not output:
             output.link_stats(stats.folder)
-        results = stats, scales, levels, target, figures, blame, shards, server
+        results = stats, scales, levels, target, figures, blame, compared, shards, server
         return FinishedRun(job, output, *results, self._times, self._retries)
 
     def run_twin(self, plan: Callable[[], Job], texts: Texts) -> Record | None:
@@ -262,6 +276,13 @@ class _Runner:
             if not one.is_saved():
                 self._run_stage(one, ())
             one.enforce()
+
+
+def _uploader(settings: Settings) -> Callable[[Output, Job], Upload | HubUpload] | None:
+    """Raises if `upload_to` is no place for the results."""
+    if is_hub(settings.upload_to):
+        return partial(HubUpload, hub_repo(settings))
+    return partial(Upload, Destination(settings)) if settings.upload_to else None
 
 
 def _text_urls(settings: Settings) -> list[str]:

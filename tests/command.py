@@ -50,6 +50,7 @@ def results(folder):
     """The bytes of all that a run makes, apart from its account of itself."""
     ours = ("model", "quantized", "stats", "levels", "scales.safetensors", "search.parquet")
     found = {path: data for path, data in contents(folder).items() if path.parts[0] in ours}
+    found.pop(Path("quantized/README.md"), None)
     assert Path("scales.safetensors") in found
     return found
 

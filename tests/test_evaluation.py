@@ -9,7 +9,7 @@ from ray_smooth import SmoothError
 from ray_smooth.engines.transformers_engine import start
 from ray_smooth.evaluation.evaluator import Evaluator
 from ray_smooth.evaluation.predictions import VARIANTS, is_worse
-from ray_smooth.report.account import verdict
+from ray_smooth.report.account import gain_line
 from ray_smooth.smoothing.saved import SavedStats
 from ray_smooth.streaming.model import StreamedModel
 from tests import stages, tiny
@@ -144,7 +144,7 @@ def test_the_last_line_says_what_smoothing_gained(before, after, preset, words):
     quality = {"quantized": {"kl": before}, "smoothed": {"kl": after}, "tokens": 9}
     summary = {"quality": quality | {"worse": is_worse(quality)}}
     summary |= {"schemes": [{"types": [preset.partition("_")[0]]}], "paths": {"scales": ""}}
-    assert words in verdict(summary)
+    assert words in gain_line(summary)
 
 
 def test_what_cannot_be_evaluated_is_said_or_with_a_limit_refused(checkpoint):

@@ -287,7 +287,9 @@ def test_both_engines_give_the_same_statistics(name, model, folder, tmp_path):
     )
     assert_same_statistics(load_stats(found), load_stats(expected))
     tap = stages.plan(model(name)).plan.taps[-1]
-    torch.testing.assert_close(*(vars(rows(one, tap)) for one in (found, expected)), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        *(vars(rows(one, tap)) for one in (found, expected)), rtol=1e-3, atol=1e-4
+    )
 
 
 @pytest.mark.matrix
@@ -295,5 +297,6 @@ def test_both_engines_give_the_same_statistics(name, model, folder, tmp_path):
 def test_vllm_answers_and_serves_with_pictures(model, folder, tmp_path):
     settings = saved(folder, *seeing.chats(12)) | JUDGED | {"data.generate": True}
     settings |= {"engine": "vllm", "quant": "fp8_dynamic", "evaluate.served": True}
+    settings["evaluate.answer_length"] = 8
     served = smooth(model(), tmp_path / "out", settings=stages.SMALL | settings).summary["served"]
     assert served["original_gap"] < 1e-4 < served["expected_loss"]

@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 from benchmarks.shrunk import shrunk
 from ray_smooth import SmoothError, smooth
 from ray_smooth.actors.workers import RayWorkers
+from ray_smooth.corpus.chunks import Corpus, make_chunks
 from ray_smooth.engines.server import Served
+from ray_smooth.evaluation import answers
 from ray_smooth.evaluation.agreement import compare
 from tests import stages, tiny
 
@@ -44,11 +46,11 @@ def test_another_draw_of_the_same_noise_agrees_and_more_noise_does_not(seed):
 class Transformers(stages.InProcess):
     """Stands in for the server. It runs the original for both, with `noise` on the export."""
 
-    noise = 0.0
+    noise, answer = 0.0, (258,)
 
     def serve(self, engine, task):
         self.ran.append(task.name)
-        model, (sequences, prompts), found = tiny.load(self.source), task.args, []
+        model, (sequences, prompts, questions, stops), found = tiny.load(self.source), task.args, []
         for ids in (torch.tensor(ids).long() for ids, _ in sequences):
             found += (
                 model(ids[None])
@@ -58,8 +60,9 @@ class Transformers(stages.InProcess):
                 .tolist()
             )
         noise = self.noise if engine.model != self.source else 0
+        written = [self.answer if engine.model != self.source else stops] * len(questions)
         script = tiny.tokenizer()("<script>", add_special_tokens=False).input_ids
-        return Served([value + noise for value in found], [script] * len(prompts))
+        return Served([value + noise for value in found], [script] * len(prompts), written)
 
 
 def test_a_mismatch_is_the_servers_and_is_tried_again_and_a_match_is_saved(checkpoint, tmp_path):
@@ -77,11 +80,51 @@ def test_a_mismatch_is_the_servers_and_is_tried_again_and_a_match_is_saved(check
         assert workers.ran == ran
     assert "Served:     vLLM agrees with the evaluation on 508 tokens" in str(result)
     assert result.summary["served"]["original_gap"] < 1e-5
+    assert "the export loops in 0 and leaves 0 unended" in str(result)
     assert "log_probs" not in result.summary["quality"]
     assert "generations" not in (tmp_path / "report.html").read_text() + str(result.summary)
     stages.run(checkpoint(), tmp_path, workers=workers, **SERVED, **{"evaluate.quote": True})
     page = (tmp_path / "report.html").read_text()
     assert (page.count("<td>&lt;script&gt;</td>"), "<script>" in page) == (6, False)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ([1, 2, 3] * 99, "24 of the export's 24 long answers loop"),
+        (range(250), "never end, against 0"),
+    ],
+)
+def test_an_export_that_agrees_on_given_text_is_failed_by_its_answers(
+    answer, message, checkpoint, tmp_path
+):
+    workers = Transformers()
+    workers.source, workers.answer = checkpoint(), list(answer)
+    for _ in range(2):
+        with pytest.raises(SmoothError, match=message):
+            stages.run(checkpoint(), tmp_path, workers=workers, **SERVED)
+    assert workers.ran.count("serve quantized") == 1
+
+
+def test_chance_alone_seldom_fails_an_export():
+    lots = np.random.default_rng(0).random((2000, 2, answers.COUNT)).tolist()
+
+    def share_failed(*rates):
+        def faults(own, rate):
+            return answers.Faults(*[[lot < rate for lot in own]] * 2)
+
+        return np.mean([bool(answers.failure(*map(faults, pair, rates))) for pair in lots])
+
+    assert share_failed(0.3, 0.3) < 0.01
+    assert share_failed(0.1, 0.7) > 0.9
+
+
+def test_a_chat_is_answered_from_its_last_turn_and_other_text_from_its_start():
+    text = Corpus(make_chunks({"source": [np.arange(100), np.arange(100)]}), "")
+    masks = [np.isin(np.arange(100), [*range(5, 20), *range(60, 100)]), np.zeros(100, bool)]
+    prompts = answers.long_prompts(text, masks, length=50, longest=100)
+    assert [(len(one.ids), one.room) for one in prompts] == [(60, 40), (32, 50)] * 12
+    assert len({one.seed for one in prompts}) == 24
 
 
 @pytest.mark.parametrize(
@@ -99,7 +142,7 @@ def test_what_cannot_be_served_is_refused_before_any_work(name, settings, messag
 
 def run_on_ray(source, folder, **settings):
     """In FP8, since vLLM's int8 kernel is inexact on a CPU without VNNI."""
-    usual = {"quant": "fp8_dynamic", "evaluate.quote": True}
+    usual = {"quant": "fp8_dynamic", "evaluate.answer_length": 32, "evaluate.quote": True}
     return smooth(source, folder, settings=stages.SMALL | SERVED | usual | settings)
 
 

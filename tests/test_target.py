@@ -10,7 +10,6 @@ import torch
 
 from benchmarks import exports
 from ray_smooth import SmoothError, SmoothQuantConfig, smooth_module
-from ray_smooth.export import raising
 from ray_smooth.plan import experts
 from ray_smooth.plan.names import block_of
 from ray_smooth.plan.patterns import Patterns
@@ -172,7 +171,7 @@ def test_a_target_that_cannot_be_met_gives_a_figure_that_can(checkpoint, text, p
 def test_a_choice_that_misses_on_the_held_out_text_is_raised_further_and_says_so(
     checkpoint, text, plain, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("ray_smooth.stages.target._WIDEST_MARGIN", 0.3)
+    monkeypatch.setattr("ray_smooth.stages.choosing._WIDEST_MARGIN", 0.3)
     out, target = shutil.copytree(plain[0], tmp_path / "out"), 0.5 * plain[1]
     result = stages.run(checkpoint(), out, **text, **{"quant.target_kl": target})
     summary = result.summary
@@ -197,26 +196,6 @@ def test_a_target_needs_text_and_an_evaluation(checkpoint, tmp_path):
         stages.plan(checkpoint(), **target | {"evaluate.samples": 0})
     with pytest.raises(SmoothError, match="needs smooth"):
         smooth_module(tiny.build("llama"), [tiny.token_ids()], settings={"quant.target_kl": 1.0})
-
-
-def test_the_best_buy_comes_first_and_sixteen_bits_may_skip_eight(checkpoint):
-    job = stages.plan(checkpoint(), **FOUR_BITS)
-    qkv, o, gate_up, down = list(job.selection.units)[:4]
-    none = dict.fromkeys(job.selection.units, 0.0)
-    # gate and up are three times as large as o, and twice as large as down.
-    losses, at_8 = none | {o: 1.0, gate_up: 2.0, down: 1.6, qkv: 0.1}, none | {down: 1.5}
-    found = raising.in_order(job.selection, job.settings.quant, job.shapes, losses, at_8)
-    steps = [(one.unit, one.preset) for one in found]
-    assert steps[:3] == [(o, "fp8_dynamic"), (gate_up, "fp8_dynamic"), (down, None)]
-    assert (down, "fp8_dynamic") not in steps
-
-
-def test_no_part_is_raised_to_eight_bits_that_lose_more(checkpoint):
-    job = stages.plan(checkpoint(), **FOUR_BITS)
-    *others, last = job.selection.units
-    losses, at_8 = dict.fromkeys(others, 1.0) | {last: 0.0}, dict.fromkeys([*others, last], 0.1)
-    found = raising.in_order(job.selection, job.settings.quant, job.shapes, losses, at_8)
-    assert raising.taken(found) == dict.fromkeys(others)
 
 
 def test_a_target_that_leaves_the_experts_unlike_warns_of_transformers(checkpoint, text, tmp_path):

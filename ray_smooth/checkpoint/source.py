@@ -161,8 +161,8 @@ class Source:
             parts = (name.rpartition("/") for name in self.remote_files)
             return {name for parent, _, name in parts if parent == inner}
 
-        indexes = {INDEX, LEGACY_INDEX, "hf_quant_config.json", "adapter_config.json"}
-        return sorted(small_files(self.folder, children) | (indexes & children("")))
+        read = {INDEX, LEGACY_INDEX, "hf_quant_config.json", "adapter_config.json", "README.md"}
+        return sorted(small_files(self.folder, children) | (read & children("")))
 
     def left_out(self) -> list[str]:
         """All else that lies beside config.json. A subfolder counts as one, and ends in a slash."""

@@ -131,8 +131,10 @@ def _test(
 def _serve(own: Settings, given: Settings, shared: pipeline.Shared) -> str:
     """Export the tiny model in the user's scheme, and compare vLLM with the evaluation."""
     changes = {
-        "quant": given.quant.model_copy(update={"ignore": (), "per_module": None}),
-        "evaluate": own.evaluate.model_copy(update={"served": True}),
+        "quant": given.quant.model_copy(
+            update={"ignore": (), "per_module": None, "max_size": None}
+        ),
+        "evaluate": own.evaluate.model_copy(update={"served": True, "answer_length": _LENGTH}),
         **{"export": True, "write_model": False, "overwrite": True},
     }
     settings = own.model_copy(update=changes)

@@ -68,7 +68,7 @@ class Texts:
         self.clock = clock or Clock()
         self._settings, self._tokenizer, self._config = settings, tokenizer, config
         self._samples = settings.evaluate.samples or _STORED_SAMPLES
-        if settings.quant.target_kl:
+        if settings.quant.chooses_bits:
             self._samples = _TARGET_PARTS * max(self._samples, _TARGET_SAMPLES)
         self._origin = "the given records" if records is not None else settings.data.path
         self.is_own = writes and calibrates and not self._origin  # whether the model writes it
@@ -96,14 +96,15 @@ class Texts:
     @property
     def prompts(self) -> list[Prompt]:
         """What the model is yet to write on."""
-        parts = (prompts_of(some, self._settings.seed) for some in (self.seen.used, self._held))
-        return list({prompt.key: prompt for part in parts for prompt in part.values()}.values())
+        seed = self._settings.seed
+        used, held = prompts_of(self.seen.used, seed, False), prompts_of(self._held, seed, True)
+        return [*used.values(), *held.values()]
 
     def with_written(self, written: Written) -> Self:
         """These texts, once the model has written on each of the `prompts`."""
         new, seed = copy.copy(self), self._settings.seed
-        used, held = (completed(some, seed, written) for some in (self.seen.used, self._held))
-        new._take(used, held, self._held_origin)
+        used = completed(self.seen.used, seed, False, written)
+        new._take(used, completed(self._held, seed, True, written), self._held_origin)
         return new
 
     def without_writing(self, tokens: int) -> Self:
@@ -134,7 +135,7 @@ class Texts:
                 self.seen = replace(self.seen, held_out=held, origin=origin)
         if self._evaluates:
             self.held_out = self._corpus(held, origin)
-            if self._settings.quant.target_kl:
+            if self._settings.quant.chooses_bits:
                 self._split_for_target(held, origin)
 
     def decode(self, ids: list[int]) -> str:
@@ -215,8 +216,8 @@ class Texts:
 
     def _split_for_target(self, examples: Sequence[Example], origin: str) -> None:
         wanted = _TARGET_PARTS * _TARGET_SAMPLES
-        found = f"quant.target_kl wants {wanted} held-out sequences, and {origin} gives "
-        found += f"{len(examples)}. Set evaluate.path to more text like your own."
+        found = f"{self._settings.quant.chooses_bits} wants {wanted} held-out sequences, and "
+        found += f"{origin} gives {len(examples)}. Set evaluate.path to more text like your own."
         if len(examples) < wanted // 2:
             raise SmoothError(found)
         if len(examples) < wanted:

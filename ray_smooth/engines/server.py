@@ -26,6 +26,7 @@ class CannotServe(SmoothError):
 class Served:
     log_probs: list[float]  # of each token whose prediction counts, end to end
     continuations: list[list[int]]  # the likeliest tokens after each prompt
+    answers: list[list[int]]  # to each question
 
 
 class Server:
@@ -42,8 +43,8 @@ class Server:
     ) -> None:
         torch.set_num_threads(threads)
         cure = f"The checkpoint in {spec.model} may need other hardware, or another vLLM."
-        if spec.writes and not spec.export:
-            cure = "Mend that, or use engine=transformers."
+        if not spec.export:
+            cure += " With engine=transformers, only evaluate.served needs vLLM."
         with vllm_errors(device, cure, CannotServe):
             from ray_smooth.engines.vllm_start import start_llm
 
@@ -52,26 +53,26 @@ class Server:
             self._llm = start_llm(spec.on(on), on, rendezvous)[0]
 
     def predict(
-        self, sequences: Sequence[tuple[np.ndarray, Pictures | None]], prompts: Sequence[Prompt]
+        self,
+        sequences: Sequence[tuple[np.ndarray, Pictures | None]],
+        prompts: Sequence[Prompt],
+        questions: Sequence[Prompt] = (),
+        stops: Sequence[int] = (),
     ) -> Served:
-        """Score the sequences, and continue each prompt with its likeliest tokens."""
+        """Score the sequences, continue each prompt, and answer each question."""
         log_probs = []
         for ids, pictures in sequences:  # one at a time, since each position's logits are held
             once = Prompt("0", ids, pictures, 1)
-            scores = self._generate([once], temperature=0, prompt_logprobs=0)[0].prompt_logprobs
+            scores = self._generate([once], prompt_logprobs=0)[0].prompt_logprobs
             places = np.flatnonzero(scored(ids, pictures)[:-1]) + 1
             log_probs += [scores[place][int(ids[place])].logprob for place in places]
-        outputs = self._generate(prompts, temperature=0)
-        return Served(log_probs, [list(one.outputs[0].token_ids) for one in outputs])
+        answers = list(self.write(questions, stops).values())
+        return Served(log_probs, _tokens(self._generate(prompts)), answers)
 
     def write(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> dict[str, list[int]]:
         """As `Writer.write`."""
-        outputs = self._generate(
-            prompts, temperature=1, top_k=LIKELIEST, stop_token_ids=list(stops)
-        )
-        return {
-            p.key: list(one.outputs[0].token_ids) for p, one in zip(prompts, outputs, strict=True)
-        }
+        outputs = self._generate(prompts, top_k=LIKELIEST, stop_token_ids=list(stops))
+        return dict(zip((one.key for one in prompts), _tokens(outputs), strict=True))
 
     def _generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Any]:
         from vllm import SamplingParams
@@ -81,7 +82,13 @@ class Server:
         outputs = self._llm.generate(
             [as_prompt(one.ids, one.pictures) for one in prompts],
             [
-                SamplingParams(max_tokens=one.room, seed=one.seed, detokenize=False, **options)
+                SamplingParams(
+                    max_tokens=one.room,
+                    temperature=one.temperature,
+                    seed=one.seed,
+                    detokenize=False,
+                    **options,
+                )
                 for one in prompts
             ],
             use_tqdm=False,
@@ -89,3 +96,7 @@ class Server:
         for prompt, output in zip(prompts, outputs, strict=True):
             require_same_tokens(output, prompt.ids)
         return outputs
+
+
+def _tokens(outputs: Sequence[Any]) -> list[list[int]]:
+    return [list(one.outputs[0].token_ids) for one in outputs]

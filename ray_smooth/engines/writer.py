@@ -15,7 +15,7 @@ from ray_smooth.engines.base import EngineSpec
 from ray_smooth.modeling.sight import PICTURES, with_pixels
 from ray_smooth.utils.pulse import step_done
 
-LIKELIEST = 60  # tokens are drawn from, at temperature 1
+LIKELIEST = 60  # tokens are drawn from
 
 
 class Writer:
@@ -61,8 +61,9 @@ class Writer:
         while True:
             output = self._model(**inputs, use_cache=True, logits_to_keep=1)
             own_lots = [lots[one.key][len(written[one.key])] for one in prompts]
-            rows, tokens = [], []
-            for row, token in enumerate(_draw(output.logits[:, -1], own_lots)):
+            logits_BV, rows, tokens = output.logits[:, -1].float(), [], []
+            logits_BV /= logits_BV.new_tensor([[one.temperature] for one in prompts])
+            for row, token in enumerate(_draw(logits_BV, own_lots)):
                 prompt, own = prompts[row], written[prompts[row].key]
                 if position < len(prompt.ids):
                     token = int(prompt.ids[position])
@@ -83,6 +84,6 @@ class Writer:
 
 def _draw(logits_BV: Tensor, lots: Sequence[float]) -> list[int]:
     """A token for each sequence, by its own lot between 0 and 1. So the others do not change it."""
-    logits_BK, tokens_BK = logits_BV.float().topk(min(LIKELIEST, logits_BV.shape[1]))
+    logits_BK, tokens_BK = logits_BV.topk(min(LIKELIEST, logits_BV.shape[1]))
     below_BK = logits_BK.softmax(1).cumsum(1)[:, :-1] < logits_BK.new_tensor(lots)[:, None]
     return tokens_BK.gather(1, below_BK.sum(1, keepdim=True))[:, 0].tolist()

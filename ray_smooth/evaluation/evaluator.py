@@ -11,7 +11,7 @@ import torch
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.errors import SmoothError
-from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED, Comparison
+from ray_smooth.evaluation.predictions import ORIGINAL, QUANTIZED, SMOOTHED, Comparison
 from ray_smooth.evaluation.recipes import LayerRecipe
 from ray_smooth.export.served import served_end
 from ray_smooth.export.tensors import QuantizedModel
@@ -29,12 +29,15 @@ class Evaluator:
     source: LayeredModel
     text: Corpus
     recipes: Mapping[Layer, LayerRecipe]
-    unrotated: LayeredModel | None = None  # the original, if `source` is a rotation of it
+    unrotated: LayeredModel | None = None  # the original, if `source` is a rotation or another form
     ends: LayerRecipe | None = None
 
     def only(self, layer: Layer) -> Self:
         """For a task that runs this one layer."""
-        unrotated = self.unrotated and self.unrotated.only(layer)
+        unrotated = (
+            self.unrotated if self.unrotated and layer.name in self.unrotated.weights else None
+        )
+        unrotated = unrotated and unrotated.only(layer)
         recipes = {layer: self.recipes[layer]} if self.recipes else {}
         return replace(self, source=self.source.only(layer), recipes=recipes, unrotated=unrotated)
 
@@ -85,7 +88,7 @@ class Evaluator:
 
     def with_ends(self, kinds: Collection[Outer], variant: str, model: StreamedModel) -> ExitStack:
         """Within this, the model has the variant's head, embedding or towers."""
-        if not self.ends or variant == ORIGINAL:
+        if not self.ends or variant not in (QUANTIZED, SMOOTHED):
             return ExitStack()
         weights = self.source.ends.on(model.device)
         quantized = self.ends.quantized(weights, smoothed=variant == SMOOTHED)
@@ -104,10 +107,14 @@ class Evaluator:
         return self.unrotated if self.unrotated and variant != SMOOTHED else self.source
 
 
+def end_module(projection: Projection, model: Any) -> Any:
+    is_head = projection.outer == "head"
+    return model.get_output_embeddings() if is_head else model.get_input_embeddings()
+
+
 def _module_of(projection: Projection, model: Any, weights: Weights) -> Any:
     if projection.is_end:
-        is_head = projection.outer == "head"
-        return model.get_output_embeddings() if is_head else model.get_input_embeddings()
+        return end_module(projection, model)
     # transformers renames a tower's tensors as it loads them, so their values tell which it is.
     stored, leaf = weights.read(projection.tensor).float(), projection.address.rpartition(".")[2]
     for name, module in model.named_modules():

@@ -62,8 +62,8 @@ class LayerEvaluation(Visit):
         found = []
         for run in self._runs.values():
             found.append(run.evaluator.layered(run.variant).weights[self._layer.name].shards)
-            if run.variant == SMOOTHED and (levels := run.evaluator.recipes[self._layer].levels):
-                found += levels.shards()
+            if run.variant == SMOOTHED:
+                found += run.evaluator.recipes[self._layer].levels.shards()
         return found
 
     def advance(self, space: Workspace, lane: str, state: list[State] | None) -> list[State]:

@@ -17,6 +17,7 @@ from ray_smooth.streaming.states import Batch, State
 from ray_smooth.utils.records import Record, StageRecord
 
 VARIANTS = ORIGINAL, QUANTIZED, SMOOTHED = "original", "quantized", "smoothed"
+FP8 = "fp8_dynamic"  # a fourth, to hold the others against: unsmoothed, and rounded to nearest
 NOISE = 1.1  # KL figures within this factor count as equal
 _PLAINLY = 3.0  # times as much is worse, even if a few sequences give too wide an interval
 _NO_LOSS = 1e-7  # what float32's own rounding can add to a KL divergence
@@ -48,13 +49,23 @@ def is_worse(figures: Mapping[str, Any], rival: Mapping[str, Any] | None = None)
     With the figures of a `rival` job on the same text, it is compared with that job's export.
     """
     other, variant = (rival, SMOOTHED) if rival else (figures, QUANTIZED)
-    excess = figures[SMOOTHED]["kl"] - NOISE * other[variant]["kl"]
-    pairs = list(zip(figures.get("sequences", ()), other.get("sequences", ()), strict=False))
-    if len(pairs) > 1 and figures[SMOOTHED]["kl"] < _PLAINLY * other[variant]["kl"]:
-        counts_S = np.array([ours["tokens"] for ours, _ in pairs])
-        excess_S = np.array([a[SMOOTHED]["kl"] - NOISE * b[variant]["kl"] for a, b in pairs])
-        excess -= half_width(excess_S * counts_S, counts_S)
+    excess, width = difference(figures, other, variant, NOISE)
+    if width and figures[SMOOTHED]["kl"] < _PLAINLY * other[variant]["kl"]:
+        excess -= width
     return bool(excess > _NO_LOSS)
+
+
+def difference(
+    figures: Mapping[str, Any], other: Mapping[str, Any], variant: str, times: float = 1.0
+) -> tuple[float, float | None]:
+    """The export's KL divergence less so many times another's, and half its paired interval."""
+    excess = figures[SMOOTHED]["kl"] - times * other[variant]["kl"]
+    pairs = list(zip(figures.get("sequences", ()), other.get("sequences", ()), strict=False))
+    if len(pairs) < 2:
+        return excess, None
+    counts_S = np.array([ours["tokens"] for ours, _ in pairs])
+    excess_S = np.array([a[SMOOTHED]["kl"] - times * b[variant]["kl"] for a, b in pairs])
+    return excess, half_width(excess_S * counts_S, counts_S)
 
 
 class Comparison:

@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.ranges import static_ranges
 from ray_smooth.export.selection import Selection
-from ray_smooth.export.tensors import QuantizedModel
+from ray_smooth.export.tensors import AlreadyQuantized, QuantizedModel
 from ray_smooth.plan.site import Layer
 from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.utils.packed import Packed
@@ -19,7 +21,7 @@ from ray_smooth.utils.packed import Packed
 class LayerRecipe:
     selection: Selection
     folds: SavedFolds
-    levels: LevelReader | None
+    levels: LevelReader
     ranges: Mapping[str, float]
     unsmoothed_ranges: Mapping[str, float]
 
@@ -31,12 +33,23 @@ class LayerRecipe:
         return QuantizedModel(weights, self.selection, folds, self.ranges, self.levels)
 
 
-def ends_recipe(selection: Selection, folds: SavedFolds, levels: Path | None) -> LayerRecipe | None:
+class StoredRecipe(LayerRecipe):
+    """For a checkpoint that is quantized already."""
+
+    @classmethod
+    def of(cls, selection: Selection, ranges: Mapping[str, float]) -> Self:
+        own = {tap: ranges[tap] for tap in selection.static_taps}
+        return cls(selection, SavedFolds((), Shards(Path(), {})), LevelReader({}), own, {})
+
+    def quantized(self, weights: Weights, smoothed: bool) -> QuantizedModel:
+        return AlreadyQuantized(weights, self.selection, Folds(), self.ranges)
+
+
+def ends_recipe(selection: Selection, folds: SavedFolds, levels: LevelReader) -> LayerRecipe | None:
     """For the head, the embedding and the towers, if any of them is quantized."""
     if not (ends := selection.ends()).projections:
         return None
-    reader = LevelReader.open(levels).only(ends.schemes) if levels else None
-    return LayerRecipe(ends, folds.only([]), reader, {}, {})
+    return LayerRecipe(ends, folds.only([]), levels.only(ends.schemes), {}, {})
 
 
 def layer_recipes(
@@ -44,16 +57,16 @@ def layer_recipes(
     selection: Selection,
     folds: SavedFolds,
     stats: Path,
-    levels: Path | None,
+    levels: LevelReader,
 ) -> Mapping[Layer, LayerRecipe]:
     smoothed, unsmoothed = (static_ranges(selection, stats, one) for one in (folds.load(), Folds()))
-    reader, own_folds = LevelReader.open(levels) if levels else None, folds.by_layer(layers)
+    own_folds = folds.by_layer(layers)
     return Packed(
         {
             layer: LayerRecipe(
                 selection=own,
                 folds=own_folds[layer],
-                levels=reader.only(own.schemes) if reader else None,
+                levels=levels.only(own.schemes),
                 ranges={tap: smoothed[tap] for tap in own.static_taps},
                 unsmoothed_ranges={tap: unsmoothed[tap] for tap in own.static_taps},
             )

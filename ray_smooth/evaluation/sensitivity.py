@@ -5,7 +5,7 @@ quadratic in the gains and is 0 where all are 0. So at a = 1 it equals `Σ a ∂
 theorem, and each term of that sum is one module's part.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ray_smooth.evaluation.evaluator import Evaluator, batches
+from ray_smooth.evaluation.evaluator import Evaluator, batches, end_module
 from ray_smooth.evaluation.predictions import (
     ORIGINAL,
     SMOOTHED,
@@ -39,12 +39,25 @@ def attribute(evaluator: Evaluator, device: torch.device) -> dict[str, float]:
         lambda layer: as_served(_rounded(evaluator, layer)),
         keeps_inputs=True,
     )
-    walk(model, [forward])
-    head = evaluator.model(ORIGINAL, device) if evaluator.unrotated else model
-    gradients = States(forward.states.batches, _through_head(head, original, model, forward.states))
-    backward = _Backward(evaluator, model.twin(), forward.inputs, gradients)
-    walk(model, [backward], reverse=True)
-    return backward.parts
+    with evaluator.with_ends(["embedding", "tower"], SMOOTHED, model):
+        walk(model, [forward])
+    head = evaluator.model(ORIGINAL, device) if evaluator.unrotated else model.twin()
+    twin, gains = model.twin(), {}
+    with evaluator.with_ends(["embedding", "head"], SMOOTHED, twin) as stack:
+        stack.enter_context(evaluator.with_ends(["tower"], SMOOTHED, model))
+        for end in evaluator.ends.selection.units.values() if evaluator.ends else ():
+            gain = gains[end[0].unit] = torch.ones((), device=device, requires_grad=True)
+            blend = partial(_blend, end_module(end[0], twin.model), gain)
+            module = end_module(end[0], model.model)
+            stack.enter_context(module.register_forward_hook(blend, with_kwargs=True))
+        last = _through_head(head, original, model, forward.states)
+        backward = _Backward(evaluator, twin, forward.inputs, States(forward.states.batches, last))
+        walk(model, [backward], reverse=True)
+    return backward.parts | _parts(gains)
+
+
+def _parts(gains: Mapping[str, Tensor]) -> dict[str, float]:
+    return {unit: 0.0 if a.grad is None else float(a.grad) / 2 for unit, a in gains.items()}
 
 
 def _through_head(
@@ -85,8 +98,7 @@ class _Backward:
                 stack.enter_context(module.register_forward_hook(blend, with_kwargs=True))
             exact = Form(rounded.unrounded)
             self._gradients = loaded.backward(self._inputs.pop(layer), self._gradients, exact)
-        parts = {unit: 0.0 if a.grad is None else float(a.grad) / 2 for unit, a in gains.items()}
-        self.parts = parts | self.parts  # in the model's order
+        self.parts = _parts(gains) | self.parts  # in the model's order
 
 
 def _rounded(evaluator: Evaluator, layer: LoadedLayer) -> QuantizedModel:

@@ -21,6 +21,10 @@ class Runs:
     gpus: tuple[float, float] = (0, math.inf)
     elsewhere: int = FINER
 
+    @property
+    def has_gpus(self) -> bool:
+        return self.gpus[1] > 0
+
     def support(self, gpu: float) -> int:
         return FULL if self.gpus[0] <= gpu < self.gpus[1] else self.elsewhere
 
@@ -52,7 +56,7 @@ _SIGNED = replace(FORMATS["int4"], steps=steps.SignedFloats())
 _INT4_BYTES = replace(FORMATS["int4"], packing=packing.INTEGER_BYTES)
 _INT4_FP8 = replace(FORMATS["int4"], steps=steps.Fp8UnderRowScale(), columns=128)
 
-_GROUPS = (32, 64, 128)
+GROUPS = (32, 64, 128)
 _FROM_ADA, _BLACKWELL, _NO_GPU = Runs((8.9, math.inf)), Runs((10, math.inf)), Runs((0, 0))
 _FROM_HOPPER = Runs((9, math.inf))
 _TO_HOPPER, _HOPPER = Runs((7.5, 10), UNSUPPORTED), Runs((9, 10), UNSUPPORTED)
@@ -61,17 +65,17 @@ _ONLY_FROM_ADA, _ONLY_BLACKWELL = (
 )
 
 _INT4 = Kernel(
-    None, "int4 group", weights_as=_SIGNED, group_sizes=_GROUPS, absorbs=True, biased=True
+    None, "int4 group", weights_as=_SIGNED, group_sizes=GROUPS, absorbs=True, biased=True
 )
-_INT4_ASYM = Kernel(None, "int4_asym group", group_sizes=_GROUPS, multiple=8, absorbs=True)
-_INT8 = Kernel(None, "int8 group", group_sizes=_GROUPS, weights_as=_INT8_WORDS, absorbs=True)
+_INT4_ASYM = Kernel(None, "int4_asym group", group_sizes=GROUPS, multiple=8, absorbs=True)
+_INT8 = Kernel(None, "int8 group", group_sizes=GROUPS, weights_as=_INT8_WORDS, absorbs=True)
 _NVFP4A16 = Kernel(None, "nvfp4 group")
 _NVFP4 = Kernel("nvfp4 group", "nvfp4 group", _BLACKWELL, _BLACKWELL)
 _MXFP4A16 = Kernel(None, "mxfp4 group", biased=True)
 _MXFP4 = Kernel("mxfp4 group", "mxfp4 group", _BLACKWELL, _NO_GPU)
 _MXFP8 = Kernel("mxfp8 group", "mxfp8 group", _BLACKWELL, _ONLY_BLACKWELL, absorbs=True)
 _W8A8 = Kernel("int8 token", "int8 channel", _TO_HOPPER, _TO_HOPPER)
-_W4A8 = Kernel("int8 token", "int4 group", _TO_HOPPER, None, group_sizes=_GROUPS, absorbs=True)
+_W4A8 = Kernel("int8 token", "int4 group", _TO_HOPPER, None, group_sizes=GROUPS, absorbs=True)
 _W4AFP8 = Kernel("fp8 token", "int4 group", _HOPPER, weights_as=_INT4_FP8, dtype="bfloat16")
 _FP8 = [
     Kernel("fp8 token", "fp8 channel", _FROM_ADA, _FROM_ADA),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,21 +44,22 @@ def save_levels(path: Path, modules: Mapping[str, Stored]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class LevelReader:
-    folder: Path
-    files: Mapping[str, str]  # by module
+    files: Mapping[str, Path]  # by module
     beside: Shards | None = None  # the levels go to its device, from what it holds
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        modules = load_record(folder / RECORD, LevelsRecord).modules
-        return cls(folder, {module: file for file, some in modules.items() for module in some})
+        found: dict[str, Path] = {}
+        for file, modules in load_record(folder / RECORD, LevelsRecord).modules.items():
+            found |= dict.fromkeys(modules, folder / file)
+        return cls(found)
 
     def only(self, modules: Iterable[str]) -> Self:
         return replace(self, files={name: self.files[name] for name in modules if name in self})
 
     def shards(self) -> list[Shards]:
         """The files that it reads."""
-        return [_open(self.folder, name)[0] for name in dict.fromkeys(self.files.values())]
+        return [_open(path)[0] for path in dict.fromkeys(self.files.values())]
 
     def __contains__(self, module: object) -> bool:
         return module in self.files
@@ -72,15 +73,15 @@ class LevelReader:
         return stored, sums_O
 
     @cached_property
-    def _opened(self) -> Callable[[str], tuple[Shards, dict[str, list[str]]]]:
-        return lru_cache(_OPEN_FILES)(partial(_open, self.folder))
+    def _opened(self) -> Callable[[Path], tuple[Shards, dict[str, list[str]]]]:
+        return lru_cache(_OPEN_FILES)(_open)
 
 
-def _open(folder: Path, name: str) -> tuple[Shards, dict[str, list[str]]]:
+def _open(path: Path) -> tuple[Shards, dict[str, list[str]]]:
     """A file and each module's keys in it. Its header may list thousands of tensors."""
     try:
-        file = Shards.of_files(folder, [name])
+        file = Shards.of_files(path.parent, [path.name])
     except SmoothError:
-        raise SmoothError(f"{folder / name} is missing or damaged. Run again.") from None
+        raise SmoothError(f"{path} is missing or damaged. Run again.") from None
     names = (tensor.rpartition(".") for tensor in file.entries)
     return file, lists_by_key((module, key) for module, _, key in names)

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ray_smooth.errors import SmoothError
-from ray_smooth.export.kernels import as_computed, find_kernel
+from ray_smooth.export.kernels import GROUPS, as_computed, find_kernel
 from ray_smooth.numbers.formats import FORMATS
 from ray_smooth.numbers.packing import INTEGER_BYTES
 from ray_smooth.numbers.quantizers import Quantizer, Scheme
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
 from ray_smooth.plan.site import Projection, Site
+from ray_smooth.plan.stacked import Shapes
 from ray_smooth.settings.schema import ActivationQuant, Preset, Quant, WeightQuant, read_preset
 
 
@@ -24,6 +25,13 @@ def scheme_of(quant: Quant, preset: Preset | None = None, routed: bool = False) 
     sides = (preset or quant).of(routed)
     activations = quantizer(sides.activations) if sides.activations else None
     return as_computed(Scheme(activations, quantizer(sides.weights)), routed)
+
+
+def fitting_group(projections: Iterable[Projection], shapes: Shapes, wanted: int) -> int | None:
+    """The largest group of integers, up to the wanted one, that the kernels take in all these."""
+    widths = {projection.shape(shapes)[1] for projection in projections}
+    sizes = (size for size in GROUPS if size <= max(wanted, min(GROUPS)))
+    return max((size for size in sizes if not any(width % size for width in widths)), default=None)
 
 
 def outer_patterns(layout: Layout, quant: Quant) -> tuple[str, ...]:
@@ -96,7 +104,7 @@ def _for_experts(scheme: Scheme, projection: Projection, is_asked: bool) -> Sche
     own, other = (find_kernel(one, routed=True) for one in (scheme, plain))
     if not (own and other and other.biased):
         return scheme
-    runs = own.vllm.gpus[1] > 0 or is_asked
+    runs = own.vllm.has_gpus or is_asked
     return plain if projection.is_biased_expert or not runs else scheme
 
 

@@ -29,7 +29,10 @@ class Selection:
     shared_ranges: tuple[tuple[str, ...], ...]  # the taps of each layer's experts, if static
     rounding: str
     kept: frozenset[str] = frozenset()  # modules that a quantized source has in their format
-    raised: frozenset[str] = frozenset()  # units that a target has given more bits
+    raised: frozenset[str] = (
+        frozenset()
+    )  # units that have got more bits, and are rounded to nearest
+    both_ends: tuple[Projection, ...] = ()  # the head and the embedding, quantized or not
     # By a tied tensor of which one end is quantized: the name under which the other end keeps it.
     untied: Mapping[str, str] = field(default_factory=dict)
 
@@ -84,8 +87,8 @@ class Selection:
 
     @cached_property
     def units(self) -> dict[str, list[Projection]]:
-        """The projections in the stacks, by their `Projection.unit`."""
-        return lists_by_key((p.unit, p) for p in self.projections if not p.outer)
+        """The projections of the stacks and the ends, by their `Projection.unit`."""
+        return lists_by_key((p.unit, p) for p in self.projections if p.is_end or not p.outer)
 
     def with_raised(self, units: Mapping[str, Scheme | None]) -> Self:
         """These units in other schemes and rounded to nearest, or with None unquantized."""
@@ -100,7 +103,11 @@ class Selection:
             self,
             schemes=schemes,
             projections=tuple(p for p in self.projections if p.module in schemes),
-            ignored=(*self.ignored, *(p for p in changed if p.module not in schemes)),
+            ignored=(
+                *self.ignored,
+                *(p for p in changed if not p.outer and p.module not in schemes),
+            ),
+            untied=_untied(self.both_ends, schemes),
             shared_ranges=tuple(own for own in self.shared_ranges if taps.isdisjoint(own)),
             kept=self.kept.difference(p.module for p in changed),
             raised=self.raised.union(units),
@@ -112,19 +119,19 @@ class Selection:
         names = dict.fromkeys(name for first in fused for name in self.fused_tensors[first])
         projections = tuple(p for name in names for p in self.by_tensor[name])
         caches = tuple(tap for tap in self.caches if tap.projected_by in tensors)
-        return self._part(projections, caches)
+        return self.part(projections, caches)
 
     def ends(self) -> Self:
         """What it takes to quantize the head, the embedding and the towers."""
-        return self._part([p for p in self.outer if p.outer != "predictor"], ())
+        return self.part([p for p in self.outer if p.outer != "predictor"])
 
     def by_layer(self, layers: Iterable[Layer]) -> dict[Layer, Self]:
         """What it takes to quantize each layer."""
         projections = lists_by_key((p.layer, p) for p in self.projections)
         caches = lists_by_key((tap.layer, tap) for tap in self.caches)
-        return {one: self._part(projections.get(one, ()), caches.get(one, ())) for one in layers}
+        return {one: self.part(projections.get(one, ()), caches.get(one, ())) for one in layers}
 
-    def _part(self, projections: Sequence[Projection], caches: Sequence[Tap]) -> Self:
+    def part(self, projections: Sequence[Projection], caches: Sequence[Tap] = ()) -> Self:
         return replace(
             self,
             schemes={p.module: self.schemes[p.module] for p in projections},
@@ -145,7 +152,7 @@ class Selection:
 
     def compensates(self, projection: Projection) -> bool:
         """Whether a module is rounded with GPTQ."""
-        if projection.unit in self.raised or projection.outer:
+        if projection.unit in self.raised or projection.outer not in (None, "head"):
             return False
         if self.rounding == "gptq_4bit":
             return self.is_coarse(projection)
@@ -200,8 +207,7 @@ def select(layout: Layout, quant: Quant) -> Selection:
             f"Calibration does not see the input of {ranged[0]}, so it cannot have a static scale. "
             "Give it a scheme without one, such as fp8_dynamic, w8a16 or nvfp4a16."
         )
-    ends = {p.tensor for p in quantized if p.is_end}
-    untied = (p for p in layout.outer if p.tensor in ends and p.module not in schemes)
+    ends = tuple(p for p in layout.outer if p.is_end)
     static = {p.tap for p in quantized if schemes[p.module].needs_range}
     routed = (tap for tap in layout.taps if tap.expert is not None and tap.name in static)
     shared = lists_by_key((tap.layer.name, tap.name) for tap in routed)
@@ -213,5 +219,18 @@ def select(layout: Layout, quant: Quant) -> Selection:
         caches=caches,
         shared_ranges=tuple(map(tuple, shared.values())),
         rounding=quant.rounding,
-        untied={p.tensor: f"{p.module}.weight" for p in untied},
+        both_ends=ends,
+        untied=_untied(ends, schemes),
     )
+
+
+def plain_fp8(layout: Layout, quant: Quant) -> Selection:
+    """What most people would ship otherwise: `fp8_dynamic`, with no exception and no GPTQ."""
+    plain = {"kv_cache": None, "ignore": (), "per_module": None, "rounding": "nearest"}
+    return select(layout, quant.with_preset("fp8_dynamic", **plain))
+
+
+def _untied(ends: Sequence[Projection], schemes: Mapping[str, Scheme]) -> dict[str, str]:
+    quantized = {p.tensor for p in ends if p.module in schemes}
+    plain = (p for p in ends if p.tensor in quantized and p.module not in schemes)
+    return {p.tensor: f"{p.module}.weight" for p in plain}

@@ -52,7 +52,7 @@ def loader_warnings(selection: Selection, config: Any) -> list[str]:
     """The loaders that cannot take the export. `config` is the language model's."""
     routed = {selection.schemes[p.module] for p in selection.projections if p.expert is not None}
     warnings = []
-    if any(kernel.routed and not kernel.vllm.gpus[1] for kernel in selection.kernels):
+    if any(kernel.routed and not kernel.vllm.has_gpus for kernel in selection.kernels):
         warnings.append("vLLM runs experts in w4a8 only on Arm CPUs. For GPUs, drop quant.experts.")
     if any(p.outer == "embedding" for p in selection.outer):
         warnings.append("Serve this export with vLLM. transformers 5.19 cannot load its embedding.")

@@ -95,8 +95,6 @@ class QuantizedModel:
 
     def _ready(self, projection: Projection) -> tuple[dict[str, Tensor], Lazy] | None:
         """A module's tensors and `row_sums`, if the levels or the source hold them already."""
-        if projection.unit in self.selection.raised:  # what is stored is of its former scheme
-            return None
         if self._levels and projection.module in self._levels:
             stored, sums_O = self._levels.read(projection.module)
             return stored, lambda: sums_O
@@ -123,3 +121,13 @@ class QuantizedModel:
                 values = folded if own else self._folds.apply(name, self._weights.read(name))
                 self._absmax[name] = float(torch.stack(values.aminmax()).abs().max())
         return folded.new_tensor(max(self._absmax[name] for name in self._fused[projection.fused]))
+
+
+class AlreadyQuantized(QuantizedModel):
+    """A checkpoint whose weights are served as they decode. Only its activations are rounded."""
+
+    def served(self, name: str, original: Tensor) -> Tensor:
+        return original
+
+    def served_matrix(self, projection: Projection, folded: Lazy) -> Tensor:
+        return folded()

@@ -19,7 +19,7 @@ from ray_smooth.modeling.hooks import Find
 from ray_smooth.plan.site import Layer, Projection
 from ray_smooth.plan.sizes import LOGITS_BLOCK
 from ray_smooth.stats.experts import RoutedRows
-from ray_smooth.stats.gradients import gradients_file, row_tensors
+from ray_smooth.stats.gradients import HEAD_FILE, HEAD_ROWS, gradients_file, row_tensors
 from ray_smooth.stats.rows import save_tensors
 from ray_smooth.streaming.layered import LayeredModel
 from ray_smooth.streaming.model import Form, StreamedModel
@@ -88,13 +88,15 @@ class Backward(Forward):
         self._sums: defaultdict[str, Covariance] = defaultdict(Covariance)
         self._widths: dict[str, dict[str, int]] = {}
         self._experts: list[Tensor] = []
+        self._head_rows: list[Tensor] = []
 
     def advance(self, space: Workspace, lane: str, state: State | None) -> State:
         layer, text = self._loaded(space), self._course.lanes[lane]
         batch, seen = text.inputs(space.device), _Seen()
         if self._layer == self._source.layers[-1]:
             last = moved(super().advance(space, lane, state), space.device)
-            state = _from_logits(layer.model, batch, last, text, self._course.seed + int(lane))
+            seed = self._course.seed + int(lane)
+            state = _from_logits(layer.model, batch, last, text, seed, self._head_rows)
         if (saved := kept(path := self._course.file(self._layer, lane))) is None:
             raise SmoothError(f"{path} is missing or damaged. Delete its folder, and run again.")
         states, gradients = States([batch], [saved["state"]]), States([batch], [state or {}])
@@ -149,7 +151,7 @@ class Backward(Forward):
             self._rows[tap].add(x_TC[real_T], costs[tap][real_T], is_first_T[real_T])
 
     def finish(self, space: Workspace) -> Any:
-        """The listing of the layer's file."""
+        """The listing of its files."""
         tensors, experts, course = dict[str, Tensor](), self._layer.experts, self._course
         for name, rows in self._rows.items():
             if experts and name == experts.name:
@@ -162,7 +164,11 @@ class Backward(Forward):
         for name, total in self._sums.items():
             tensors |= total.tensors(name, self._widths[name])
         save_tensors(course.stats / gradients_file(self._layer), tensors)
-        return list_files(course.stats, [gradients_file(self._layer)], with_times=True)
+        files = [gradients_file(self._layer)]
+        if self._head_rows:
+            save_tensors(course.stats / HEAD_FILE, {HEAD_ROWS: torch.cat(self._head_rows)})
+            files.append(HEAD_FILE)
+        return list_files(course.stats, files, with_times=True)
 
 
 class _Seen:
@@ -185,8 +191,13 @@ class _Seen:
 
 
 @torch.enable_grad()
-def _from_logits(model: StreamedModel, batch: Batch, last: State, text: Padded, seed: int) -> State:
-    """A draw from the Fisher information: the gradient of Σ √p n log p, for normal noise n."""
+def _from_logits(
+    model: StreamedModel, batch: Batch, last: State, text: Padded, seed: int, rows: list[Tensor]
+) -> State:
+    """A draw from the Fisher information: the gradient of Σ √p n log p, for normal noise n.
+
+    It adds the head's inputs to `rows`.
+    """
     head, last = model.model.get_output_embeddings(), tracked(last)
     real_T = text.predictions(model.device)
     words, length = len(head.weight), max(LOGITS_BLOCK // len(head.weight), 1)
@@ -195,11 +206,13 @@ def _from_logits(model: StreamedModel, batch: Batch, last: State, text: Padded, 
     noise_TV = noise.to(model.device).unfold(0, words, 1)
     for start in range(0, len(real_T), length):
         own_T = real_T[start : start + length]
-        with head.register_forward_pre_hook(partial(_only, own_T)):
+        with head.register_forward_pre_hook(partial(_only, own_T, rows)):
             log_TV = model.finish(batch, last).logits[0].float().log_softmax(-1)
         log_TV.backward(log_TV.detach().div(2).exp_().mul_(noise_TV[start : start + len(own_T)]))
     return gradients_in(last)
 
 
-def _only(tokens_T: Tensor, _: Any, args: Sequence[Tensor]) -> Tensor:
-    return args[0].flatten(0, 1)[None, tokens_T]
+def _only(tokens_T: Tensor, rows: list[Tensor], _: Any, args: Sequence[Tensor]) -> Tensor:
+    x_TH = args[0].flatten(0, 1)[tokens_T]
+    rows.append(x_TH.detach().to(CPU, ROW_DTYPE))
+    return x_TH[None]

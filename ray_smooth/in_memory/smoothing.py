@@ -50,8 +50,8 @@ def smooth_module(
         raise SmoothError(
             "smooth_module has no chunks to average over, so leave search.use_ema off."
         )
-    if options.quant.target_kl:
-        raise SmoothError("smooth_module quantizes nothing, so quant.target_kl needs smooth().")
+    if setting := options.quant.chooses_bits:
+        raise SmoothError(f"smooth_module quantizes nothing, so {setting} needs smooth().")
     layout = layout_of(module, options.smooth.architecture)
     kv_cache = options.quant.kv_cache is not None
     plan = make_plan(layout, options.smooth, groups=options.calibrate.groups, kv_cache=kv_cache)

@@ -14,10 +14,12 @@ from ray_smooth.plan.configs import (
     embeds_for_each_layer,
     is_transposed_by_wrapper,
     language_config,
+    loads_only_stacked_experts,
     without_layers,
 )
+from ray_smooth.plan.experts import expert_of
 from ray_smooth.plan.names import is_buffer, is_token_table
-from ray_smooth.plan.site import Layer
+from ray_smooth.plan.site import Experts, Layer
 from ray_smooth.plan.stacked import restack
 from ray_smooth.utils.devices import CPU
 from ray_smooth.utils.patching import replaced
@@ -32,6 +34,13 @@ def build_layer(
     A table with a row for each token is left blank, since that config has hardly any.
     """
     kind, path = layer_class(config), layer.first
+    experts = layer.experts
+    if (
+        experts
+        and not experts.stacked
+        and (loads_only_stacked_experts(config) or experts.weighs_input)
+    ):
+        tensors = _with_stacked_experts(tensors, layer.name, experts)
     state = {layer.as_first(name): x for name, x in restack(tensors, torch.stack).items()}
     if layer.experts and layer.experts.transposed and is_transposed_by_wrapper(config):
         for name in map(layer.as_first, layer.experts.stacked):
@@ -62,6 +71,25 @@ def build_layer(
                 f"The checkpoint {problem} {', '.join(names[:4])}."
             )
     return model.base_model
+
+
+def _with_stacked_experts(
+    tensors: Mapping[str, Tensor], layer: str, experts: Experts
+) -> dict[str, Tensor]:
+    """For a class that cannot join them itself. An export stores them one by one."""
+    numbers = {name: expert_of(name, experts) for name in tensors}
+
+    def stacked(part: str) -> Tensor:
+        count = len(set(numbers.values()) - {None})
+        return torch.stack(
+            [tensors[f"{experts.name}.{n}.{part}_proj.weight"] for n in range(count)]
+        )
+
+    joined = {"gate_up": torch.cat([stacked("gate"), stacked("up")], 1), "down": stacked("down")}
+    return {name: x for name, x in tensors.items() if numbers[name] is None} | {
+        f"{layer}.{experts.module}.{part}_proj": x.mT if experts.weighs_input else x  # Llama 4's
+        for part, x in joined.items()
+    }
 
 
 def build_ends(config: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype, head: bool) -> Any:

@@ -69,7 +69,9 @@ def block_of(projection: Projection) -> str:
     """The attention, MLP or routed experts that hold a projection, or else its own name."""
     layer, parent = projection.layer, projection.module.rpartition(".")[0]
     holds_experts = layer.experts and f"{layer.experts.name}.".startswith(f"{parent}.")
-    alone = projection.expert is not None or parent == layer.name or holds_experts
+    alone = (
+        projection.is_end or projection.expert is not None or parent == layer.name or holds_experts
+    )
     return projection.unit if alone else parent
 
 

@@ -14,6 +14,7 @@ from ray_smooth.remote.destination import CHECKPOINTS, Destination, Ledger, fing
 from ray_smooth.remote.store import Content, Stored, in_parallel, size_of
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
+from ray_smooth.run.ownership import CARD
 from ray_smooth.utils.progress import Progress
 from ray_smooth.utils.records import digest, saved_record, write_record
 
@@ -42,7 +43,9 @@ class Upload:
         self._sent, self._unconfirmed = saved.objects, saved.unconfirmed
         self._sender = saved.sender or uuid.uuid4().hex
         small = job.source.small_files()
-        self._look([f"{folder}/{name}" for folder in CHECKPOINTS for name in small])
+        self._look(
+            [f"{folder}/{name}" for folder in CHECKPOINTS for name in small] + [f"quantized/{CARD}"]
+        )
 
     def send(self, checkpoints: Mapping[Path, Collection[str]], pages: Mapping[str, bytes]) -> None:
         """Send these files of each checkpoint's folder, and then the pages."""

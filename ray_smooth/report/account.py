@@ -37,6 +37,7 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Check", f"{text}, on {check['tokens']:,} tokens"))
     if served := summary.get("served"):
         lines.append(("Served", _served(served)))
+        lines.append(("Answers", _answers(served["answers"])))
     if "serving" in summary:
         lines += [("Size", _size(summary["size"])), ("Serving", serving_line(summary["serving"]))]
         lines.append(("Serving", sglang_line(summary["serving"]["sglang"])))
@@ -55,7 +56,7 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     if summary["settings"]["stage"] in ("calibrate", "search", "round"):
         lines.append(("Next", "run again without stage= to go on from here."))
     if "quality" in summary:
-        lines.append(("Quality", verdict(summary)))
+        lines.append(("Quality", gain_line(summary)))
     if serving := summary.get("serving"):
         servers = {"SGLang": serving["sglang"], "Serve": serving}
         lines += [(label, own["command"]) for label, own in servers.items() if "command" in own]
@@ -97,6 +98,15 @@ def _served(served: Mapping[str, Any]) -> str:
     )
 
 
+def _answers(counts: Mapping[str, Any]) -> str:
+    export, original = counts["smoothed"], counts["original"]
+    return (
+        f"of {counts['count']} long answers in vLLM, the export loops in {export['looping']} and "
+        f"leaves {export['unended']} unended. The original loops in {original['looping']} and "
+        f"leaves {original['unended']} unended"
+    )
+
+
 def _scheme(entry: Mapping[str, Any]) -> str:
     rounding = "with GPTQ" if entry["rounding"] == "gptq" else "to nearest"
     modules = f"{entry['modules']:,} modules ({entry['share']:.0%} of the linear weights)"
@@ -111,7 +121,7 @@ def _size(found: Mapping[str, float]) -> str:
     )
 
 
-def verdict(summary: Mapping[str, Any]) -> str:
+def gain_line(summary: Mapping[str, Any]) -> str:
     quality = summary["quality"]
     before, after = quality["quantized"]["kl"], quality["smoothed"]["kl"]
     kinds = list(dict.fromkeys(kind for entry in summary["schemes"] for kind in entry["types"]))

@@ -1,8 +1,9 @@
 """Commands and settings for the user to paste into a shell."""
 
+import json
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from ray_smooth.export.selection import Selection
 from ray_smooth.export.serving import most_ranks, serving, shared_experts_differ, vllm_needs
 from ray_smooth.modeling.tokenizer import uses_tekken
 from ray_smooth.run.job import Job
+from ray_smooth.settings.schema import compose, options, read_preset
 
+_NOT_OF_THE_RESULT = ("model", "output_dir", "upload_to", "overwrite", "stage", "engine", "cluster")
 _HYDRA_SYNTAX = re.compile(r"[\\()\[\]{}:=, \t]")  # in a value, each needs a backslash before it
 
 
@@ -59,6 +62,45 @@ def _sglang_command(job: Job, selection: Selection, export: Path, ranks: int) ->
 
 def sparing_setting(job: Job, blocks: Iterable[str]) -> str:
     """The run's `quant.ignore`, with these blocks added."""
-    patterns = (*job.settings.quant.ignore, *blocks)
-    escaped = (_HYDRA_SYNTAX.sub(r"\\\g<0>", pattern) for pattern in patterns)
-    return shlex.quote(f"quant.ignore=[{','.join(escaped)}]")
+    return shlex.quote(f"quant.ignore={_typed([*job.settings.quant.ignore, *blocks])}")
+
+
+def job_command(settings: Mapping[str, Any]) -> str:
+    """The command with those of a summary's settings that shape the result, and are no defaults."""
+    quant = {key: settings["quant"][key] for key in ("activations", "weights", "experts")}
+    presets = {name: read_preset(name).model_dump() for name in options("quant")}
+    groups = {
+        "quant": max(
+            presets, key=lambda name: [presets[name][k] == one for k, one in quant.items()]
+        ),
+        "search": settings["search"]["mode"],
+    }
+    usual, defaults = compose({}).model_dump(mode="json"), compose(groups).model_dump(mode="json")
+    words = ["ray-smooth", f"model={settings['model']}", "output_dir=out"]
+    if defaults["quant"] != usual["quant"]:
+        words.append(f"quant={groups['quant']}")
+    if defaults["search"] != usual["search"]:
+        words.append(f"search={groups['search']}")
+    return shlex.join([*words, *_changes(settings, defaults)])
+
+
+def _changes(
+    ours: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = ""
+) -> Iterator[str]:
+    for name, value in ours.items():
+        key, default = prefix + name, defaults[name]
+        if key in _NOT_OF_THE_RESULT or value == default:
+            continue
+        if isinstance(value, dict) and isinstance(default, dict) and default:
+            yield from _changes(value, default, f"{key}.")
+        else:  # the command line takes a path or a name as it is typed
+            yield f"{key}={value if isinstance(value, str) else _typed(value)}"
+
+
+def _typed(value: Any) -> str:
+    """In Hydra's syntax."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_typed(key)}:{_typed(one)}" for key, one in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_typed, value))}]"
+    return _HYDRA_SYNTAX.sub(r"\\\g<0>", value) if isinstance(value, str) else json.dumps(value)

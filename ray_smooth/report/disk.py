@@ -1,6 +1,5 @@
 """The disk that a run will take."""
 
-import math
 import shutil
 from collections.abc import Collection
 from pathlib import Path
@@ -53,12 +52,11 @@ def disk(job: Job, folders: Collection[str], device: str = "cuda") -> dict[str, 
     if "model" in folders:
         found["the model"] = job.size
     if "quantized" in folders:
-        tensors = {projection.tensor for projection in job.selection.projections}
-        values = sum(math.prod(job.shapes[name]) for name in tensors)
-        every = sum(map(math.prod, job.shapes.values()))
-        unquantized = job.size * (every - values) // every
-        quantized = stored_bytes(job.selection, job.selection.projections, job.shapes)
-        found["the export"] = quantized + unquantized
+        found["the export"] = least = job.ladder.model.export_bytes(job.selection)
+        if limit := job.settings.quant.max_size:
+            found["the export"] = max(min(limit, job.size), least)
+            # From 4 bits to 8, a module takes twice the bytes that it adds.
+            found["the raised levels"] = min(2 * (found["the export"] - least), job.size // 2)
     return found
 
 

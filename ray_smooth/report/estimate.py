@@ -13,13 +13,13 @@ from ray_smooth.plan.configs import language_config
 from ray_smooth.report.disk import disk, folders_of
 from ray_smooth.run.job import Job
 from ray_smooth.run.writing import writer
-from ray_smooth.stages.trials import HALVINGS
+from ray_smooth.stages.trials import HALVINGS, SIZES
 from ray_smooth.utils.progress import size
 
 STORAGE = 2e9  # bytes a second, for all the workers together
 
 # The bytes of memory traffic for each weight, and the launches for each matrix, as
-# benchmarks/counts.py counts them. "run" is the mean of the evaluation's three models.
+# benchmarks/counts.py counts them. "run" is the mean of the evaluation's models.
 _BY_WEIGHT = {"decode": 35, "search": 300, "round": 1300, "run": 115, "convert": 380, "rotate": 400}
 _BY_MATRIX = {"decode": 8, "search": 80, "round": 265, "run": 34, "convert": 145, "rotate": 100}
 _BY_ACTIVATION = {
@@ -207,11 +207,15 @@ class _Amounts:
         )
         # It walks three times for each part of the text, and a backward pass costs about two.
         blame = walk * (3 * math.ceil(tokens / sizes.ATTRIBUTED_TOKENS)) + run * 5
+        if job.settings.quant.max_size and not job.settings.quant.target_kl:
+            yield "target", blame * 3 + walk
         if job.settings.quant.target_kl:
             halvings = HALVINGS[self._machine.device]
-            walks = math.ceil(math.log2(2 * len(job.selection.units)) / halvings)
+            walks = math.ceil(math.log2(SIZES) / halvings)
             yield "target", blame * 2 + walk * (walks + 2) + run * (walks * (2**halvings - 1) + 5)
-        yield "evaluate", walk + run * 3
+        yield "evaluate", walk + run * 4
+        if job.rivals:
+            yield "compare", (walk + run) * len(job.rivals)
         if job.settings.evaluate.sensitivity:
             yield "sensitivity", blame
 

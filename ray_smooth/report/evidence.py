@@ -3,8 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ray_smooth.evaluation.predictions import SMOOTHED
+import numpy as np
 
+from ray_smooth.evaluation.predictions import SMOOTHED
+from ray_smooth.report.verdict import standing
+from ray_smooth.utils.progress import size
+
+_MORE = 1.1  # times the limit
 _FORMATS = {"kl": ".3g", "perplexity": ".4g", "top1": ".1%"}
 _NAMES = {"kl": "KL divergence", "perplexity": "perplexity", "top1": "top-1 agreement"}
 
@@ -12,11 +17,11 @@ _NAMES = {"kl": "KL divergence", "perplexity": "perplexity", "top1": "top-1 agre
 def evidence(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if not (quality := summary.get("quality")):
         return
-    if target := summary.get("target"):
-        yield (
-            "Target",
-            _target(target, summary["settings"]["quant"]["target_kl"], quality["sequences"]),
-        )
+    target, quant = summary.get("target"), summary["settings"]["quant"]
+    if target and quant["target_kl"]:
+        yield "Target", _target(target, quant["target_kl"], quality["sequences"])
+    elif target:
+        yield "Limit", _limit(target, quant["max_size"])
     if "sequences" not in quality:
         sure = "as they were saved. Delete evaluation.json to get intervals"
     elif "intervals" in quality:
@@ -28,6 +33,8 @@ def evidence(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Not scored", f"these figures leave out {'; '.join(unseen)}"
     if assistant := quality.get("assistant"):
         yield "Assistant", f"{_figures(assistant)}, on its {assistant['tokens']:,} tokens alone"
+    for other in summary.get("compared", ()):
+        yield "Compared", _compared(quality[SMOOTHED]["kl"], other)
     if overflow := quality.get("overflow"):
         yield "Overflow", _overflow(overflow)
     if (blamed := summary.get("sensitivity")) and blamed["worst"]:
@@ -63,6 +70,30 @@ def _target(target: Mapping[str, Any], kl: float, sequences: int) -> str:
     return (
         f"{text}. The first choice gave {target['first_kl']:.3g} on the held-out text, so that "
         "text has had a part in the choice. More evaluate.samples would make it surer"
+    )
+
+
+def _limit(target: Mapping[str, Any], limit: int) -> str:
+    text = f"{size(limit)} leaves more bits for {target['raised']:,} of the model's parts"
+    sizes, losses = zip(*target["curve"], strict=True)
+    now, then = np.interp([limit, _MORE * limit], sizes, losses)
+    more = size((_MORE - 1) * limit)
+    return (
+        f"{text}. Another {more} would remove about {1 - then / now:.0%} of the loss"
+        if now
+        else text
+    )
+
+
+def _compared(kl: float, other: Mapping[str, Any]) -> str:
+    name = other["name"] if other["name"].isprintable() else ascii(other["name"])
+    interval, theirs = other["difference"], other[SMOOTHED]["kl"]
+    text = f"the export loses {standing(kl, theirs, interval)} {name}"
+    text += f", which takes {size(other['bytes'])} and has {_figures(other)}"
+    return text + (
+        f". The export's less its own is {interval[0]:+.2g} to {interval[1]:+.2g}"
+        if interval
+        else ""
     )
 
 

@@ -7,7 +7,9 @@ from typing import Any
 from ray_smooth.run.checkpoints import GateErrors, SavedCheckpoint
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
+from ray_smooth.run.ownership import CARD, is_unedited
 from ray_smooth.stages.calibrate import Calibrate
+from ray_smooth.stages.compare import Compare
 from ray_smooth.stages.convert import Convert
 from ray_smooth.stages.evaluate import Evaluate
 from ray_smooth.stages.round import Round
@@ -27,6 +29,7 @@ class FinishedRun:
     target: Target
     evaluation: Evaluate
     sensitivity: Sensitivity
+    compared: Compare
     shards: Convert
     server: Serve
     times: dict[str, dict[str, Any]]  # of each wanted stage, by name
@@ -36,6 +39,17 @@ class FinishedRun:
         """The checkpoints that are this run's in every file, by their folders."""
         every = self.shards.checkpoints.values()
         return {saved.result.folder: saved for saved in every if saved.is_whole()}
+
+    def files(self) -> dict[Path, list[str]]:
+        """The names of what ray-smooth wrote into each of those folders."""
+        found = {folder: saved.names for folder, saved in self.published().items()}
+        if (
+            (card := self.output.quantized.folder / CARD).exists()
+            and card.parent in found
+            and is_unedited(card)
+        ):
+            found[card.parent].append(CARD)
+        return found
 
     def gate_errors(self) -> GateErrors:
         return next((one.record.layers for one in self.published().values() if one.record), {})

@@ -46,6 +46,7 @@ def report(run: FinishedRun, summary: Mapping[str, Any], local: bool = True) -> 
         figure=figure,
         sequences=_worst_sequences(run, local),
         sensitivity=_sensitivity(summary["sensitivity"]) if "sensitivity" in summary else None,
+        frontier=_frontier(summary),
         schemes=scheme_rows(run.target.selection),
         channels=_channels(run) if run.stats.is_saved() else None,
         errors=_errors(measured, winners, places) if measured else None,
@@ -73,6 +74,15 @@ def _worst_sequences(run: FinishedRun, local: bool) -> list[dict[str, Any]]:
             ids = text.predicted[row["number"]]
             row["end"] = run.job.texts.decode(ids[-_SHOWN_TOKENS:].tolist())
     return worst
+
+
+def _frontier(summary: Mapping[str, Any]) -> Any:
+    points = [point for point in summary.get("target", {}).get("curve") or () if point[1] > 0]
+    if not (points and "size" in summary and "quality" in summary):
+        return None
+    sizes, losses = zip(*points, strict=True)
+    export = summary["size"]["bytes"], summary["quality"][SMOOTHED]["kl"]
+    return plots.frontier((sizes, losses), export)
 
 
 def _sensitivity(found: Mapping[str, Any]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 BEFORE, AFTER = "#c2410c", "#1d4ed8"
 
@@ -128,6 +128,19 @@ def gate(worst: Curve, tolerance: float) -> Figure:
     axes.axhline(tolerance, color=BEFORE, lw=1, label="limit")
     axes.set(xlabel="layer", ylabel="relative error")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    _logarithmic(axes)
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+@_svg
+def frontier(estimated: Curve, export: tuple[float, float]) -> Figure:
+    """Sizes are in bytes."""
+    figure, (axes,) = _panels(1, 3.2)
+    axes.plot(*estimated, "-", color=AFTER, lw=1.2, label="estimated")
+    axes.plot(*export, "o", color=BEFORE, label="this export, measured")
+    axes.set(xlabel="size", ylabel="KL divergence")
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
     _logarithmic(axes)
     figure.legend(loc="outside right upper")
     return figure

@@ -1,7 +1,7 @@
 """The report and the summary as an upload has them: without the user's text and local paths."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -20,7 +20,7 @@ _PATHS = (
 
 def public_pages(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, bytes]:
     """Each page's content, by its name."""
-    public, pages = _public(run, summary), {}
+    public, pages = public_summary(run, summary), {}
     if "report" in summary["paths"]:
         from ray_smooth.report.page import report  # matplotlib takes a second to import
 
@@ -28,7 +28,7 @@ def public_pages(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, byte
     return pages | {run.output.summary.name: record_text(public).encode()}
 
 
-def _public(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, Any]:
+def public_summary(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, Any]:
     job, selection = run.job, run.target.selection
     public = copy.deepcopy({key: one for key, one in summary.items() if key != "left_out"})
     settings = public["settings"]
@@ -44,7 +44,17 @@ def _public(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, Any]:
     public["paths"] = {key: PurePath(path).name for key, path in public["paths"].items()}
     for part in filter(None, map(public.get, ("quality", "whole_model"))):
         part["text"] = PurePath(part["text"]).name
+    remote = {rival.name for rival in job.rivals if rival.source.repo}
+    settings["evaluate"]["compare"] = [
+        _named(name, remote) for name in job.settings.evaluate.compare
+    ]
+    for other in public.get("compared", ()):
+        other["name"] = _named(other["name"], remote)
     if "serving" in public:
         public["serving"] = with_commands(job, selection, Path("quantized"))
     public.get("served", {}).pop("generations", None)
     return public
+
+
+def _named(model: str, remote: Collection[str]) -> str:
+    return model if model in remote else PurePath(model).name

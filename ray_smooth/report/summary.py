@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.corpus.messages import PICTURES
-from ray_smooth.evaluation.predictions import SMOOTHED, is_worse
+from ray_smooth.evaluation.answers import COUNT
+from ray_smooth.evaluation.predictions import FP8, ORIGINAL, SMOOTHED, difference, is_worse
 from ray_smooth.export.selection import Selection
 from ray_smooth.export.servable import loader_warnings
 from ray_smooth.export.size import stored_bytes, weight_count
@@ -21,16 +22,18 @@ from ray_smooth.plan.experts import must_stay_quantized
 from ray_smooth.plan.names import block_of
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.report.account import account
+from ray_smooth.report.card import write_card
 from ray_smooth.report.commands import sparing_setting, with_commands
 from ray_smooth.report.finished import FinishedRun
+from ray_smooth.report.verdict import verdict
 from ray_smooth.run.job import Job
-from ray_smooth.run.ownership import is_ours
+from ray_smooth.run.ownership import CARD, is_ours, is_unedited
 from ray_smooth.smoothing.limits import TRUSTED_TOKENS
 from ray_smooth.smoothing.results import NONE
 from ray_smooth.stats.store import read_column
 from ray_smooth.utils.grouping import lists_by_key
 from ray_smooth.utils.notes import note
-from ray_smooth.utils.records import write_bytes, write_record
+from ray_smooth.utils.records import Record, write_bytes, write_record
 from ray_smooth.utils.version import VERSION
 
 _BLAMED = 5  # blocks, in the sensitivity's setting
@@ -88,10 +91,20 @@ def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
         if unrotated := run.evaluation.unrotated:
             summary["quality"]["unrotated"] = unrotated[SMOOTHED]
         summary["quality"]["leaves_out"] = _left_out(job, selection)
+        if FP8 in figures:
+            summary["quality"]["against_fp8"] = _paired(figures, figures, FP8)
+        if run.compared.is_wanted():
+            summary["compared"] = [
+                {key: one for key, one in other.items() if key not in ("sequences", ORIGINAL)}
+                | {"name": name, "difference": _paired(figures, other, SMOOTHED)}
+                for name, other in run.compared.figures().items()
+            ]
         if "sequences" in figures:
             summary["quality"]["sequences"] = len(figures["sequences"])
     if chosen := run.target.saved.load():
-        summary["target"] = chosen.model_dump(include={"chosen_kl", "first_kl", "confirmed"})
+        summary["target"] = chosen.model_dump(
+            include={"chosen_kl", "first_kl", "confirmed", "curve"}
+        )
         summary["target"]["raised"] = len(chosen.raised)
     if run.sensitivity.is_wanted() and (blamed := run.sensitivity.saved.load()):
         summary["sensitivity"] = _sensitivity(job, blamed.blocks)
@@ -100,6 +113,10 @@ def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
         summary["serving"] = with_commands(job, selection, folder)
     if run.server.is_wanted() and (served := run.server.saved.load()):
         summary["served"] = dict(served.agreement)
+        summary["served"]["answers"] = {"count": COUNT} | {
+            name: {fault: sum(each) for fault, each in own.items()}
+            for name, own in served.answers.items()
+        }
         if job.settings.evaluate.quote:
             summary["served"]["generations"] = served.generations
     if job.no_export:
@@ -108,6 +125,10 @@ def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
         paths["report"] = output.report
     summary["paths"] = {name: str(path) for name, path in paths.items()}
 
+    if found := verdict(summary):
+        summary["verdict"] = found
+    if "quantized" in paths and job.publishes:
+        write_card(run, summary)
     if "report" in paths:
         from ray_smooth.report.page import report  # matplotlib takes a second to import
 
@@ -116,7 +137,8 @@ def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
         output.report.unlink(missing_ok=True)  # it describes an earlier run
     output.write_plan(job.plan)
     write_record(output.summary, summary)
-    lines = [*(("Note", one) for one in notes), *account(summary)]
+    lines = [("Verdict", found)] if found else []
+    lines += [*(("Note", one) for one in notes), *account(summary)]
     text = "\n".join(f"{label + ':':<11} {line}" for label, line in lines)
     return Result(paths.get("model"), paths.get("quantized"), summary, text)
 
@@ -127,6 +149,8 @@ def _note_checkpoints(run: FinishedRun) -> None:
         note("This model chats through tekken.json, so serve it with --tokenizer-mode mistral.")
     if run.output.quantized.folder in published:  # a target may have changed what the plan noted
         note(*loader_warnings(run.target.selection, language_config(run.job.config)))
+        if not is_unedited(card := run.output.quantized.folder / CARD):
+            note(f"{card} is yours, so it stays as it is, and is not uploaded. Delete it for ours.")
     for result, saved in run.shards.checkpoints.items():
         if result.folder not in published and result.folder.exists():
             note(f"{result.folder} is of earlier settings or files until a run replaces it.")
@@ -135,6 +159,12 @@ def _note_checkpoints(run: FinishedRun) -> None:
                 f"{result.folder} has had no whole-model check. Delete it to have it written and "
                 "checked again."
             )
+
+
+def _paired(figures: Record, other: Record, variant: str) -> list[float] | None:
+    """The interval of the export's KL divergence less another model's, on the same sequences."""
+    excess, width = difference(figures, other, variant)
+    return None if width is None else [excess - width, excess + width]
 
 
 def _left_out(job: Job, selection: Selection) -> list[str]:

@@ -18,7 +18,7 @@ from ray_smooth.plan.stacked import Shapes
 from ray_smooth.rounding import choosing, gptq, outputs
 from ray_smooth.rounding.steps import search_grid
 from ray_smooth.smoothing.activations import SearchData, TapReader
-from ray_smooth.smoothing.problem import floor, median
+from ray_smooth.smoothing.problem import Rows, floor, median
 from ray_smooth.utils.devices import kind_of
 from ray_smooth.utils.grouping import lists_by_key
 
@@ -77,7 +77,11 @@ class BatchRounder:
         w_BOC = torch.cat(matrices).unflatten(0, (len(stack), -1))
         matrices = list(w_BOC.flatten(0, 1).split(sizes))
         taps, key = [some[0].tap for some in stack], (members[0].tap, method)
-        energy_BC, factors = self._shared_inputs.get(key) or self._inputs(taps, w_BOC, method)
+        energy_BC, factors = (
+            self._shared_inputs.get(key)
+            or (self._head_inputs(method) if members[0].outer == "head" else None)
+            or self._inputs(taps, w_BOC, method)
+        )
         if factors and self._reads_the_block(members[0]):
             self._shared_inputs.clear()  # of an earlier layer
             self._shared_inputs[key] = energy_BC, factors
@@ -107,7 +111,8 @@ class BatchRounder:
     def _outputs(self, stack: Sequence[Sequence[Projection]]) -> gptq.Factors | None:
         """The factors of each entry's G, if calibration has it. A layer's experts share one."""
         gradients, first = self.data.gradients, stack[0][0]
-        if not gradients or self._reads_the_block(first):  # each would need a G of its own
+        # Each gate and up of an expert would need a G of its own, and the head's is too large.
+        if not gradients or first.outer or self._reads_the_block(first):
             return None
         is_routed = first.expert is not None
         if is_routed and first.unit in self._shared_outputs:
@@ -130,6 +135,16 @@ class BatchRounder:
             require_finite(name, stored)
             folded[name] = self.folds.apply(name, stored).float()
         return [own_rows(projection, folded[projection.tensor]) for projection in projections]
+
+    def _head_inputs(self, method: Method) -> Inputs | None:
+        """From the backward walk, if there was one."""
+        gradients, form = self.data.gradients, method.format
+        if not (gradients and method.compensates) or (x_RC := gradients.head_rows()) is None:
+            return None
+        energy_1C = floor(x_RC.square().mean(0, keepdim=True), 0.01)
+        rows = Rows(x_RC[None], torch.ones_like(x_RC[None, :, 0]))
+        group = form.columns if choosing.can_choose(form, x_RC.shape[1]) else None
+        return energy_1C, gptq.Factors.of(gptq.correlations(rows), energy_1C, group)
 
     def _inputs(self, taps: Sequence[str], w_BOC: Tensor, method: Method) -> Inputs:
         """Without statistics, all channels count alike."""

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ray_smooth.checkpoint.small_files import is_licence
+from ray_smooth.run.ownership import CARD, is_unedited
 from ray_smooth.utils.files import is_unchanged, matches
 from ray_smooth.utils.notes import note
 from ray_smooth.utils.records import StageRecord, read_record, saved_record, write_record
@@ -98,6 +99,8 @@ class ResultFolder:
             listed = listing is None or name in listing
             ours = listed if listing else name in new or matches(name, self.usual)
             if name in reuse or path == self.record or (ours and matches(name, self.computed)):
+                continue
+            if name == CARD and is_unedited(path):  # the new result gets its own
                 continue
             if listing and name in listing and is_unchanged(path, listing[name]):
                 continue

@@ -15,9 +15,10 @@ from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.corpus.load import Texts
 from ray_smooth.engines.base import EngineSpec, choose_engine
+from ray_smooth.export.raising import Ladder
 from ray_smooth.export.schemes import site_schemes
 from ray_smooth.export.selection import Selection
-from ray_smooth.export.size import stored_bytes
+from ray_smooth.export.size import Unquantized, stored_bytes
 from ray_smooth.gradients.text import BATCH_TOKENS
 from ray_smooth.modeling.loading import model_class, own_class_name
 from ray_smooth.numbers.quantizers import Scheme
@@ -30,6 +31,7 @@ from ray_smooth.plan.rotation import Rotation
 from ray_smooth.plan.site import Site
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported
+from ray_smooth.run.rivals import Rival
 from ray_smooth.settings.schema import Settings
 from ray_smooth.streaming.layered import LayeredModel
 from ray_smooth.utils.grouping import lists_by_key
@@ -42,8 +44,10 @@ class Job:
 
     settings: Settings
     source: Source
+    given: Source  # the user's, even once `source` is the rotated one
     config: Any  # transformers'
     shapes: Shapes
+    dtypes: Mapping[str, torch.dtype]
     size: int  # of the weights that are written, in bytes
     stored_size: int  # the same before a quantized source is decoded
     dtype: str  # to calibrate in
@@ -54,6 +58,7 @@ class Job:
     texts: Texts
     check_text: Corpus | None  # for the whole-model check; None if nothing is published
     imported: Imported | None
+    rivals: tuple[Rival, ...]  # those of `evaluate.compare`
     discovered: str | None  # the text of an architecture file, if no family or file was there
     code: tuple[Path, ...]  # the Python files beside a model that has its own class
     chosen: tuple[str, ...]  # the keys of `calibrate` whose values are the job's own choice
@@ -72,6 +77,11 @@ class Job:
     def original(self) -> Weights:
         """The model that every result is compared with."""
         return self.unrotated or self.weights
+
+    @cached_property
+    def ladder(self) -> Ladder:
+        model = Unquantized(self.shapes, self.dtypes, self.size)
+        return Ladder(self.selection, self.settings.quant, model)
 
     @cached_property
     def layered(self) -> LayeredModel:

@@ -51,6 +51,7 @@ class Output:
         )
         self.stats = ResultFolder(root / "stats", root / "stats" / MANIFEST, FILES, FILES)
         self.levels = ResultFolder(root / "levels", root / "levels" / levels.RECORD, levels.FILES)
+        self.raised = ResultFolder(root / "raised", root / "raised" / levels.RECORD, levels.FILES)
         self.staging, self.converted = root / ".unverified", root / ".converted"
         self.scales, self.winners = root / SCALES, root / WINNERS
         self.candidates = root / CANDIDATES
@@ -58,10 +59,18 @@ class Output:
         self.summary, self.report = root / "summary.json", root / "report.html"
         self.served, self.target = root / "served.json", root / "target.json"
         self.sensitivity, self.generated = root / "sensitivity.json", root / "generated.json"
+        self.compared = root / "compared.json"
         self.downloads, self.uploads = root / ".downloads", root / ".uploads"
         self.architecture, self.unrotated = root / "architecture.py", root / "unrotated"
         self._started = root / ".started.json"
-        self._results = self.model, self.quantized, self.stats, self.levels, self.rotated
+        self._results: tuple[ResultFolder, ...] = (
+            self.model,
+            self.quantized,
+            self.stats,
+            self.levels,
+            self.rotated,
+        )
+        self._results += (self.raised,)
         self._lock = FileLock(root / ".lock")
         ours = (*(result.folder for result in self._results), self.staging, self.converted)
         ours += (self.unrotated,)
@@ -152,7 +161,7 @@ class Output:
                 "not use it. Name it in smooth.architecture, or move it."
             )
         with atomic(self.architecture) as temporary:
-            temporary.write_text(with_checksum(code), "utf-8")
+            temporary.write_text(with_checksum(code, self.architecture), "utf-8")
 
     def link_stats(self, shared: Path) -> None:
         """A sweep's run points at the statistics that it shares."""

@@ -10,10 +10,13 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.utils.records import digest
 from ray_smooth.utils.upgrade import MARK
 
+CARD = "README.md"
+
 _RECORD_START = f'{{\n "{MARK}": '.encode()
 _RECORD_KEYS = {"inputs", "applied", "settings", "runs"}  # each of our records has one
 _END_BYTES = 1 << 16
-_CHECKSUM = "# Checksum, so that no run replaces your edits: "
+_CHECKSUM = "Checksum, so that no run replaces your edits: "
+_COMMENTS = {".py": ("#", ""), ".md": ("<!--", " -->")}
 
 
 def refuse_foreign(paths: Iterable[Path]) -> None:
@@ -30,8 +33,10 @@ def foreign(path: Path) -> SmoothError:
     )
 
 
-def with_checksum(code: str) -> str:
-    return f"{code}\n{_CHECKSUM}{digest(code)}\n"
+def with_checksum(text: str, path: Path) -> str:
+    """The text for a file that the user may edit, with a comment that shows whether they have."""
+    start, end = _COMMENTS[path.suffix]
+    return f"{text}\n{start} {_CHECKSUM}{digest(text)}{end}\n"
 
 
 def is_unedited(path: Path) -> bool:
@@ -39,7 +44,8 @@ def is_unedited(path: Path) -> bool:
     if not path.is_file():
         return not os.path.lexists(path)
     text = path.read_text("utf-8", "replace")
-    return text == with_checksum(text.rpartition(f"\n{_CHECKSUM}")[0])
+    body = text.rpartition(f"\n{_COMMENTS[path.suffix][0]} {_CHECKSUM}")[0]
+    return text == with_checksum(body, path)
 
 
 def is_ours(path: Path) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_smooth.checkpoint.fold import edits_by_tensor
+from ray_smooth.checkpoint.shards import FLOATS
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.clock import Clock
@@ -18,6 +19,7 @@ from ray_smooth.export.kept import best_unsmoothed, keepable, with_kept
 from ray_smooth.export.schemes import outer_patterns
 from ray_smooth.export.selection import Selection, select
 from ray_smooth.export.servable import check_exportable, loader_warnings
+from ray_smooth.export.size import Unquantized
 from ray_smooth.modeling.fit import check_fit
 from ray_smooth.modeling.loading import load_config, own_class_name
 from ray_smooth.modeling.tokenizer import load_processor, load_tokenizer, uses_tekken
@@ -30,8 +32,10 @@ from ray_smooth.plan.policy import Plan, make_plan
 from ray_smooth.plan.ranks import check_ranks
 from ray_smooth.plan.rotation import plan_rotation
 from ray_smooth.plan.stacked import Shapes
+from ray_smooth.run.fitting import within_size
 from ray_smooth.run.imported import Imported, read_imported
 from ray_smooth.run.job import Job, fetched_weights, with_calibrate
+from ray_smooth.run.rivals import find_rival
 from ray_smooth.settings.schema import Settings
 from ray_smooth.utils.notes import note
 
@@ -66,11 +70,18 @@ def prepare(
         rotation = plan_rotation(architecture, config, layout, headers.shapes, generates)
     untied = rotation.untied if rotation else {}
     both_ends = {new: headers.shapes[old] for new, old in untied.items()}
-    if outer_patterns(layout, settings.quant):
+    if outer_patterns(layout, settings.quant) or settings.quant.max_size:
         layout = with_outer(layout, architecture, config, headers.shapes | both_ends)
     entries = headers.shards.unstack(layout.stacked).entries
     shapes = {name: entry.shape for name, entry in entries.items()}
 
+    dtypes = {name: FLOATS[one.dtype] for name, one in entries.items() if one.dtype in FLOATS}
+    dtypes |= {new: dtypes[old] for new, old in untied.items()}
+    size = headers.shards.size() + headers.shards.size(untied.values())
+    if settings.quant.max_size:
+        model = Unquantized(shapes | both_ends, dtypes, size)
+        quant = within_size(settings.quant, layout, model, config)
+        settings = settings.model_copy(update={"quant": quant})
     selection = select(layout, settings.quant)
     chosen = _calibration_choices(settings, selection, config, generates)
     settings = with_calibrate(settings, **chosen)
@@ -111,6 +122,7 @@ def prepare(
     evaluates = _evaluates(settings, obstacle)
     if settings.evaluate.served:
         _check_served(language)
+    rivals = dict.fromkeys(settings.evaluate.compare if evaluates else ())
     tokenizer = cache(lambda: load_tokenizer(source))
     stored = imported.text if imported else None
     texts = Texts(
@@ -147,9 +159,11 @@ def prepare(
     return Job(
         settings=settings,
         source=source,
+        given=source,
         config=config,
         shapes=shapes | both_ends,
-        size=headers.shards.size() + headers.shards.size(untied.values()),
+        dtypes=dtypes,
+        size=size,
         stored_size=headers.shards.stored_size(),
         dtype=dtype,
         generates=generates,
@@ -159,6 +173,7 @@ def prepare(
         texts=texts,
         check_text=check_text,
         imported=imported,
+        rivals=tuple(find_rival(name, settings, architecture, layout, shapes) for name in rivals),
         discovered=discovered.source_code if discovered else None,
         rotation=rotation,
         code=tuple(sorted(source.folder.glob("*.py"))) if own_class_name(config) else (),
@@ -256,7 +271,7 @@ def _why_no_export(
     config: Any,
 ) -> str | None:
     """What stands in the way of an export. Raises it if the settings need one."""
-    needed = settings.export is True or settings.evaluate.served or settings.stage == "round"
+    needed = settings.export is True or settings.needs_export or settings.stage == "round"
     try:
         check_exportable(selection, layout.taps, shapes, observed, config)
     except SmoothError as error:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ray_smooth.corpus.chunks import Corpus, make_chunks
 from ray_smooth.corpus.prompts import Prompt
 from ray_smooth.engines.base import EngineSpec
+from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.tokenizer import load_tokenizer
 from ray_smooth.plan.configs import language_config, picture_token
 from ray_smooth.plan.sizes import kv_bytes, state_bytes
@@ -53,7 +55,9 @@ def without_writing(job: Job) -> Job:
 def stop_tokens(job: Job) -> list[int]:
     """The ids that end an answer, by the configs and by the tokenizer."""
     path = job.source.folder / "generation_config.json"
-    owners = load_tokenizer(job.source), job.config, language_config(job.config)
+    owners = [job.config, language_config(job.config)]
+    with suppress(SmoothError):  # the model may have come with token ids alone
+        owners.append(load_tokenizer(job.source))
     found = [getattr(owner, "eos_token_id", None) for owner in owners]
     found.append(picture_token(job.config))  # which would ask for a picture that is not there
     found.append(read_json(path).get("eos_token_id") if path.is_file() else None)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    ByteSize,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -17,7 +18,7 @@ from pydantic import (
 
 from ray_smooth.errors import SmoothError
 from ray_smooth.settings.rules import Names, PathName, SmoothQuantConfig
-from ray_smooth.settings.urls import is_url, refuse_credentials
+from ray_smooth.settings.urls import is_hub, is_url, refuse_credentials
 from ray_smooth.settings.validation import Section, explain, read_yaml
 
 CONF = Path(__file__).parents[1] / "conf"
@@ -172,6 +173,22 @@ class Quant(Preset):
     per_module: dict[str, PresetName | None] | None
     rounding: Literal["auto", "nearest", "gptq", "gptq_4bit"]
     target_kl: PositiveFloat | None
+    max_size: ByteSize | None
+
+    @property
+    def chooses_bits(self) -> str | None:
+        """The setting for which the job chooses each part's precision, if one is set."""
+        return "quant.target_kl" if self.target_kl else "quant.max_size" if self.max_size else None
+
+    def with_preset(self, name: str, **more: Any) -> Self:
+        return self.model_copy(update=dict(read_preset(name)) | more)
+
+    @field_validator("max_size")
+    @classmethod
+    def _above_zero(cls, size: ByteSize | None) -> ByteSize | None:
+        if size is not None and size <= 0:
+            raise ValueError("give a size above 0, as in 80GB")
+        return size
 
 
 class Search(Section):
@@ -201,7 +218,9 @@ class Evaluate(Section):
     require_gain: bool | Literal["auto"]
     quote: bool
     served: bool
+    answer_length: Count
     sensitivity: bool
+    compare: Names
 
 
 class Cluster(Section):
@@ -247,7 +266,19 @@ class Settings(Section):
             "evaluate.require_gain": self.evaluate.require_gain is True,
             "evaluate.served": self.evaluate.served,
             "evaluate.sensitivity": self.evaluate.sensitivity,
-            "quant.target_kl": self.quant.target_kl is not None,
+            "evaluate.compare": self.evaluate.compare,
+            "quant.target_kl": self.quant.target_kl,
+            "quant.max_size": self.quant.max_size,
+        }
+        return next((key for key, is_set in asked.items() if is_set), None)
+
+    @property
+    def needs_export(self) -> str | None:
+        """The same for the export."""
+        asked = {
+            "evaluate.served": self.evaluate.served,
+            "quant.max_size": self.quant.max_size,
+            "upload_to=hf://": is_hub(self.upload_to),
         }
         return next((key for key, is_set in asked.items() if is_set), None)
 
@@ -266,11 +297,9 @@ def validate(tree: dict[str, Any]) -> Settings:
         raise explain(error, Settings) from None
     if (key := settings.needs_evaluation) and not settings.evaluate.samples:
         raise SmoothError(f"{key} needs an evaluation, so evaluate.samples must be above 0.")
-    if settings.evaluate.served and not (settings.export or settings.self_test):
-        raise SmoothError(
-            "evaluate.served=true serves the export, so it cannot go with export=false."
-        )
-    if settings.upload_to and not is_url(settings.upload_to):
+    if (key := settings.needs_export) and not (settings.export or settings.self_test):
+        raise SmoothError(f"{key} is about the export, so it cannot go with export=false.")
+    if settings.upload_to and not (is_url(settings.upload_to) or is_hub(settings.upload_to)):
         raise SmoothError(f"upload_to={settings.upload_to} is no URL, such as s3://bucket/run.")
     return settings
 

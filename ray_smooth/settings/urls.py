@@ -14,6 +14,10 @@ def is_url(value: str | None) -> bool:
     return bool(value and _URL.match(value))
 
 
+def is_hub(value: str | None) -> bool:
+    return bool(value and value.startswith("hf://"))
+
+
 def refuse_credentials(tree: Mapping[str, Any], prefix: str = "") -> None:
     """Raise if a setting is a URL that may hold a secret. The message does not repeat it."""
     for key, value in tree.items():

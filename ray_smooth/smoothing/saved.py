@@ -9,7 +9,7 @@ from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.errors import SmoothError
 from ray_smooth.plan.site import Tap
 from ray_smooth.smoothing.activations import SearchData
-from ray_smooth.stats.gradients import Gradients
+from ray_smooth.stats.gradients import HEAD_FILE, Gradients
 from ray_smooth.stats.rows import RowReader
 from ray_smooth.stats.store import read_channels, read_manifest
 
@@ -30,6 +30,10 @@ class SavedStats:
         manifest = read_manifest(folder)
         rows = manifest.row_chunks, manifest.ranks, manifest.expert_rows, manifest.rows_by_layer
         return cls(folder, *rows, manifest.gradient_tokens / max(manifest.tokens, 1))
+
+    @property
+    def has_head_rows(self) -> bool:
+        return (self.folder / HEAD_FILE).exists()
 
     def data(self, weights: Weights, taps: Mapping[str, Tap]) -> SearchData:
         """The weights, and the statistics of these taps. Without taps it reads no file."""

@@ -8,8 +8,8 @@ from ray_smooth.checkpoint import writer
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.checkpoint.source import INDEX
+from ray_smooth.errors import SmoothError
 from ray_smooth.export.contents import Contents, moved_tensors
-from ray_smooth.export.levels import LevelReader
 from ray_smooth.export.ranges import static_ranges
 from ray_smooth.export.tensors import QuantizedModel
 from ray_smooth.plan.configs import first_of_each_kind, language_config
@@ -117,9 +117,9 @@ class Convert(WalkingStage):
         journal.mark("shards")
         folds, export = SavedFolds.open(output.scales, job.sites), None
         if output.quantized in shards:
-            selection, folder = self.target.selection, self.target.levels_folder
+            selection, levels = self.target.selection, self.target.levels()
+            self._require_room(shards[output.quantized])
             ranges = static_ranges(selection, self._scales.stats.folder, folds.load())
-            levels = LevelReader.open(folder) if folder else None
             export = Export(
                 shards[output.quantized], selection, ranges, levels, moved_tensors(selection)
             )
@@ -130,6 +130,15 @@ class Convert(WalkingStage):
 
         converter = Converter(job.weights, folds, shards.get(output.model), export)
         return converting(workers, job, converter, journal, conclude)
+
+    def _require_room(self, export: Shards) -> None:
+        limit = self._job.settings.quant.max_size
+        size = sum((export.folder / file).stat().st_size for file in export.files)
+        if limit and size > limit:
+            raise SmoothError(
+                f"The export would take {size:,} bytes, which is more than was planned, and above "
+                f"quant.max_size. Lower that by {size - limit:,} bytes."
+            )
 
     def _empty_shards(self, result: ResultFolder, journal: Journal) -> Shards:
         """The shards to fill. Those of an interrupted run are taken as they are."""

@@ -8,6 +8,7 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.evaluation.evaluator import Evaluator
 from ray_smooth.evaluation.layerwise import Outputs, Run
 from ray_smooth.evaluation.predictions import (
+    FP8,
     NOISE,
     ORIGINAL,
     QUANTIZED,
@@ -16,6 +17,7 @@ from ray_smooth.evaluation.predictions import (
     NonFinitePredictions,
     is_worse,
 )
+from ray_smooth.export.selection import Selection, plain_fp8
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.run.saved import Origin, Saved
@@ -27,13 +29,13 @@ from ray_smooth.stages.walking import Part, WalkingStage
 from ray_smooth.streaming.states import State
 from ray_smooth.utils.records import Record, digest
 
-Rival = Callable[[], Record | None]  # runs another job, and returns its figures
+Twin = Callable[[], Record | None]  # runs another job, and returns its figures
 
 
 class Evaluate(WalkingStage):
     """`baselines` keeps the unsmoothed models' outputs, for the next runs of a sweep.
 
-    `rival` runs the same job without its rotation, where that is to be compared with.
+    `twin` runs the same job without its rotation, where that is to be compared with.
     """
 
     name = "evaluate"
@@ -45,10 +47,10 @@ class Evaluate(WalkingStage):
         output: Output,
         shards: Convert,
         baselines: dict[str, Any],
-        rival: Rival | None = None,
+        twin: Twin | None = None,
     ) -> None:
         self._job, self._output, self._shards, self._target = job, output, shards, shards.target
-        self._baselines, self._rival = baselines, rival
+        self.baselines, self._twin = baselines, twin
         self._stats = self._target.scales.stats.folder
         self.saved = Saved(output.evaluation, EvaluationRecord, self._origin)
 
@@ -61,7 +63,7 @@ class Evaluate(WalkingStage):
 
     @cached_property
     def unrotated(self) -> Record | None:
-        return self._rival() if self._rival else None
+        return self._twin() if self._twin else None
 
     def figures(self) -> Record | None:
         """The saved ones, if they are this run's."""
@@ -82,14 +84,19 @@ class Evaluate(WalkingStage):
         return self._target.for_quantizing()
 
     def part(self, workers: Workers, earlier: Sequence[Part]) -> Part:
-        job, text, known = self._job, self._job.held_out, self._baselines
+        job, text, known = self._job, self._job.held_out, self.baselines
         assert text
-        evaluator = self._target.evaluator(text)
-        keys = {variant: self._key(variant) for variant in (ORIGINAL, QUANTIZED)}
-        left = [variant for variant, key in keys.items() if key not in known]
+        evaluator, fp8 = self._target.evaluator(text), plain_fp8(job.layout, job.settings.quant)
+        keys = {ORIGINAL: self.original_key}
+        keys |= {QUANTIZED: self._key(self._target.selection), FP8: self._key(fp8)}
+        left = {key: variant for variant, key in reversed(keys.items()) if key not in known}
+        runs = {v: Run(evaluator, v) for v in (ORIGINAL, QUANTIZED) if v in left.values()}
+        if FP8 in left.values():
+            runs[FP8] = Run(self._target.evaluator(text, fp8), QUANTIZED)
+        runs[SMOOTHED] = Run(evaluator, SMOOTHED)
 
         def conclude(ran: Mapping[str, Outputs]) -> None:
-            known.update({keys[variant]: ran[variant].states for variant in left})
+            known.update({key: ran[variant].states for key, variant in left.items()})
             states = {variant: known[key] for variant, key in keys.items()}
             record = {"tokens": text.tokens, "text": text.origin, "digest": text.digest()}
             if overflow := ran[SMOOTHED].overflow:
@@ -97,7 +104,6 @@ class Evaluate(WalkingStage):
             states[SMOOTHED] = ran[SMOOTHED].states
             self.saved.save(record | self._compare(workers, evaluator, states))
 
-        runs = {variant: Run(evaluator, variant) for variant in (*left, SMOOTHED)}
         inputs = self._origin().record() | {"runs": list(runs), "device": workers.device}
         return running(self.name, job, self._output.journal(self.name, inputs), runs, conclude)
 
@@ -147,13 +153,15 @@ class Evaluate(WalkingStage):
             f"published no checkpoint. {self._output.evaluation} has the figures.{advice} {cure}"
         )
 
-    def _key(self, variant: str) -> str:
-        """Equal for two runs in which an unsmoothed variant gives the same outputs."""
-        job, chosen = self._job, self._target.selection
+    @property
+    def original_key(self) -> str:
+        """Under which `baselines` has the original's outputs."""
+        job = self._job
         assert job.held_out
-        inputs = [variant, job.weights.shards.stamp(), job.weights_digest, job.held_out.digest()]
-        if variant != ORIGINAL:
-            inputs += [f"{module} {scheme}" for module, scheme in chosen.schemes.items()]
-            stats = str(self._stats) if chosen.static_taps else ""
-            inputs += [str(len(chosen.caches)), stats, *sorted(chosen.kept)]
-        return digest(inputs)
+        return digest([job.weights.shards.stamp(), job.weights_digest, job.held_out.digest()])
+
+    def _key(self, chosen: Selection) -> str:
+        """Equal for two runs whose unsmoothed models give the same outputs."""
+        inputs = [f"{module} {scheme}" for module, scheme in chosen.schemes.items()]
+        stats = str(self._stats) if chosen.static_taps else ""
+        return digest([self.original_key, *inputs, len(chosen.caches), stats, *sorted(chosen.kept)])

@@ -41,7 +41,7 @@ def running(
     conclude: Callable[[dict[str, Outputs]], None],
 ) -> Part:
     """The part of a walk that takes each run's text through its variant of the model."""
-    layers = {layer.name: layer for layer in job.layout.layers}
+    layers = {layer.name: layer for layer in next(iter(runs.values())).evaluator.source.layers}
     tokens = sum(run.evaluator.text.tokens for run in runs.values())
 
     def gather(results: Mapping[str, Any]) -> None:

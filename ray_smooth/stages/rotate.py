@@ -48,18 +48,24 @@ def needs_twin(job: Job) -> bool:
         return False
     if all(scheme.gains_by_rotation for scheme in set(job.selection.schemes.values())):
         return False
-    if settings.stats or settings.quant.target_kl:
+    if settings.stats or settings.quant.chooses_bits:
         raise SmoothError(
             "In this scheme a rotation usually raises the loss, and with "
-            f"{'stats=' if settings.stats else 'quant.target_kl'} the job cannot compare itself "
-            "with an unrotated one. Remove rotate=true, or set evaluate.require_gain=false."
+            f"{'stats=' if settings.stats else settings.quant.chooses_bits} the job cannot compare "
+            "itself with an unrotated one. Remove rotate=true, or set evaluate.require_gain=false."
         )
     return True
 
 
 def twin_settings(settings: Settings, output: Output) -> Settings:
     """Those of the unrotated twin, which only searches, rounds and evaluates."""
-    unlimited = {"max_kl": None, "require_gain": False, "served": False, "sensitivity": False}
+    unlimited: dict[str, Any] = {
+        "max_kl": None,
+        "require_gain": False,
+        "served": False,
+        "sensitivity": False,
+    }
+    unlimited["compare"] = ()
     return settings.model_copy(
         update={
             "rotate": False,
@@ -67,6 +73,7 @@ def twin_settings(settings: Settings, output: Output) -> Settings:
             "stage": "all",
             "write_model": False,
             "export": False,
+            "upload_to": None,
             "overwrite": True,
             "evaluate": settings.evaluate.model_copy(update=unlimited),
         }

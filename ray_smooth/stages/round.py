@@ -16,6 +16,7 @@ from ray_smooth.plan.site import Projection, Site, Tap, sites_by_layer
 from ray_smooth.plan.sizes import is_roomy
 from ray_smooth.rounding.batches import Batch, batches
 from ray_smooth.rounding.matrices import BatchRounder, Method
+from ray_smooth.run.folders import ResultFolder
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
 from ray_smooth.run.output import Output, refuse_foreign_folder
@@ -42,13 +43,17 @@ class Round(WalkingStage):
     name = "round"
     saved: Saved[LevelsRecord]
 
-    def __init__(self, job: Job, output: Output, scales: Search) -> None:
+    def __init__(
+        self, job: Job, output: Output, scales: Search, result: ResultFolder | None = None
+    ) -> None:
+        """Its `result` is levels/, unless another is given."""
         self._job, self._output, self.scales = job, output, scales
-        self.folder = output.levels.folder if job.selection.rounded else None
+        self._result = result or output.levels
+        self.folder = self._result.folder if job.selection.rounded else None
         self._taps = {tap.name: tap for tap in job.plan.taps}
-        self.saved = Saved(output.levels.record, LevelsRecord, self._origin)
+        self.saved = Saved(self._result.record, LevelsRecord, self._origin)
         if self.is_wanted():
-            refuse_foreign_folder(output.levels)
+            refuse_foreign_folder(self._result)
 
     def quantized_origin(self) -> Origin:
         """All that the quantized smoothed model depends on."""
@@ -156,7 +161,7 @@ class Round(WalkingStage):
             write_record(
                 staged / RECORD, self.saved.header() | {"files": files, "modules": modules}
             )
-            self._output.levels.publish(staged)
+            self._result.publish(staged)
             self.saved.look_again()
             journal.discard()
 
@@ -193,6 +198,8 @@ class Round(WalkingStage):
             for name, tap in self._taps.items()
             if stats.row_chunks and (tap.expert is None or stats.expert_rows)
         }
+        if stats.has_head_rows:
+            sampled.update(p.tap for p in selection.outer)
         wanted = filter(selection.compensates, selection.rounded)
         if plain := [p.module for p in wanted if p.tap not in sampled]:
             note(

@@ -1,4 +1,4 @@
-"""A target's trials: the model's figures after the first few of one list of raises."""
+"""A target's trials: the model's figures with one of a list of choices, from the smallest on."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from ray_smooth.corpus.chunks import Corpus
 from ray_smooth.evaluation.evaluator import Evaluator
 from ray_smooth.evaluation.layerwise import Outputs, Run
 from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED
-from ray_smooth.export import raising
+from ray_smooth.export.raising import Raised
 from ray_smooth.export.selection import Selection
 from ray_smooth.run.job import Job
 from ray_smooth.run.journal import Journal
@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 
 # A walk tries all that so many halvings could ask for. On a CPU, trials outweigh the reading.
 HALVINGS = {"cpu": 1, "cuda": 3}
+SIZES = 256  # that there is a choice for
 
-Trial = tuple[str, int]  # the name of a text, and the number of raises
+Trial = tuple[str, int]  # the name of a text, and the number of a choice
 
 
 class Trials:
@@ -42,15 +43,15 @@ class Trials:
         self._workers, self._job, self._journal = workers, job, journal
         self._evaluator, self._texts = evaluator, texts
         self._originals: dict[str, list[State]] = {}
-        self.raises: Sequence[raising.Raise] = []
+        self.choices: Sequence[Raised] = [{}]
 
     def figures(self, text: str, count: int) -> Record:
         self.run([(text, count)])
         return kept(self._file((text, count)))
 
     def least(self, text: str, low: int, suffices: Callable[[Record], bool]) -> int:
-        """The fewest raises from `low` on that suffice, by halving. All, if no fewer do."""
-        high = len(self.raises)
+        """The first choice from `low` on that suffices, by halving. The last, if no other does."""
+        high = len(self.choices) - 1
         while low < high:
             if not kept(self._file((text, middle := (low + high) // 2))):
                 ahead = _middles(low, high, HALVINGS[self._workers.device])
@@ -62,13 +63,13 @@ class Trials:
 
     def run(self, trials: Sequence[Trial]) -> None:
         """Those that have no figures yet, in one walk."""
-        job, quant = self._job, self._job.settings.quant
+        job = self._job
         left = {
-            f"{n} raises {text}": (text, n) for text, n in trials if not kept(self._file((text, n)))
+            f"choice {n} {text}": (text, n) for text, n in trials if not kept(self._file((text, n)))
         }
         runs = {}
         for name, (text, count) in left.items():
-            selection = raising.apply(job.selection, quant, raising.taken(self.raises[:count]))
+            selection = job.ladder.apply(self.choices[count])
             runs[name] = Run(self._evaluator(self._texts[text], selection), SMOOTHED)
             if text not in self._originals:
                 runs[text] = Run(runs[name].evaluator, ORIGINAL)
@@ -84,7 +85,7 @@ class Trials:
             for name, (text, count) in left.items():
                 keep(self._file((text, count)), json.loads(json.dumps(found[name])))
                 kl = found[name][SMOOTHED]["kl"]
-                log.info("%d raises give %.4g on the text %s.", count, kl, text)
+                log.info("%d raises give %.4g on the text %s.", len(self.choices[count]), kl, text)
 
         if runs:
             inputs = {
@@ -96,8 +97,7 @@ class Trials:
 
     def _file(self, trial: Trial) -> Path:
         text, count = trial
-        raised = raising.taken(self.raises[:count])
-        return self._journal.file(digest([text, raised, self._workers.device]))
+        return self._journal.file(digest([text, self.choices[count], self._workers.device]))
 
 
 def _middles(low: int, high: int, halvings: int) -> Iterator[int]:

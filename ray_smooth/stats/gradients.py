@@ -14,6 +14,8 @@ from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.plan.site import Layer, Projection, Slice, Tap
 from ray_smooth.stats.rows import MappedFiles, Sample
 
+HEAD_FILE, HEAD_ROWS = "gradients/head.safetensors", "rows"
+
 
 @dataclass(frozen=True)
 class Weighed(Sample):
@@ -56,6 +58,13 @@ class Gradients:
         path = self._folder / gradients_file(tap.layer)
         found = (self._files.finite(path, f"{name}/{key}", own) for key, own in parts.items())
         return Weighed(*(x.to(self._device).float() for x in found))
+
+    def head_rows(self) -> Tensor | None:
+        """The head's inputs, which no tap observes."""
+        path = self._folder / HEAD_FILE
+        return (
+            self._files.finite(path, HEAD_ROWS).to(self._device).float() if path.exists() else None
+        )
 
     def diagonal(self, layer: Layer, sink: Slice, routed: bool, folds: Folds) -> Tensor | None:
         """That of a matrix's G, once `folds` have scaled its outputs."""
