@@ -18,14 +18,18 @@ from ray_smooth.settings.schema import compose
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-SMOOTHING_ALONE = {"export": False, "quant.rounding": "nearest"}
+SMOOTHING_ALONE = {"data.generate": False, "export": False, "quant.rounding": "nearest"}
 
 
 def planned(model: str | Path, **settings: Any) -> Job:
     source = find_source(str(model))
     source.fetch_weights()
     return prepare(
-        compose({"evaluate.samples": 0, "quant.rounding": "gptq_4bit"} | settings), source
+        compose(
+            {"data.generate": False, "evaluate.samples": 0, "quant.rounding": "gptq_4bit"}
+            | settings
+        ),
+        source,
     )
 
 

@@ -13,6 +13,7 @@ pip:
   - mpmath>=1.3
   - numpy>=1.26
   - packaging>=23
+  - pillow>=11.2
   - psutil>=5.9
   - pyarrow>=15
   - pydantic>=2.7,<3

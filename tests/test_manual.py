@@ -52,6 +52,7 @@ def test_each_command_for_one_machine_runs(words, main, checkpoint, in_process, 
     model = checkpoint(num_hidden_layers=21 if "per_module" in str(words) else 1)
     chats = [{"prompt": words_of(3, n), "completion": words_of(3, -n)} for n in range(1, 160)]
     (tmp_path / "chats.jsonl").write_text(lines(chats))
+    (tmp_path / "prompts.jsonl").write_text(lines([{"prompt": one["prompt"]} for one in chats]))
     if "smooth_" in str(words):
         stats = their_stats(model, tmp_path / "scratch")
         scales = {
@@ -61,6 +62,8 @@ def test_each_command_for_one_machine_runs(words, main, checkpoint, in_process, 
         (tmp_path / "smooth_alpha_search.json").write_text(json.dumps({"results": scales}))
 
     words = [word.replace("/models/m", str(model)) for word in words]
+    if "chats.jsonl" not in str(words):  # the model would write 65,536 tokens
+        words += ["data.samples=12", "data.length=128", "evaluate.length=64"]
     assert re.search(
         "^(Quality:|Comparison:|The run will need)", main(*words, "engine=transformers"), re.M
     )

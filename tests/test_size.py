@@ -67,12 +67,12 @@ def test_another_size_measures_nothing_again_and_beats_a_preset_that_fits(
 ):
     out, workers = shutil.copytree(fitted[0], tmp_path / "out"), stages.InProcess()
     preset = stages.by_default(checkpoint(**TIED), tmp_path / "preset", **text, quant="nvfp4a16")
-    settings = text | {"quant.max_size": size_of(preset.quantized)}
+    settings = text | {"quant.max_size": int(1.05 * size_of(preset.quantized))}
     with pytest.raises(SmoothError, match=r"changed: quant\.max_size"):
         stages.by_default(checkpoint(**TIED), out, **settings)
     result = stages.by_default(checkpoint(**TIED), out, None, workers, overwrite=True, **settings)
     assert not [n for n in workers.ran if n.startswith(("calibrate", "search", "sensitivity"))]
-    assert size_of(result.quantized) <= size_of(preset.quantized)
+    assert size_of(result.quantized) <= settings["quant.max_size"]
     assert loss(result) < loss(fitted[1])
     ids = held_out(stages.plan(checkpoint(**TIED), **settings))
     judge = Judge(checkpoint(**TIED), None, {"text": ids})

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from benchmarks.divergence import Judge
-from ray_smooth import smooth
+from ray_smooth import SmoothError, smooth
 from ray_smooth.checkpoint.source import find_source
 from tests import command, stages, tiny
 from tests.serving import serve
@@ -45,9 +45,9 @@ def divergence(original, smoothed):
 def test_the_readmes_first_command_ends_in_an_accurate_export_that_vllm_serves(tmp_path):
     original, readme = fetched(SMOL), (command.ROOT / "README.md").read_text()
     words = re.search(r"bin/ray-smooth (.*)", readme)[1].split()
-    assert words == [f"model={SMOL}", "output_dir=out"]
+    assert words[:2] == [f"model={SMOL}", "output_dir=out"]
 
-    done = command.succeed(words[0], f"output_dir={tmp_path / 'out'}")
+    done = command.succeed(words[0], f"output_dir={tmp_path / 'out'}", *words[2:])
 
     assert done.stdout.splitlines()[-1] == f"Serve:      vllm serve {tmp_path}/out/quantized"
     quality = json.loads((tmp_path / "out/summary.json").read_text())["quality"]
@@ -89,6 +89,7 @@ def test_a_trained_model_keeps_its_predictions(name, sites, limit, settings, tmp
         f"model={name}",
         f"output_dir={tmp_path / 'out'}",
         "data.samples=8",
+        "data.generate=false",
         "evaluate.samples=1",
         "export=false",
         *settings,
@@ -173,3 +174,19 @@ def test_vllm_serves_nvfp4_with_the_divergence_of_the_evaluation(calibrated, tmp
     print(f"vLLM {served:.4f}, {quality}")
     assert float(served) == pytest.approx(quality["smoothed"]["kl"], rel=0.1)
     assert served < 0.6 * quality["quantized"]["kl"]
+
+
+@pytest.mark.matrix
+def test_an_export_with_spoilt_scales_is_caught_by_its_long_answers(tmp_path):
+    """vLLM agrees with the evaluation, since both have the same spoilt weights."""
+    settings = {"quant": "fp8_dynamic", "quant.rounding": "nearest", "export": True}
+    settings |= {"write_model": False, "data.generate": "auto", "data.length": 96}
+    settings |= {"evaluate.samples": 8, "evaluate.length": 96, "evaluate.max_kl": None}
+    stages.run(fetched(SMOL), tmp_path, stage="search", **settings)
+    scales = load_file(tmp_path / "scales.safetensors")
+    for name in (name for name in scales if name.endswith("ln_to_qkv")):
+        scales[name][:4] *= 1e6
+    stages.save_scales(scales, tmp_path)
+    settings |= {"evaluate.served": True, "evaluate.answer_length": 256}
+    with pytest.raises(SmoothError, match=r"^In vLLM, \d+ of the export's 24 long answers loop"):
+        smooth(fetched(SMOL), tmp_path, settings=stages.SMALL | stages.QUICK | settings)
