@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import re
 import shutil
 from urllib.request import urlopen
 
@@ -223,6 +224,14 @@ def test_the_figure_is_that_of_the_export_in_transformers(
     expected = divergence(model(name), result.quantized, records_of(job.held_out, records))
     assert result.summary["quality"]["smoothed"]["kl"] == pytest.approx(expected, rel=0.01)
     assert "Not scored" not in str(result)
+    (scheme,), tensors = result.summary["schemes"], tiny.tensors(model(name))
+    matrices = {
+        n: x.numel()
+        for n, x in tensors.items()
+        if x.dim() == 2 and re.search(r"(layers|blocks)\.", n)
+    }
+    towers = sum(size for n, size in matrices.items() if "vis" in n)
+    assert scheme["share"] == pytest.approx(1 - towers / sum(matrices.values())) != 1
     used, held = (sum(bool(one) for _, one in c.sources) for c in (job.corpus, job.held_out))
     assert len(towers) == 2 * used + 3 * held > 0  # forward and back, and three models
 

@@ -18,7 +18,7 @@ from ray_smooth.corpus.padding import unpadded
 from ray_smooth.corpus.pictures import Pictures, processed, read_picture
 from ray_smooth.corpus.records import Record
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.configs import reasoning_keys
+from ray_smooth.plan.configs import most_tokens, reasoning_keys
 from ray_smooth.utils.notes import note
 
 _CHARACTERS_PER_TOKEN = 64  # no more of a long text is held or tokenized
@@ -95,7 +95,7 @@ class Encoder:
         sight: Sight | None = None,
         asks: bool = False,
     ) -> None:
-        self.sight, self._asks = sight, asks
+        self.sight, self._asks, self._longest = sight, asks, most_tokens(config)
         self._tokenizer, self._config, self.length, self._clock = tokenizer, config, length, clock
 
     @cached_property
@@ -206,10 +206,6 @@ class Encoder:
     def _placeholder(self) -> str:
         assert self.sight
         return str(self.sight.processor().image_token)
-
-    @property
-    def _longest(self) -> int:
-        return getattr(self._config, "max_position_embeddings", None) or 2**31
 
     def _media(self, record: Record, folder: Path) -> tuple[tuple[bytes, ...], tuple[str, ...]]:
         """The files of a record's pictures, and the kinds of media that it loses."""

@@ -19,7 +19,7 @@ from ray_smooth.corpus.sample import Request, sample
 from ray_smooth.corpus.shipped import SHIPPED, SHIPPED_HELD_OUT, Shipped
 from ray_smooth.corpus.turns import assistant_tokens
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.configs import unswitched_length
+from ray_smooth.plan.configs import most_tokens, unswitched_length
 from ray_smooth.settings.schema import Settings
 from ray_smooth.utils.notes import collecting, note
 
@@ -109,16 +109,11 @@ class Texts:
 
     def without_writing(self, tokens: int) -> Self:
         """Shipped passages in place of the model's own text, so many `tokens` if they may be."""
-        new, data, held, origin = (
-            copy.copy(self),
-            self._settings.data,
-            self._held,
-            self._held_origin,
-        )
+        new, held, origin = copy.copy(self), self._held, self._held_origin
         if origin == _OWN_ORIGIN:
             held, origin = self._shipped(held_out=True).passages(self._samples), _PASSAGES_ORIGIN
         new.is_own, new._origin = False, _PASSAGES_ORIGIN
-        new._take(self._shipped().passages(data.samples, tokens), held, origin)
+        new._take(self._shipped().passages(self._settings.data.samples, tokens), held, origin)
         return new
 
     def without_generate(self) -> Corpus:
@@ -179,14 +174,10 @@ class Texts:
                 text = self._corpus(examples, _SHIPPED_ORIGIN)
         except SmoothError as error:  # the model may have come with token ids alone
             note(f"The whole-model check runs on random tokens. {error}")
-            length = min(_CHECK_LENGTH, self._longest or _CHECK_LENGTH)
+            length = min(_CHECK_LENGTH, most_tokens(self._config))
             ids = np.random.default_rng(0).integers(self._config.vocab_size, size=(2, length))
             text = self._corpus([Example(row.astype(np.int32)) for row in ids], "random tokens")
         return excerpt(text, _CHECK_TOKENS, _CHECK_LENGTH)
-
-    @property
-    def _longest(self) -> int | None:
-        return getattr(self._config, "max_position_embeddings", None)
 
     def _calibrate(self, records: Sequence[Any] | None) -> list[Example]:
         """Draw the calibration text, and return the spare examples of its data."""
@@ -297,7 +288,7 @@ class Texts:
         return Shipped(encoder, settings.seed, held_out)
 
     def _length(self, wanted: int) -> int:
-        length = min(wanted, self._longest or wanted)
+        length = min(wanted, most_tokens(self._config))
         if length < wanted:
             note(f"The model takes at most {length} tokens, so sequences are cut to that.")
         return unswitched_length(self._config, length)

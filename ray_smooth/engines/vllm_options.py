@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_smooth.engines.base import EngineSpec
-from ray_smooth.plan.configs import KEPT_KEYS, has_latent, language_config, vllm_needs_tokenizer
+from ray_smooth.plan.configs import KEPT_KEYS, has_latent, language_config
+from ray_smooth.plan.servers import vllm_needs_tokenizer
 from ray_smooth.plan.sizes import kv_bytes, state_bytes
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}

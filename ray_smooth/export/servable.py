@@ -8,8 +8,9 @@ from ray_smooth.errors import SmoothError
 from ray_smooth.export.kernels import Kernel, find_kernel
 from ray_smooth.export.selection import Selection
 from ray_smooth.numbers.quantizers import Scheme
-from ray_smooth.plan.configs import loads_only_stacked_experts, vllm_quantizes
+from ray_smooth.plan.configs import loads_only_stacked_experts
 from ray_smooth.plan.experts import must_stay_quantized
+from ray_smooth.plan.servers import vllm_quantizes
 from ray_smooth.plan.site import Projection, Tap
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.utils.grouping import lists_by_key

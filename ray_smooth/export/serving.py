@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ray_smooth.engines.base import ServedExport
 from ray_smooth.export.kernels import FINER, FULL, UNSUPPORTED, Kernel, Runs
 from ray_smooth.export.selection import Selection
 from ray_smooth.numbers.packing import MXFP4_PAIRS
-from ray_smooth.plan.configs import sglang_reads_mxfp4_experts
 from ray_smooth.plan.names import is_shared_expert
 from ray_smooth.plan.ranks import cuts_evenly
+from ray_smooth.plan.servers import sglang_reads_mxfp4_experts
 from ray_smooth.plan.site import Tap
 
 _GENERATIONS = {  # by compute capability
@@ -25,7 +26,7 @@ _UNROUNDED = "marlin"  # vLLM's back end that rounds no activation, in any linea
 
 def serving(selection: Selection, taps: Sequence[Tap], config: Any) -> dict[str, Any]:
     """vLLM's GPUs and the tensor-parallel sizes, and under `sglang` its GPUs or its `refusal`."""
-    found = _by_gpu(selection, lambda kernel: _in_vllm(selection, kernel))
+    found = _by_gpu(selection, partial(_in_vllm, _linear_backend(selection)))
     found["tensor_parallel_sizes"] = [n for n in _SIZES if can_cut(selection, taps, n)]
     if refusal := _sglang_refusal(selection, config):
         return found | {"sglang": {"refusal": refusal}}
@@ -58,8 +59,8 @@ def _linear_backend(selection: Selection) -> str | None:
     return _UNROUNDED if _UNROUNDED in needed else next(iter(needed), None)
 
 
-def _in_vllm(selection: Selection, kernel: Kernel) -> Runs:
-    if kernel.activations and not kernel.routed and _linear_backend(selection) == _UNROUNDED:
+def _in_vllm(backend: str | None, kernel: Kernel) -> Runs:
+    if kernel.activations and not kernel.routed and backend == _UNROUNDED:
         return (
             Runs((0, 0)) if kernel.vllm.elsewhere == FINER or kernel.linear_backend else kernel.vllm
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.errors import SmoothError
-from ray_smooth.gradients.sums import ROW_DTYPE, Covariance, Rows, by_expert, weighed
+from ray_smooth.gradients.sums import ROW_DTYPE, CostedRows, Covariance, by_expert, weighed
 from ray_smooth.gradients.text import Padded
 from ray_smooth.modeling.hooks import Find
 from ray_smooth.plan.site import Layer, Projection
@@ -84,7 +84,7 @@ class Backward(Forward):
         super().__init__(source, layer, course)
         self._readers = lists_by_key((p.tap, p) for p in linears if p.expert is None)
         self._experts_tap = next((p.tap for p in linears if p.expert is not None), None)
-        self._rows: defaultdict[str, Rows] = defaultdict(Rows)
+        self._rows: defaultdict[str, CostedRows] = defaultdict(CostedRows)
         self._sums: defaultdict[str, Covariance] = defaultdict(Covariance)
         self._widths: dict[str, dict[str, int]] = {}
         self._experts: list[Tensor] = []
@@ -124,31 +124,36 @@ class Backward(Forward):
             self._sums[tap].add(g_TO, costs[tap], is_later_T, inputs[tap].shape[-1])
             self._widths[tap] = {p.tensor: g.shape[1] for p, g in zip(readers, found, strict=True)}
         if (experts := self._layer.experts) and self._experts_tap:
-            x_TH, chosen_TK, weights_TK = seen.arguments[experts.module]
-            g_TH, squares_TK = (
-                seen.gradient(experts.module, len(real_T)),
-                weights_TK.float().square(),
-            )
-            # Each expert's down has the gradient of their sum, times its router's weight.
-            downs_TH = g_TH * squares_TK.sum(1, keepdim=True).sqrt()
-            cost_T = downs_TH.square().sum(1)
-            self._sums[experts.name].add(downs_TH, cost_T, is_later_T, x_TH.shape[-1])
-            self._widths[experts.name] = {experts.name: g_TH.shape[1]}
-            # The gradients at their gates and ups lie inside their module, and follow that one.
-            costs[self._experts_tap] = cost_T
-            inputs.setdefault(self._experts_tap, x_TH)
-            if routed:
-                real_S = real_T[routed["tokens"]] & (routed["experts"] >= 0)
-                hidden_SC, experts_S, tokens_S = (routed[key][real_S] for key in routed)
-                square_S = (squares_TK[tokens_S] * (chosen_TK[tokens_S] == experts_S[:, None])).sum(
-                    1
-                )
-                cost_S = g_TH.square().sum(1)[tokens_S] * square_S
-                self._rows[experts.name].add(hidden_SC, cost_S, is_first_T[tokens_S])
-                self._experts.append(experts_S.cpu())
+            # The gradients at their gates and ups lie inside their module, and follow their downs'.
+            costs[self._experts_tap] = self._add_experts(seen, routed, is_first_T, is_later_T)
+            inputs.setdefault(self._experts_tap, seen.arguments[experts.module][0])
         for tap, x in inputs.items():
             x_TC = x.reshape(len(real_T), -1)
             self._rows[tap].add(x_TC[real_T], costs[tap][real_T], is_first_T[real_T])
+
+    def _add_experts(
+        self, seen: "_Seen", routed: Mapping[str, Tensor], is_first_T: Tensor, is_later_T: Tensor
+    ) -> Tensor:
+        """Each expert's down has the gradient of their sum, times its router's weight.
+
+        Returns each token's cost in all of them.
+        """
+        experts, real_T = self._layer.experts, is_first_T | is_later_T
+        assert experts
+        x_TH, chosen_TK, weights_TK = seen.arguments[experts.module]
+        g_TH, squares_TK = seen.gradient(experts.module, len(real_T)), weights_TK.float().square()
+        downs_TH = g_TH * squares_TK.sum(1, keepdim=True).sqrt()
+        cost_T = downs_TH.square().sum(1)
+        self._sums[experts.name].add(downs_TH, cost_T, is_later_T, x_TH.shape[-1])
+        self._widths[experts.name] = {experts.name: g_TH.shape[1]}
+        if routed:
+            real_S = real_T[routed["tokens"]] & (routed["experts"] >= 0)
+            hidden_SC, experts_S, tokens_S = (routed[key][real_S] for key in routed)
+            own_SK = squares_TK[tokens_S] * (chosen_TK[tokens_S] == experts_S[:, None])
+            cost_S = g_TH.square().sum(1)[tokens_S] * own_SK.sum(1)
+            self._rows[experts.name].add(hidden_SC, cost_S, is_first_T[tokens_S])
+            self._experts.append(experts_S.cpu())
+        return cost_T
 
     def finish(self, space: Workspace) -> Any:
         """The listing of its files."""

@@ -14,7 +14,7 @@ _MOST_WEIGHT = 30.0  # times the mean
 _MOST_IN_COVARIANCE = 16.0  # times the median
 
 
-class Rows:
+class CostedRows:
     """A tap's rows, each with its token's |g|²."""
 
     def __init__(self) -> None:

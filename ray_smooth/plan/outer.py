@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from ray_smooth.plan.blocks import Architecture
-from ray_smooth.plan.configs import has_plain_tower_mlps, language_config
+from ray_smooth.plan.configs import language_config
 from ray_smooth.plan.layout import Layout, blocks_of, wire
 from ray_smooth.plan.names import layer_of, root_of, stacks_of, unwrapped
 from ray_smooth.plan.residual import Predictors, Residual
+from ray_smooth.plan.servers import has_plain_tower_mlps
 from ray_smooth.plan.site import Layer, Outer, Projection
 from ray_smooth.plan.spellings import fused_parts
 from ray_smooth.plan.stacked import Shapes
@@ -29,7 +30,7 @@ def with_outer(layout: Layout, architecture: Architecture, config: Any, shapes: 
     if declared := residual.predictors:
         outer += _predictors(layout, architecture, declared, language, shapes)
     if language is not config:
-        towers = _towers(layout, {p.tensor for p in outer}, shapes)
+        towers = tower_projections(layout, {p.tensor for p in outer}, shapes)
         outer += (p for p in towers if not (has_plain_tower_mlps(config) and ".mlp." in p.module))
     experts = {p.layer.experts for p in outer if p.layer.experts}
     return replace(
@@ -74,7 +75,7 @@ def _predictors(
         yield from (replace(p, layer=layer, outer="predictor") for p in wiring.projections.values())
 
 
-def _towers(layout: Layout, taken: set[str], shapes: Shapes) -> Iterator[Projection]:
+def tower_projections(layout: Layout, taken: set[str], shapes: Shapes) -> Iterator[Projection]:
     """The linear layers of their blocks. vLLM builds most others without a scheme."""
     for name, shape in shapes.items():
         found = _IN_A_BLOCK.fullmatch(name)

@@ -20,7 +20,7 @@ from ray_smooth.modeling.tokenizer import uses_tekken
 from ray_smooth.plan.configs import language_config, picture_token
 from ray_smooth.plan.experts import must_stay_quantized
 from ray_smooth.plan.names import block_of
-from ray_smooth.plan.stacked import Shapes
+from ray_smooth.plan.outer import tower_projections
 from ray_smooth.report.account import account
 from ray_smooth.report.card import write_card
 from ray_smooth.report.commands import sparing_setting, with_commands
@@ -75,7 +75,7 @@ def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
             summary["experts"] = _coverage([tokens[name] for name in routed])
     if search := run.scales.saved.load():
         summary["sites"] = _sites(search.sites, job)
-    summary["schemes"] = _schemes(selection, job.shapes)
+    summary["schemes"] = _schemes(job, selection)
     if job.selection.rounded and run.levels.is_saved():
         paths["levels"] = output.levels.folder
     for folder, saved in published.items():
@@ -190,14 +190,17 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _schemes(selection: Selection, shapes: Shapes) -> list[dict[str, Any]]:
+def _schemes(job: Job, selection: Selection) -> list[dict[str, Any]]:
     """How many modules have each scheme and rounding, and their share of the linear weights."""
     alike = {str(scheme): scheme for scheme in set(selection.schemes.values())}
     kinds = lists_by_key(
         ((alike[str(selection.schemes[p.module])], selection.compensates(p)), p)
         for p in selection.projections
     )
-    every = weight_count((*selection.projections, *selection.ignored), shapes)
+    linear, shapes = [*selection.projections, *selection.ignored], job.shapes
+    if language_config(job.config) is not job.config:
+        linear += tower_projections(job.layout, {p.tensor for p in linear}, shapes)
+    every = weight_count(linear, shapes)
     return [
         {
             "scheme": str(scheme),

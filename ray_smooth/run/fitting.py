@@ -9,9 +9,9 @@ from ray_smooth.export.schemes import fitting_group
 from ray_smooth.export.selection import select
 from ray_smooth.export.servable import check_exportable
 from ray_smooth.export.size import Unquantized
-from ray_smooth.plan.configs import vllm_quantizes
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.patterns import Patterns
+from ray_smooth.plan.servers import vllm_quantizes
 from ray_smooth.settings.schema import Quant
 from ray_smooth.utils.notes import note
 from ray_smooth.utils.progress import size

@@ -23,11 +23,12 @@ from ray_smooth.gradients.text import BATCH_TOKENS
 from ray_smooth.modeling.loading import model_class, own_class_name
 from ray_smooth.numbers.quantizers import Scheme
 from ray_smooth.plan import sizes
-from ray_smooth.plan.configs import attention_kernel, language_config, suits_any_vllm
+from ray_smooth.plan.configs import attention_kernel, language_config
 from ray_smooth.plan.families import is_built_in
 from ray_smooth.plan.layout import Layout
 from ray_smooth.plan.policy import Plan
 from ray_smooth.plan.rotation import Rotation
+from ray_smooth.plan.servers import suits_any_vllm
 from ray_smooth.plan.site import Site
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.run.imported import Imported

@@ -118,6 +118,6 @@ class Generate(Stage):
 
 
 def _batches(prompts: Sequence[Prompt], size: int) -> list[Sequence[Prompt]]:
-    """Prompts of like length go together, so that a batch needs little padding."""
+    """Prompts of like length go together, so that a batch ends at about one time."""
     ordered = sorted(prompts, key=lambda prompt: (prompt.room, prompt.key))
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]

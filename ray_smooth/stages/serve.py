@@ -14,7 +14,7 @@ from ray_smooth.evaluation.agreement import Agreement, compare
 from ray_smooth.evaluation.answers import Faults, failure, long_prompts
 from ray_smooth.evaluation.predictions import ORIGINAL, SMOOTHED
 from ray_smooth.export.serving import most_ranks, vllm_needs
-from ray_smooth.plan.configs import language_config
+from ray_smooth.plan.configs import language_config, most_tokens
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
 from ray_smooth.run.saved import Origin, Saved
@@ -34,9 +34,7 @@ _GENERATIONS, _NEW_TOKENS, _SHOWN_TOKENS = 3, 32, 48
 class ServedRecord(StageRecord):
     agreement: Record
     generations: list[Record]
-    answers: dict[str, Record] = Field(
-        default_factory=dict
-    )  # the `Faults` of the original and of the export
+    answers: dict[str, Record] = Field(default_factory=dict)  # each model's `Faults`
 
     def mismatch(self) -> str | None:
         return Agreement(**self.agreement).failure()
@@ -86,7 +84,7 @@ class Serve(Stage):
             half = (len(ids) + (pictures.length if pictures else 0)) // 2
             prompts.append(Prompt("0", ids[:half], pictures, min(len(ids) - half, _NEW_TOKENS)))
         served: dict[str, Served] = {}
-        longest = getattr(language_config(job.config), "max_position_embeddings", None) or 2**31
+        longest = most_tokens(language_config(job.config))
         length, stops = job.settings.evaluate.answer_length, stop_tokens(job)
         questions = long_prompts(job.held_out, job.texts.answers(), length, longest)
         for variant, spec in self._engines(workers, questions).items():
