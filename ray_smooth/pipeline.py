@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -87,13 +87,14 @@ def run(
         plan = partial(prepare, records=records, copies=copies, clock=clock)
         source = source or _remote_source(settings, downloads, partial(plan, settings), stack)
         output = Output(settings.output_dir, source.folder) if settings.output_dir else None
+        given = source
         if source.legacy_shards():
             stack.enter_context(output.locked() if output else nullcontext())
             converted = (
                 output.converted if output else stack.enter_context(scratch("bin")) / "model"
             )
             source = stack.enter_context(as_safetensors(source, converted))
-        job = plan(settings, source)
+        job = replace(plan(settings, source), given=given)
         if not root or output is None or settings.stage == "plan":
             return _dry_run(job, output)
         if job.corpus and not source.has_weights():

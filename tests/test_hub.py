@@ -6,11 +6,14 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 from huggingface_hub import ModelCard, constants
 from markdown_it import MarkdownIt
 
 from ray_smooth import SmoothError
 from ray_smooth.cli import main as cli
+from ray_smooth.report.commands import job_command
+from ray_smooth.report.public import without_folders
 from tests import command, stages, tiny
 from tests.hub import TOKEN, Hub
 from tests.test_corpus import lines
@@ -27,8 +30,14 @@ def card_of(result):
     return ModelCard.load(result.quantized / "README.md")
 
 
-def test_the_card_has_the_sources_licence_and_revision_and_the_figures(checkpoint, tmp_path):
+@pytest.mark.parametrize("legacy", [False, True])
+def test_the_card_has_the_sources_licence_and_revision_and_the_figures(
+    legacy, checkpoint, tmp_path
+):
     source = shutil.copytree(checkpoint(), tmp_path / f"models--org--big/snapshots/{REVISION}")
+    if legacy:
+        torch.save(tiny.tensors(source), source / "pytorch_model.bin")
+        (source / "model.safetensors").unlink()
     front = "license: other\nlicense_name: own\nlicense_link: LICENSE\nmodel-index: 7"
     (source / "README.md").write_text(
         f"---\r\n{front}\r\n---\r\nThe original's boasts.", "utf-8-sig"
@@ -46,6 +55,15 @@ def test_the_card_has_the_sources_licence_and_revision_and_the_figures(checkpoin
     assert "model=org/big " in card.text
     assert "boasts" not in card.text
     assert str(tmp_path) not in card.content
+
+
+def test_the_card_has_no_bucket_and_tells_folders_of_one_name_apart(checkpoint, tmp_path):
+    others = [str(shutil.copytree(checkpoint(), tmp_path / name / "old")) for name in "ab"]
+    result = stages.run(checkpoint(), tmp_path / "out", **JUDGED, **{"evaluate.compare": others})
+    assert all(f"| `old-{number}` |" in card_of(result).text for number in (1, 2))
+    settings = result.summary["settings"]
+    settings["data"]["path"] = "s3://private/customer/chats.jsonl"
+    assert " data.path=chats.jsonl " in job_command(without_folders(settings))
 
 
 def test_a_hostile_name_stays_text(checkpoint, tmp_path):
@@ -167,6 +185,9 @@ def test_an_upload_replaces_only_what_one_of_ours_has_recorded(hub, checkpoint, 
 
     result = stages.run(checkpoint(), tmp_path / "b", overwrite=True, **TO_HUB)
     assert uploaded(hub) == exported(result) | {"notes.txt": b"A colleague's."}
+    (result.quantized / "README.md").write_text("Mine.")
+    stages.run(checkpoint(), tmp_path / "b", **TO_HUB)
+    assert uploaded(hub)["README.md"] == b"Mine."
     for name in ("README.md", "adapter_model.safetensors"):
         before = dict(hub.repos["org/small"])
         hub.repos["org/small"][name] = b"Edited on the hub."

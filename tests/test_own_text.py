@@ -156,6 +156,17 @@ def test_a_model_that_no_device_holds_gets_passages_through_its_template(checkpo
         assert [one[:13] for one in texts] == ["<|turn|>user\n"] * (2 if held_out else 4)
     stages.run(source, tmp_path / "out", workers=(again := stages.InProcess()), **settings)
     assert again.ran == []
+    stages.run(
+        source, tmp_path / "out", workers=again, overwrite=True, stage="calibrate", **settings
+    )
+    assert "write batch 0" in again.ran
+
+
+def test_so_does_one_whose_device_is_taken(chatty, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray_smooth.engines.transformers_engine.has_room", lambda *_: False)
+    assert "cannot write its own text" in str(
+        stages.run(chatty, tmp_path, stage="calibrate", **OWN)
+    )
 
 
 def test_such_a_model_gets_more_text_the_more_experts_it_has(chatty):
@@ -179,6 +190,10 @@ def test_the_model_answers_the_users_prompts_in_place_of_their_answers(chatty, t
 
     with pytest.raises(SmoothError, match="needs the whole model in an engine"):
         stages.run(chatty, tmp_path / "streamed", **settings, **STREAM)
+    held_out_alone = settings | STREAM | {"data.path": None, "evaluate.path": tmp_path / "a.jsonl"}
+    for stage in ("plan", "all"):
+        with pytest.raises(SmoothError, match="needs the whole model in an engine"):
+            stages.run(chatty, tmp_path / "streamed", stage=stage, **held_out_alone)
     (tmp_path / "a.jsonl").write_text(lines([{"text": "No prompt."}]))
     with pytest.raises(SmoothError, match="holds none that leaves room for an answer"):
         stages.plan(chatty, **settings)

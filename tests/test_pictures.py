@@ -256,6 +256,21 @@ def test_the_figure_has_a_quantized_tower_and_the_sensitivity_adds_up(model, fol
     assert found > 1.5 * kl
 
 
+def test_a_result_without_pictures_is_kept_and_compared_with_them(model, folder, tmp_path):
+    records = seeing.chats(12)
+    settings = saved(folder, *records) | JUDGED
+    old = stages.run(model(), tmp_path / "old", **settings, **{"data.pictures": False}).quantized
+    with pytest.raises(SmoothError, match=r"data\.pictures=false keeps it"):
+        stages.run(model(), tmp_path / "old", **settings)
+    for path in old.glob("*processor_config.json"):
+        path.unlink()
+    result = stages.run(model(), tmp_path / "new", **settings, **{"evaluate.compare": [str(old)]})
+    expected = divergence(
+        model(), old, records_of(stages.plan(model(), **settings).held_out, records)
+    )
+    assert result.summary["compared"][0]["smoothed"]["kl"] == pytest.approx(expected, rel=0.1)
+
+
 def test_a_figure_says_which_inputs_it_leaves_out(model, checkpoint, folder, tmp_path):
     def line(source, name, records, **more):
         settings = saved(folder, *records) | JUDGED | {"export": False} | more

@@ -100,6 +100,12 @@ class Texts:
         used, held = prompts_of(self.seen.used, seed, False), prompts_of(self._held, seed, True)
         return [*used.values(), *held.values()]
 
+    @property
+    def needs_answers(self) -> bool:
+        """Whether any prompt is the user's, so that no shipped passage can take its place."""
+        asks = self._held_origin != _OWN_ORIGIN and any(one.room for one in self._held)
+        return asks or (not self.is_own and any(one.room for one in self.seen.used))
+
     def with_written(self, written: Written) -> Self:
         """These texts, once the model has written on each of the `prompts`."""
         new, seed = copy.copy(self), self._settings.seed

@@ -33,12 +33,15 @@ from ray_smooth.utils.devices import kind_of
 
 def start(spec: EngineSpec, device: torch.device) -> Engine:
     weights = Weights.open(Source(spec.model, None, trusted=spec.trusted))
-    stream = spec.stream
-    if stream is None:  # it fits the device, but others may have taken the room
-        on_gpu = device.type == "cuda"
-        free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-        stream = not fits_whole(weights.shapes, spec.dtype, free)
+    stream = not has_room(spec, weights, device) if spec.stream is None else spec.stream
     return (StreamingEngine if stream else TransformersEngine)(spec, weights, device)
+
+
+def has_room(spec: EngineSpec, weights: Weights, device: torch.device) -> bool:
+    """The model fits the device, but others may have taken its memory."""
+    on_gpu = device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+    return fits_whole(weights.shapes, spec.dtype, free)
 
 
 def load_whole(spec: EngineSpec, weights: Weights, device: torch.device) -> Any:

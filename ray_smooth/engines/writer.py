@@ -12,10 +12,15 @@ from ray_smooth.checkpoint.source import Source
 from ray_smooth.checkpoint.weights import Weights
 from ray_smooth.corpus.prompts import Prompt
 from ray_smooth.engines.base import EngineSpec
+from ray_smooth.errors import SmoothError
 from ray_smooth.modeling.sight import PICTURES, with_pixels
 from ray_smooth.utils.pulse import step_done
 
 LIKELIEST = 60  # tokens are drawn from
+
+
+class NoRoomToWrite(SmoothError):
+    pass
 
 
 class Writer:
@@ -30,12 +35,14 @@ class Writer:
         folder: Path,
         rendezvous: str | None,
     ) -> None:
-        from ray_smooth.engines.transformers_engine import load_whole
+        from ray_smooth.engines.transformers_engine import has_room, load_whole
 
         torch.set_num_threads(threads)
         self._device = torch.device(device)
         self._spec = spec.on(self._device)
         weights = Weights.open(Source(spec.model, None, trusted=spec.trusted))
+        if spec.stream is None and not has_room(self._spec, weights, self._device):
+            raise NoRoomToWrite("The device has too little free memory for the whole model.")
         self._model = load_whole(self._spec, weights, self._device)
 
     def write(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> dict[str, list[int]]:

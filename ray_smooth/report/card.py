@@ -16,7 +16,7 @@ from ray_smooth.report.account import serving_line, sglang_line
 from ray_smooth.report.commands import job_command, with_commands
 from ray_smooth.report.evidence import figure
 from ray_smooth.report.finished import FinishedRun
-from ray_smooth.report.public import public_summary
+from ray_smooth.report.public import public_summary, without_folders
 from ray_smooth.run.ownership import CARD, is_unedited, with_checksum
 from ray_smooth.settings.urls import is_hub
 from ray_smooth.utils.records import write_bytes
@@ -38,7 +38,8 @@ def _card(run: FinishedRun, summary: Mapping[str, Any]) -> str:
     job, source = run.job, run.job.given
     metadata = _licence(source) | _base_model(source)
     metadata["tags"] = ["ray-smooth", "compressed-tensors"]
-    name = metadata.get("base_model", summary["settings"]["model"])
+    settings = without_folders(summary["settings"])
+    name = metadata.get("base_model", settings["model"])
     place = job.settings.upload_to if is_hub(job.settings.upload_to) else None
     serving = with_commands(job, run.target.selection, Path(place[5:] if place else "quantized"))
     commands = [one["command"] for one in (serving, serving["sglang"]) if "command" in one]
@@ -59,7 +60,7 @@ def _card(run: FinishedRun, summary: Mapping[str, Any]) -> str:
         *summary["notes"],
         "## How it was made",
         f"With ray-smooth {summary['versions']['ray-smooth']}. A file's folder is left out.",
-        _block(job_command(summary["settings"] | {"model": name})),
+        _block(job_command(settings | {"model": name})),
     ]
     return "\n\n".join(parts) + "\n"
 

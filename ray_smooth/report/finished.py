@@ -7,7 +7,7 @@ from typing import Any
 from ray_smooth.run.checkpoints import GateErrors, SavedCheckpoint
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
-from ray_smooth.run.ownership import CARD, is_unedited
+from ray_smooth.run.ownership import CARD
 from ray_smooth.stages.calibrate import Calibrate
 from ray_smooth.stages.compare import Compare
 from ray_smooth.stages.convert import Convert
@@ -41,14 +41,10 @@ class FinishedRun:
         return {saved.result.folder: saved for saved in every if saved.is_whole()}
 
     def files(self) -> dict[Path, list[str]]:
-        """The names of what ray-smooth wrote into each of those folders."""
+        """What ray-smooth wrote into each of those folders, and the card, whoever wrote it."""
         found = {folder: saved.names for folder, saved in self.published().items()}
-        if (
-            (card := self.output.quantized.folder / CARD).exists()
-            and card.parent in found
-            and is_unedited(card)
-        ):
-            found[card.parent].append(CARD)
+        if (card := self.output.quantized.folder / CARD).is_file() and card.parent in found:
+            found[card.parent] = sorted({*found[card.parent], CARD})
         return found
 
     def gate_errors(self) -> GateErrors:

@@ -23,7 +23,7 @@ _USUAL_COUNT = 8  # of GPUs, to plan for where none is in sight
 
 def as_planned(job: Job, gpus: Sequence[Gpu]) -> Job:
     """The job with the text that it will get, if its model is too large to write its own."""
-    if job.texts.is_own and not writer(job, job.texts.prompts, *_device(job, gpus)):
+    if (prompts := job.texts.prompts) and not writer(job, prompts, *_device(job, gpus)):
         return without_writing(job)
     return job
 

@@ -1,7 +1,8 @@
 """The report and the summary as an upload has them: without the user's text and local paths."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -9,6 +10,7 @@ from ray_smooth.export.servable import loader_warnings
 from ray_smooth.plan.configs import language_config
 from ray_smooth.report.commands import with_commands
 from ray_smooth.report.finished import FinishedRun
+from ray_smooth.run.job import Job
 from ray_smooth.settings.urls import is_url
 from ray_smooth.utils.records import record_text
 
@@ -32,11 +34,9 @@ def public_summary(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, An
     job, selection = run.job, run.target.selection
     public = copy.deepcopy({key: one for key, one in summary.items() if key != "left_out"})
     settings = public["settings"]
-    for key in _PATHS:
-        section, _, name = key.rpartition(".")
-        holder = settings[section] if section else settings
+    for holder, name in _paths_in(settings):
         is_remote = is_url(holder[name]) and not holder[name].startswith("file:")
-        if holder[name] and not is_remote and not (key == "model" and job.source.repo):
+        if holder[name] and not is_remote and not (name == "model" and job.source.repo):
             holder[name] = PurePath(holder[name]).name
     settings["cluster"]["address"] = None
     # Other notes may name files, or a record's keys.
@@ -44,17 +44,38 @@ def public_summary(run: FinishedRun, summary: Mapping[str, Any]) -> dict[str, An
     public["paths"] = {key: PurePath(path).name for key, path in public["paths"].items()}
     for part in filter(None, map(public.get, ("quality", "whole_model"))):
         part["text"] = PurePath(part["text"]).name
-    remote = {rival.name for rival in job.rivals if rival.source.repo}
-    settings["evaluate"]["compare"] = [
-        _named(name, remote) for name in job.settings.evaluate.compare
-    ]
+    names = _rivals_names(job)
+    settings["evaluate"]["compare"] = list(names.values())
     for other in public.get("compared", ()):
-        other["name"] = _named(other["name"], remote)
+        other["name"] = names[other["name"]]
     if "serving" in public:
         public["serving"] = with_commands(job, selection, Path("quantized"))
     public.get("served", {}).pop("generations", None)
     return public
 
 
-def _named(model: str, remote: Collection[str]) -> str:
-    return model if model in remote else PurePath(model).name
+def without_folders(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For a card, which strangers may read: even a URL keeps only its last part."""
+    found = copy.deepcopy(dict(settings))
+    for holder, name in _paths_in(found):
+        if is_url(holder[name]):
+            holder[name] = PurePath(holder[name]).name
+    return found
+
+
+def _paths_in(settings: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    for section, _, name in (key.rpartition(".") for key in _PATHS):
+        yield settings[section] if section else settings, name
+
+
+def _rivals_names(job: Job) -> dict[str, str]:
+    """Folders of one name get numbers."""
+    on_hub = {rival.name for rival in job.rivals if rival.source.repo}
+    names = {
+        one: one if one in on_hub else PurePath(one).name for one in job.settings.evaluate.compare
+    }
+    counts = Counter(names.values())
+    return {
+        given: name if counts[name] == 1 else f"{name}-{number}"
+        for number, (given, name) in enumerate(names.items(), 1)
+    }

@@ -150,7 +150,7 @@ def _note_checkpoints(run: FinishedRun) -> None:
     if run.output.quantized.folder in published:  # a target may have changed what the plan noted
         note(*loader_warnings(run.target.selection, language_config(run.job.config)))
         if not is_unedited(card := run.output.quantized.folder / CARD):
-            note(f"{card} is yours, so it stays as it is, and is not uploaded. Delete it for ours.")
+            note(f"{card} is yours, so it stays as it is. Delete it to get this run's figures.")
     for result, saved in run.shards.checkpoints.items():
         if result.folder not in published and result.folder.exists():
             note(f"{result.folder} is of earlier settings or files until a run replaces it.")

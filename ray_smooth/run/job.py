@@ -1,6 +1,7 @@
 """A checked job: its settings, its model and its text, and what follows from them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -45,7 +46,7 @@ class Job:
 
     settings: Settings
     source: Source
-    given: Source  # the user's, even once `source` is the rotated one
+    given: Source  # the user's, even once `source` is a converted or a rotated one
     config: Any  # transformers'
     shapes: Shapes
     dtypes: Mapping[str, torch.dtype]
@@ -92,6 +93,11 @@ class Job:
     def layered_unrotated(self) -> LayeredModel | None:
         shape = self.layout.layers, self.base, self.generates
         return LayeredModel.of(self.unrotated, *shape) if self.unrotated else None
+
+    def pictures_advice(self, changed: str) -> str:
+        """For a stored result that differs from this job's in these inputs."""
+        is_shown = self.corpus and self.corpus.most_pictures and re.search(r"\bdata\b", changed)
+        return " If it was made without pictures, data.pictures=false keeps it." if is_shown else ""
 
     def with_texts(self, texts: Texts) -> Self:
         return replace(self, texts=texts, check_text=self.check_text and texts.for_check())

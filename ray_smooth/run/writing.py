@@ -43,6 +43,12 @@ def for_writing(job: Job, spec: EngineSpec, device: str, memory: float) -> Engin
 
 def without_writing(job: Job) -> Job:
     """The job of a model that cannot write, with enough shipped text for its experts."""
+    if job.texts.needs_answers:
+        raise SmoothError(
+            "data.generate=true needs the whole model in an engine, and this one is taken a layer "
+            "at a time. Set engine.tensor_parallel_size so that vLLM holds it, or give the answers "
+            "in the data."
+        )
     note(
         "No engine holds the whole model, so it cannot write its own text, and gets shipped "
         "passages. Set data.path to text like your own, or engine.tensor_parallel_size so that "

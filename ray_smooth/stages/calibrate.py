@@ -170,7 +170,7 @@ class Calibrate(Stage):
             return (
                 f"{self.folder} holds statistics of other settings ({changed}). "
                 "To use them as they are, name that folder in stats=."
-            )
+            ) + self._job.pictures_advice(changed)
         return f"{self.saved.damaged} is missing or damaged, so calibration must run again."
 
     def run(self, workers: Workers) -> None:

@@ -1,6 +1,7 @@
 """The compare stage: scores other quantized forms of the model, on the evaluation's text."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from ray_smooth.checkpoint.shards import Shards
@@ -81,8 +82,9 @@ class Compare(Stage):
         assert job.held_out
         ranges = declared_ranges(selection, Shards.open(rival.source))
         parts = selection.by_layer(layers).items()
+        layered = LayeredModel.of(self._weights[rival.name], layers, job.base, head=True)
         return Evaluator(
-            LayeredModel.of(self._weights[rival.name], layers, job.base, head=True),
+            replace(layered, processor=job.source.folder),  # which has made the text's tokens
             job.held_out,
             Packed({layer: StoredRecipe.of(own, ranges) for layer, own in parts}),
             unrotated=job.layered_unrotated or job.layered,

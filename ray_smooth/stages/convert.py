@@ -101,7 +101,7 @@ class Convert(WalkingStage):
                     message += f" To keep it, set {' '.join(settings)}."
                 elif "smooth" in changed and self._job.selection.kept:
                     message += " If it has every site smoothed, 'smooth.include=[*]' keeps it."
-                return message
+                return message + self._job.pictures_advice(changed)
         return None
 
     def discard(self) -> None:

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from ray_smooth.corpus.prompts import Prompt
+from ray_smooth.engines.base import EngineSpec
 from ray_smooth.engines.server import Server
-from ray_smooth.engines.writer import Writer
-from ray_smooth.errors import SmoothError
+from ray_smooth.engines.writer import NoRoomToWrite, Writer
 from ray_smooth.plan.configs import picture_token
 from ray_smooth.run.job import Job
 from ray_smooth.run.output import Output
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 class GeneratedRecord(StageRecord):
     written: dict[str, list[int]]  # by the prompt's key, for every run that has used this file
-    unable: list[str]  # the engine settings with which no device held the model
+    unable: list[str]  # digests of the engine settings with which no device held the model
 
 
 def sweep_folder(job: Job, root: Path) -> Path:
@@ -43,7 +44,8 @@ class Generate(Stage):
 
     def __init__(self, job: Job, output: Output, store: Output) -> None:
         self._job, self._output, engine = job, output, job.settings.engine
-        self._engine = f"{engine.tensor_parallel_size} ranks, stream={engine.stream}"
+        self._engine = digest(engine.model_dump(exclude={"replicas", "vllm_args"}))
+        self._has_declined = False
         origin = _origin(job)
         self.saved = Saved(store.generated, GeneratedRecord, lambda: origin)
 
@@ -73,16 +75,18 @@ class Generate(Stage):
 
     def run(self, workers: Workers) -> None:
         job, left, record = self._job, self._left(), self.saved.load()
-        written, unable = self._written(), record.unable if record else []
-        if not (spec := writer(job, left, workers.device, workers.memory)):
-            if not job.texts.is_own:
-                raise SmoothError(
-                    "data.generate=true needs the whole model in an engine, and this one is taken "
-                    "a layer at a time. Set engine.tensor_parallel_size so that vLLM holds it, or "
-                    "give the answers in the data."
-                )
-            self.saved.save({"written": written, "unable": [*unable, self._engine]})
-            return
+        unable = set(record.unable if record else ()) - {self._engine}
+        with suppress(NoRoomToWrite):
+            if spec := writer(job, left, workers.device, workers.memory):
+                self._write(workers, spec, left, sorted(unable))
+                return
+        self._has_declined = True
+        self.saved.save({"written": self._written(), "unable": sorted({*unable, self._engine})})
+
+    def _write(
+        self, workers: Workers, spec: EngineSpec, left: Sequence[Prompt], unable: list[str]
+    ) -> None:
+        job, written = self._job, self._written()
         kind, stops = Server if spec.name == "vllm" else Writer, stop_tokens(job)
         tasks = [
             Task(f"write batch {number}", kind.write, (some, stops), len(some))
@@ -109,8 +113,11 @@ class Generate(Stage):
         return [prompt for prompt in self._job.texts.prompts if prompt.key not in written]
 
     def _is_unable(self) -> bool:
-        record = self.saved.load()
-        return bool(record and self._job.texts.is_own and self._engine in record.unable)
+        """An earlier run's finding holds only for the results that were made after it."""
+        record, output = self.saved.load(), self._output
+        has_results = output.stats.record.exists() or output.winners.exists()
+        stands = has_results and not self._job.settings.overwrite
+        return self._has_declined or bool(stands and record and self._engine in record.unable)
 
     @cached_property
     def _shipped_digest(self) -> str:

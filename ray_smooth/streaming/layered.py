@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -22,6 +23,7 @@ class LayeredModel:
     head: bool  # whether it gives logits, or else its last hidden states
     ends: Weights  # the tensors outside the layers
     weights: Mapping[str, Weights]  # by the layer's name
+    processor: Path | None = None  # the folder that has it, if that is not the model's own
 
     @classmethod
     def of(cls, weights: Weights, layers: Sequence[Layer], base: str, head: bool) -> Self:

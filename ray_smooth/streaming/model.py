@@ -224,10 +224,9 @@ class StreamedModel:
             raise StopForward
 
         ends = self.source.ends
+        folder = self.source.processor or ends.folder
         with self._before_language(keep), suppress(StopForward):
-            self.model(
-                **with_pixels(inputs, ends.folder, ends.trusted, self.dtype), use_cache=False
-            )
+            self.model(**with_pixels(inputs, folder, ends.trusted, self.dtype), use_cache=False)
         return found
 
     def _before_language(
