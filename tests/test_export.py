@@ -167,7 +167,7 @@ def test_weights_come_from_the_float32_product_and_shards_keep_their_names(tmp_p
     step = product.abs().amax(1, keepdim=True) / 127.5
     assert torch.equal(found[f"{name}_scale"], step)
     assert torch.equal(found[name], (product / step).round().clamp(-128, 127).to(torch.int8))
-    assert files(tmp_path / "quantized") == files(source)
+    assert files(tmp_path / "quantized") == files(source) | {"README.md"}
     index = json.loads((tmp_path / "quantized/model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == found.keys()
 

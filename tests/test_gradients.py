@@ -182,7 +182,7 @@ def test_a_walk_that_is_killed_goes_on_to_the_same_bytes(place, checkpoint, tmp_
 def test_statistics_bring_their_gradients_and_older_ones_are_kept(checkpoint, tmp_path):
     whole = stages.run(checkpoint(), tmp_path / "whole", **FOUR_BITS)
     again = stages.run(checkpoint(), tmp_path / "again", stats=tmp_path / "whole", **FOUR_BITS)
-    assert contents(again.quantized) == contents(whole.quantized)
+    assert not tiny.changed(tiny.tensors(again.quantized), tiny.tensors(whole.quantized))
 
     plain = stages.run(
         checkpoint(), tmp_path / "plain", **FOUR_BITS | {"calibrate.gradients": False}

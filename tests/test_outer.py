@@ -80,7 +80,7 @@ def test_a_towers_blocks_are_quantized_apart_from_the_layers_of_the_same_names(
     rules = {"*vision_tower": "w8a16", "*vision_tower.*.fc2": None}
     ignored = {"quant.ignore": ["model.layers.0.self_attn"]}
     result = run(checkpoint("llava"), tmp_path, rules, "w4a16", **ignored)
-    assert "The evaluation does not run vision_tower" in str(result)
+    assert "which the text has none of; what the quantized tower loses" in str(result)
 
     model = load_export(result.quantized).model
     block, original = model.vision_tower.encoder.layers[0], tiny.load(checkpoint("llava")).model

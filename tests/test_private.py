@@ -76,7 +76,8 @@ def test_a_result_holds_what_a_loader_reads_and_the_licence_and_the_rest_is_list
 
     result = stages.by_default(source, tmp_path / "out", **QUICK)
 
-    assert files(result.model) == files(result.quantized) == set(map(str, expected))
+    assert files(result.model) == set(map(str, expected))
+    assert files(result.quantized) == files(result.model) | {"README.md"}
     del expected[Path("model.safetensors")]
     assert expected.items() < contents(result.model).items()
     rest = {"".join(name.partition("/")[:2]) for name in STRAYS} | {"data/", "here/", "again/"}
@@ -220,9 +221,10 @@ def test_of_two_jobs_with_one_url_the_later_upload_is_refused(small, tmp_path):
 IN_THE_WAY = [
     *("model/model.safetensors", "model/config.json", "quantized/added_tokens.json"),
     *("quantized/other.safetensors", "quantized/tokenizer.json", "summary.json", "report.html"),
+    "quantized/README.md",
 ]
 ASIDE = ["model/colleague/model.safetensors", "model/colleague/config.json", "model/notes.txt"]
-ASIDE += ["quantized/evals/mmlu.json", "quantized/README.md", "other/model.safetensors"]
+ASIDE += ["quantized/evals/mmlu.json", "quantized/NOTES.md", "other/model.safetensors"]
 
 
 @pytest.mark.parametrize("seed", in_ci(range(5), range(40)))
@@ -275,7 +277,7 @@ def test_nothing_that_is_planted_is_published_changed_or_deleted(
     else:
         for folder in (result.model, result.quantized):
             ours = {n: data for n, data in contents(folder).items() if folder / n not in planted}
-            assert len(ours) == len(list(source.glob("token*"))) + 3
+            assert len(ours) == len(list(source.glob("token*"))) + 3 + (folder == result.quantized)
             sent = {n: data for n, data in ours.items() if bucket / folder.name / n not in planted}
             assert sent.items() <= contents(bucket / folder.name).items()
 

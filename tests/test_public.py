@@ -114,7 +114,7 @@ ALONE = {
     "evaluate.sensitivity": True,
     "quant.target_kl": 0.05,
     "quant.max_size": 80_000_000_000,
-    "evaluate.compare": ["org/other"],
+    "evaluate.compare": ("org/other",),
     "evaluate.answer_length": 64,
     "data.generate": True,
     "data.pictures": False,

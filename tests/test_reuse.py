@@ -360,14 +360,14 @@ OTHER_SETTINGS = {
     "evaluate.length": 20,
     "evaluate.samples": 2,
 }
-FILES = 41  # in the finished folder
+FILES = 42  # in the finished folder
 
 
 @pytest.mark.parametrize(
     "seed",
     [
         *range(FILES + len(OTHER_SETTINGS)),
-        *(pytest.param(seed, marks=pytest.mark.matrix) for seed in range(57, 280)),
+        *(pytest.param(seed, marks=pytest.mark.matrix) for seed in range(58, 280)),
     ],
 )
 def test_after_any_one_change_a_run_gives_the_fresh_result_or_our_error(seed, fresh):
@@ -397,6 +397,9 @@ def test_after_any_one_change_a_run_gives_the_fresh_result_or_our_error(seed, fr
         fresh = outcome(run("again"), Path("again"))
     elif not str(target).startswith("out/"):
         fresh = outcome(run("again", **settings), Path("again"))
+    if target == OUT / "quantized/README.md":  # an edited card stays, until it is deleted
+        target.unlink()
+        result = run(**settings)
     for path, text in mine.items():  # an edited notice stays
         assert path.read_bytes() == text
         shutil.copy(SOURCE / path.name, path)

@@ -153,7 +153,7 @@ def test_the_parts_of_the_ends_add_up_too(checkpoint, text, tmp_path):
 @pytest.fixture(scope="module")
 def ladder(checkpoint, text):
     one_layer = checkpoint(**TIED, num_hidden_layers=1)
-    settings = {"quant.max_size": "300kB", "quant.ignore": ["*.self_attn"], "export": True}
+    settings = {"quant.max_size": "300kB", "quant.ignore": ["*.self_attn"]}
     job = stages.plan(one_layer, **text, **settings)
     units = list(job.selection.units)
     every = (
