@@ -103,6 +103,17 @@ def test_what_cannot_be_compared_is_refused_by_the_plan(checkpoint, tmp_path):
     for other, cause in (causes | {skewed: "asymmetric"}).items():
         with pytest.raises(SmoothError, match=f"evaluate.compare cannot take {other}: .*{cause}"):
             compared(checkpoint(), None, other, stage="plan")
+    config = json.loads((export / "config.json").read_text())
+
+    def with_transform(location):
+        group = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}
+        config["quantization_config"]["transform_config"] = {"config_groups": {"R1": group}}
+        (export / "config.json").write_text(json.dumps(config))
+
+    with_transform("input")
+    with pytest.raises(SmoothError, match="online transforms"):
+        compared(checkpoint(), None, export, stage="plan")
+    with_transform("weight_input")
     assert "compare" in str(compared(checkpoint(), None, export, stage="plan"))
 
 

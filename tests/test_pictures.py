@@ -230,8 +230,8 @@ def test_the_figure_is_that_of_the_export_in_transformers(
         for n, x in tensors.items()
         if x.dim() == 2 and re.search(r"(layers|blocks)\.", n)
     }
-    towers = sum(size for n, size in matrices.items() if "vis" in n)
-    assert scheme["share"] == pytest.approx(1 - towers / sum(matrices.values())) != 1
+    in_tower = sum(size for n, size in matrices.items() if "vis" in n)
+    assert scheme["share"] == pytest.approx(1 - in_tower / sum(matrices.values())) != 1
     used, held = (sum(bool(one) for _, one in c.sources) for c in (job.corpus, job.held_out))
     assert len(towers) == 2 * used + 3 * held > 0  # forward and back, and three models
 

@@ -126,9 +126,9 @@ def test_a_job_from_and_to_a_store_gives_the_bytes_of_a_local_one(
     with caplog.at_level(logging.INFO, "ray_smooth"):
         result = stages.run(model, tmp_path / "out", **settings)
 
-    sent, local = checkpoints(bucket.objects("run")), published(tmp_path / "local")
-    assert b"s3:" not in sent.pop("quantized/README.md") != local.pop("quantized/README.md")
-    assert sent == local
+    sent, expected = checkpoints(bucket.objects("run")), published(tmp_path / "local")
+    assert b"s3:" not in sent.pop("quantized/README.md") != expected.pop("quantized/README.md")
+    assert sent == expected
     assert json.loads(bucket.objects("run")["summary.json"])["settings"]["model"] == model
     assert result.summary["quality"]["smoothed"] == local.summary["quality"]["smoothed"]
     assert result.summary["left_out"] == ["pytorch_model.bin"]

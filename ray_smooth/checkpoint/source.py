@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ class Source:
     def quantization(self) -> dict[str, Any] | None:
         """The config's `quantization_config`, if it is of a method that can be decoded."""
         method, settings = self.declared_quantization() or ("", {})
-        if method in _DECODED and settings.get("transform_config"):
+        if method in _DECODED and _has_online_transforms(settings):
             raise self.undecodable(f"{method} with online transforms")
         return settings if method in _DECODED else None
 
@@ -175,6 +176,13 @@ class Source:
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(self.folder / name)
+
+
+def _has_online_transforms(quantization: dict[str, Any]) -> bool:
+    """A transform that has been multiplied into the weights leaves a server nothing to do."""
+    transforms = quantization.get("transform_config")
+    places = set(re.findall(r'"location": "(\w+)"', json.dumps(transforms)))
+    return bool(transforms) and not (places and places <= {"weight_input", "weight_output"})
 
 
 def _children(folder: Path) -> set[str]:
