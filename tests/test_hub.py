@@ -40,7 +40,7 @@ def test_the_card_has_the_sources_licence_and_revision_and_the_figures(
         (source / "model.safetensors").unlink()
     front = "license: other\nlicense_name: own\nlicense_link: LICENSE\nmodel-index: 7"
     (source / "README.md").write_text(
-        f"---\r\n{front}\r\n---\r\nThe original's boasts.", "utf-8-sig"
+        f"--- \r\n{front}\r\n--- \r\nThe original's boasts.", "utf-8-sig"
     )
     result = stages.run(source, tmp_path / "out", **JUDGED)
     card = card_of(result)

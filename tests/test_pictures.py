@@ -74,6 +74,7 @@ ENCODED = base64.b64encode(png(picture())).decode()
 SPELLINGS = [
     chat(shows(data_url(picture()))),
     chat(shows("sub/é 1.png")),
+    chat(shows(" sub/e\u0301 1.png ")),
     chat({"type": "image_url", "image_url": "sub/é 1.png"}),
     chat({"image_url": {"url": "sub/é 1.png"}}),
     chat({"type": "input_image", "image_url": data_url(picture())}),

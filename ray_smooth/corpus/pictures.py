@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import urlsplit
 from urllib.request import url2pathname, urlopen
 
@@ -18,7 +19,7 @@ from ray_smooth.corpus.fields import BadRecord
 MOST_BYTES, MOST_PIXELS = 1 << 26, 1 << 26
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_URL = re.compile(r"\s*(?!file:)\w[\w+.-]*://", re.IGNORECASE)
+_URL = re.compile(r"(?!file:)\w[\w+.-]*://", re.IGNORECASE)
 _SOURCES = ("bytes", "image_url", "url", "image", "path", "source")  # keys that lead to a picture
 
 
@@ -82,7 +83,7 @@ def _read(where: str, source: Any, folder: Path) -> bytes:
         return source
     if not isinstance(source, str | os.PathLike):
         raise _broken(where, "give a path, a data URL or its bytes")
-    if (name := str(source)).lower().startswith("data:"):
+    if (name := str(source).strip()).lower().startswith("data:"):
         with urlopen(name) as decoded:
             return decoded.read()
     if _URL.match(name):
@@ -91,7 +92,10 @@ def _read(where: str, source: Any, folder: Path) -> bytes:
             "give its path, or set data.pictures=false to leave all pictures out.",
             "with a picture's web address, which is never fetched",
         )
-    path = folder / (url2pathname(urlsplit(name).path) if name.startswith("file:") else name)
+    name = url2pathname(urlsplit(name).path) if name.startswith("file:") else name
+    # A Mac opens a file by either spelling of an accent, so data from one may have the other.
+    paths = [folder / name, *(folder / normalize(form, name) for form in ("NFC", "NFD"))]
+    path = next(filter(Path.is_file, paths), paths[0])
     if not path.is_file():
         raise BadRecord(
             f"{where} names the picture {str(path)!r}, which is no file.", "with a missing picture"

@@ -90,9 +90,8 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[str]:
 def _licence(source: Source) -> dict[str, Any]:
     """What the source's own card says of it."""
     with suppress(Exception):  # a card may be missing, or broken in any way
-        data = ModelCard(
-            read_text(source.folder / CARD), ignore_metadata_errors=True
-        ).data.to_dict()
+        text = "\n".join(line.rstrip() for line in read_text(source.folder / CARD).splitlines())
+        data = ModelCard(text + "\n", ignore_metadata_errors=True).data.to_dict()
         found = {key: data[key] for key in ("license", "license_name") if data.get(key)}
         link = str(data.get("license_link"))
         is_public = link.startswith("https://") or ("/" not in link and is_licence(link))
