@@ -191,5 +191,6 @@ def test_the_self_test_passes_on_a_dense_model_and_a_mixture(main, in_process, t
         "self_test=true", "engine=transformers", "output_dir=o"
     ).splitlines()
     assert dense.startswith("dense: transformers at tensor parallel 1 matches")
+    assert "NOT tested in vLLM" in dense
     assert (mixture[:4], verdict) == ("MoE:", "The self-test passed.")
     assert not list((tmp_path / "o").iterdir())

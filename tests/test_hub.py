@@ -60,7 +60,7 @@ def test_the_card_has_the_sources_licence_and_revision_and_the_figures(
 def test_the_card_has_no_bucket_and_tells_folders_of_one_name_apart(checkpoint, tmp_path):
     others = [str(shutil.copytree(checkpoint(), tmp_path / name / "old")) for name in "ab"]
     result = stages.run(checkpoint(), tmp_path / "out", **JUDGED, **{"evaluate.compare": others})
-    assert all(f"| `old-{number}` |" in card_of(result).text for number in (1, 2))
+    assert all(f"| Another export, `old-{number}` |" in card_of(result).text for number in (1, 2))
     settings = result.summary["settings"]
     settings["data"]["path"] = "s3://private/customer/chats.jsonl"
     assert " data.path=chats.jsonl " in job_command(without_folders(settings))

@@ -94,6 +94,15 @@ def assert_is_the_plain_chat(job, source):
     assert job.notes == []
 
 
+@pytest.mark.parametrize("differ", [True, False])
+def test_one_text_is_no_repeat_with_another_picture(differ, model, folder):
+    records = [chat(shows(data_url(picture(seed * differ)))) for seed in range(8)]
+    for seed, record in enumerate(records):
+        record["messages"][-1]["content"] = str(seed)
+    notes = stages.plan(model(), **saved(folder, *records)).notes
+    assert any("repeat an earlier" in one for one in notes) != differ
+
+
 @pytest.mark.parametrize("record", SPELLINGS)
 def test_each_spelling_gives_the_processors_tokens(record, model, folder):
     assert_is_the_plain_chat(stages.plan(model(), **saved(folder, record)), model())
@@ -225,6 +234,9 @@ def test_the_figure_is_that_of_the_export_in_transformers(
     expected = divergence(model(name), result.quantized, records_of(job.held_out, records))
     assert result.summary["quality"]["smoothed"]["kl"] == pytest.approx(expected, rel=0.01)
     assert "Not scored" not in str(result)
+    pieces = tiny.load(model(name)).config.image_token_id
+    texts = [ids[ids != pieces] for ids, _ in job.held_out.sources]
+    assert result.summary["quality"]["tokens"] == sum(map(len, texts)) < job.held_out.tokens
     (scheme,), tensors = result.summary["schemes"], tiny.tensors(model(name))
     matrices = {
         n: x.numel()
@@ -234,7 +246,7 @@ def test_the_figure_is_that_of_the_export_in_transformers(
     in_tower = sum(size for n, size in matrices.items() if "vis" in n)
     assert scheme["share"] == pytest.approx(1 - in_tower / sum(matrices.values())) != 1
     used, held = (sum(bool(one) for _, one in c.sources) for c in (job.corpus, job.held_out))
-    assert len(towers) == 2 * used + 3 * held > 0  # forward and back, and three models
+    assert len(towers) == 2 * used + 4 * held > 0  # forward and back, and four models
 
     shutil.rmtree(folder)
     del settings["data.path"]

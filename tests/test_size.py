@@ -54,6 +54,7 @@ def test_the_export_fits_and_has_the_evaluations_loss(checkpoint, text, fitted):
     assert 0.97 * 330_000 < size_of(result.quantized) <= 330_000
     assert "starts from quant=nvfp4a16" in str(result)
     assert re.search(r"Limit: .* Another 33.0kB would remove about \d+% of the loss", str(result))
+    assert re.search(r"Scheme: .*the embedding \(\d+% of the linear weights\) in int", str(result))
     assert 'id="frontier"' in (folder / "report.html").read_text()
     layers = [one for one in result.summary["schemes"] if one["modules"] > 1]
     assert {(one["types"][0], one["rounding"]) for one in layers} >= {("int8", "gptq")}

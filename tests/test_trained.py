@@ -3,15 +3,17 @@
 import json
 import math
 import re
+import shutil
 import statistics
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from benchmarks.divergence import Judge
 from ray_smooth import SmoothError, smooth
+from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint.source import find_source
 from tests import command, stages, tiny
 from tests.serving import serve
@@ -177,16 +179,20 @@ def test_vllm_serves_nvfp4_with_the_divergence_of_the_evaluation(calibrated, tmp
 
 
 @pytest.mark.matrix
-def test_an_export_with_spoilt_scales_is_caught_by_its_long_answers(tmp_path):
-    """vLLM agrees with the evaluation, since both have the same spoilt weights."""
-    settings = {"quant": "fp8_dynamic", "quant.rounding": "nearest", "export": True}
-    settings |= {"write_model": False, "data.generate": "auto", "data.length": 96}
-    settings |= {"evaluate.samples": 8, "evaluate.length": 96, "evaluate.max_kl": None}
-    stages.run(fetched(SMOL), tmp_path, stage="search", **settings)
-    scales = load_file(tmp_path / "scales.safetensors")
-    for name in (name for name in scales if name.endswith("ln_to_qkv")):
-        scales[name][:4] *= 1e6
-    stages.save_scales(scales, tmp_path)
-    settings |= {"evaluate.served": True, "evaluate.answer_length": 256}
-    with pytest.raises(SmoothError, match=r"^In vLLM, \d+ of the export's 24 long answers loop"):
-        smooth(fetched(SMOL), tmp_path, settings=stages.SMALL | stages.QUICK | settings)
+def test_an_export_with_spoilt_scales_is_caught_by_its_long_answers(tmp_path, monkeypatch):
+    serve = RayWorkers.serve
+
+    def spoil_first(workers, engine, task):
+        if engine.model.name == "quantized":
+            tensors = load_file(shutil.copy(engine.model / "model.safetensors", tmp_path))
+            tensors["model.layers.29.self_attn.o_proj.weight_scale"] *= 64
+            save_file(tensors, engine.model / "model.safetensors", {"format": "pt"})
+        return serve(workers, engine, task)
+
+    monkeypatch.setattr(RayWorkers, "serve", spoil_first)
+    settings = {"quant.rounding": "nearest", "export": True, "write_model": False}
+    settings |= {"data.generate": "auto", "data.length": 96, "engine.dtype": "float32"}
+    settings |= {"evaluate.samples": 8, "evaluate.length": 96}
+    settings |= {"evaluate.served": True, "evaluate.answer_length": 96}
+    with pytest.raises(SmoothError, match=r"\d+ of the export's 24 long answers loop, against"):
+        smooth(fetched(SMOL), tmp_path / "out", settings=stages.SMALL | stages.QUICK | settings)

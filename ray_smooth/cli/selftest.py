@@ -119,7 +119,7 @@ def _test(
             f"differ from transformers' by {error:.2g} (the limit is {_TOLERANCES[dtype]:g}). "
             "Do not calibrate with this engine. patches/install.sh checks its vLLM."
         )
-    served = ""
+    served = " Your scheme is NOT tested in vLLM: that takes vLLM and evaluate.served=true."
     if name == "vllm" or settings.evaluate.served:
         served = f" {_serve(own, settings, shared)}"
     return (

@@ -57,6 +57,11 @@ class Corpus:
         return sum(chunk.tokens for chunk in self.chunks)
 
     @property
+    def text_tokens(self) -> int:
+        """Those that are no piece of a picture."""
+        return self.tokens - sum(int((ids == one.token).sum()) for ids, one in self.sources if one)
+
+    @property
     def positions(self) -> int:
         """The tokens whose predictions count. In an encoder-decoder, those of the targets."""
         pairs = zip(self.predicted, self.sources, strict=True)

@@ -1,6 +1,7 @@
 """The text of one run, as corpora for one model: to calibrate on, and held out from that."""
 
 import copy
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -321,8 +322,16 @@ class Texts:
 
 def _repeated(examples: Sequence[Example]) -> float:
     """Of their tokens. The prompts of one template are much alike, until they are answered."""
-    done = [one.unexpanded for one in examples if not one.room]
+    done = [_with_own_pieces(one) for one in examples if not one.room]
     return repeated_share(done) if done else 0.0
+
+
+def _with_own_pieces(example: Example) -> np.ndarray:
+    """Its ids, in which the pieces of its pictures differ from those of other pictures."""
+    if not (pictures := example.pictures):
+        return example.source
+    own = np.int64(zlib.crc32(b"".join(pictures.files)))
+    return np.where(example.source == pictures.token, own, example.source)
 
 
 def _shift(target: np.ndarray, config: Any) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A run's summary in sentences, for the terminal and the report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ray_smooth.evaluation.predictions import NOISE
@@ -27,7 +27,7 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     if sites := summary.get("sites"):
         lines += _sites(sites, paths["scales"])
     if "levels" in paths or len(summary["schemes"]) > 1:
-        lines += [("Scheme", _scheme(entry)) for entry in summary["schemes"]]
+        lines += [("Scheme", line) for line in scheme_lines(summary)]
     if (gate := summary.get("gate")) and gate["layers"]:
         worst = f"{gate['worst_error']:.1e} (limit {gate['tolerance']:.0e})"
         lines.append(("Gate", f"{gate['layers']} layers passed, with a worst error of {worst}"))
@@ -107,10 +107,19 @@ def _answers(counts: Mapping[str, Any]) -> str:
     )
 
 
-def _scheme(entry: Mapping[str, Any]) -> str:
-    rounding = "with GPTQ" if entry["rounding"] == "gptq" else "to nearest"
-    modules = f"{entry['modules']:,} modules ({entry['share']:.0%} of the linear weights)"
-    return f"{modules} in {entry['scheme']}, rounded {rounding}"
+def scheme_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    for entry in summary["schemes"]:
+        rounding = "with GPTQ" if entry["rounding"] == "gptq" else "to nearest"
+        others = entry["modules"] - len(entry["ends"])
+        parts = ([_modules(others)] if others else []) + [f"the {end}" for end in entry["ends"]]
+        share = f"{entry['share']:.0%} of the linear weights"
+        yield f"{' and '.join(parts)} ({share}) in {entry['scheme']}, rounded {rounding}"
+    if unquantized := summary.get("target", {}).get("unquantized"):
+        yield f"{_modules(unquantized)} left unquantized, where 16 bits remove the most loss"
+
+
+def _modules(count: int) -> str:
+    return "1 module" if count == 1 else f"{count:,} modules"
 
 
 def _size(found: Mapping[str, float]) -> str:

@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 from ray_smooth.checkpoint.small_files import is_licence
 from ray_smooth.checkpoint.source import Source
 from ray_smooth.evaluation.predictions import FP8, ORIGINAL, SMOOTHED
-from ray_smooth.report.account import serving_line, sglang_line
+from ray_smooth.report.account import scheme_lines, serving_line, sglang_line
 from ray_smooth.report.commands import job_command, with_commands
 from ray_smooth.report.evidence import figure
 from ray_smooth.report.finished import FinishedRun
@@ -43,23 +43,20 @@ def _card(run: FinishedRun, summary: Mapping[str, Any]) -> str:
     place = job.settings.upload_to if is_hub(job.settings.upload_to) else None
     serving = with_commands(job, run.target.selection, Path(place[5:] if place else "quantized"))
     commands = [one["command"] for one in (serving, serving["sglang"]) if "command" in one]
-    schemes = (
-        f"- {one['scheme']}: {one['modules']:,} modules, {one['share']:.0%} of the linear weights"
-        for one in summary["schemes"]
-    )
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_code(name)}, quantized",
         summary["verdict"],
         "## Schemes",
-        "\n".join(schemes),
+        "\n".join(f"- {line}" for line in scheme_lines(summary)),
         *_figures(summary),
         "## Serving",
         *([_block("\n".join(commands))] if commands else []),
         " ".join(f"{line}." for line in (serving_line(serving), sglang_line(serving["sglang"]))),
         *summary["notes"],
         "## How it was made",
-        f"With ray-smooth {summary['versions']['ray-smooth']}. A file's folder is left out.",
+        f"With ray-smooth {summary['versions']['ray-smooth']}. The command includes what the job "
+        "chose by itself, and leaves out each file's folder.",
         _block(job_command(settings | {"model": name})),
     ]
     return "\n\n".join(parts) + "\n"
@@ -74,7 +71,7 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[str]:
     if FP8 in quality:
         rows["Plain `fp8_dynamic`"] = quality, FP8
     for other in summary.get("compared", ()):
-        rows[_code(other["name"]).replace("|", "\\|")] = other, SMOOTHED
+        rows["Another export, " + _code(other["name"]).replace("|", "\\|")] = other, SMOOTHED
     lines = ["| model | KL divergence | perplexity | top-1 agreement |", "| --- " * 4 + "|"]
     for label, (figures, variant) in rows.items():
         cells = (figure(figures, variant, name) for name in _FIGURES)

@@ -76,13 +76,13 @@ def _target(target: Mapping[str, Any], kl: float, sequences: int) -> str:
 def _limit(target: Mapping[str, Any], limit: int) -> str:
     text = f"{size(limit)} leaves more bits for {target['raised']:,} of the model's parts"
     sizes, losses = zip(*target["curve"], strict=True)
-    now, then = np.interp([limit, _MORE * limit], sizes, losses)
-    more = size((_MORE - 1) * limit)
-    return (
-        f"{text}. Another {more} would remove about {1 - then / now:.0%} of the loss"
-        if now
-        else text
-    )
+    step = (_MORE - 1) * limit
+    less, now, more = np.interp([limit - step, limit, limit + step], sizes, losses)
+    if now:
+        text += f". Another {size(step)} would remove about {1 - more / now:.0%} of the loss"
+    if now and limit - step >= sizes[0]:
+        text += f", and as much less would add about {less / now - 1:.0%}"
+    return text
 
 
 def _compared(kl: float, other: Mapping[str, Any]) -> str:
@@ -91,7 +91,7 @@ def _compared(kl: float, other: Mapping[str, Any]) -> str:
     text = f"the export loses {standing(kl, theirs, interval)} {name}"
     text += f", which takes {size(other['bytes'])} and has {_figures(other)}"
     return text + (
-        f". The export's less its own is {interval[0]:+.2g} to {interval[1]:+.2g}"
+        f". The difference in KL is {interval[0]:+.2g} to {interval[1]:+.2g} (95% interval)"
         if interval
         else ""
     )

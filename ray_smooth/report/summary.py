@@ -106,6 +106,8 @@ def conclude(run: FinishedRun, notes: Sequence[str]) -> Result:
             include={"chosen_kl", "first_kl", "confirmed", "curve"}
         )
         summary["target"]["raised"] = len(chosen.raised)
+        whole = (p for p in job.selection.projections if p.module not in selection.schemes)
+        summary["target"]["unquantized"] = sum(1 for _ in whole)
     if run.sensitivity.is_wanted() and (blamed := run.sensitivity.saved.load()):
         summary["sensitivity"] = _sensitivity(job, blamed.blocks)
     if (folder := output.quantized.folder) in published:
@@ -207,6 +209,7 @@ def _schemes(job: Job, selection: Selection) -> list[dict[str, Any]]:
             "types": list(dict.fromkeys(s.type for s in (scheme.weights, scheme.activations) if s)),
             "rounding": "gptq" if compensates else "nearest",
             "modules": len(own),
+            "ends": [p.outer for p in own if p.is_end],
             "share": weight_count(own, shapes) / every,
         }
         for (scheme, compensates), own in kinds.items()

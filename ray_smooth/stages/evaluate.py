@@ -98,7 +98,7 @@ class Evaluate(WalkingStage):
         def conclude(ran: Mapping[str, Outputs]) -> None:
             known.update({key: ran[variant].states for key, variant in left.items()})
             states = {variant: known[key] for variant, key in keys.items()}
-            record = {"tokens": text.tokens, "text": text.origin, "digest": text.digest()}
+            record = {"tokens": text.text_tokens, "text": text.origin, "digest": text.digest()}
             if overflow := ran[SMOOTHED].overflow:
                 record["overflow"] = overflow
             states[SMOOTHED] = ran[SMOOTHED].states
