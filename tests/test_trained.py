@@ -53,12 +53,16 @@ def test_the_readmes_first_command_ends_in_an_accurate_export_that_vllm_serves(t
 
     assert done.stdout.splitlines()[-1] == f"Serve:      vllm serve {tmp_path}/out/quantized"
     quality = json.loads((tmp_path / "out/summary.json").read_text())["quality"]
-    text = stages.plan(original, stats=tmp_path / "out", **{"evaluate.samples": 16}).held_out
-    sequences = [torch.tensor(ids).long() for ids in text.predicted]
-    judge = Judge(original, torch.empty(0), {"text": sequences})
-    found = judge(tmp_path / "out/quantized", False)["text"]
-    assert found == pytest.approx(quality["smoothed"]["kl"], rel=0.1)
-    assert found < 0.007 < 0.3 * quality["quantized"]["kl"]
+    jobs = (
+        stages.plan(original, stats=stats, **{"evaluate.samples": 16})
+        for stats in (tmp_path / "out", None)
+    )
+    sequences, shipped = ([torch.tensor(ids).long() for ids in j.held_out.predicted] for j in jobs)
+    judge = Judge(original, torch.empty(0), {"own": sequences, "shipped": shipped})
+    found = judge(tmp_path / "out/quantized", False)
+    assert found["own"] == pytest.approx(quality["smoothed"]["kl"], rel=0.1)
+    assert found["own"] < 0.3 * quality["quantized"]["kl"]
+    assert found["shipped"] < 0.007
     question = "What is the capital of France?"
     scores, answer = serve(
         tmp_path / "out/quantized", [ids.tolist() for ids in sequences], "bfloat16", question
