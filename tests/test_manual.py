@@ -61,7 +61,7 @@ def test_each_command_for_one_machine_runs(words, main, checkpoint, in_process, 
         (tmp_path / "smooth_stats.json").write_text(json.dumps(stats))
         (tmp_path / "smooth_alpha_search.json").write_text(json.dumps({"results": scales}))
 
-    words = [word.replace("/models/m", str(model)) for word in words]
+    words = [re.sub("/models/(m|old)", str(model), word) for word in words]
     if "chats.jsonl" not in str(words):  # the model would write 65,536 tokens
         words += ["data.samples=12", "data.length=128", "evaluate.length=64"]
     assert re.search(

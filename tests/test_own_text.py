@@ -227,5 +227,6 @@ def test_every_family_writes(name, checkpoint, tmp_path):
 @pytest.mark.parametrize("ranks", in_ci([1], [1, 2]))
 def test_vllm_writes_too(ranks, chatty, tmp_path):
     settings = OWN | {"engine": "vllm", "engine.tensor_parallel_size": ranks, "stage": "calibrate"}
+    settings["engine.vllm_args"] = {"max_num_batched_tokens": 1}  # no step holds all the prompts
     smooth(chatty, tmp_path, settings=settings)
     assert_is_drawn_from(chatty, tmp_path, **settings)

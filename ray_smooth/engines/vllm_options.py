@@ -58,6 +58,8 @@ def llm_options(spec: EngineSpec, config: Any, capability: int | None) -> dict[s
         limits = {"image": spec.pictures, "video": 0, "audio": 0}
         defaults |= {"limit_mm_per_prompt": limits, "mm_processor_cache_gb": 0}
         defaults["skip_mm_profiling"] = True  # the cache has a fixed size
+    if spec.writes and capability is None:  # the CPU build fails on a seeded prompt that it splits
+        defaults["enable_chunked_prefill"] = False
     if spec.export:  # vLLM would let a quantized checkpoint lack tensors
         defaults["model_loader_extra_config"] = {"enable_weights_track": True}
     defaults |= (
