@@ -448,4 +448,5 @@ def assert_vllm_takes(runs, tmp_path):
                     x.shape == tensor.shape and torch.equal(x.float(), tensor.float())
                     for x in (torch.atleast_1d(found), torch.atleast_2d(found).T)
                 ), name
-        assert compared == {"expert", "dense"}
+        is_mixture = any(tap.expert is not None for tap in stages.plan(model).plan.taps)
+        assert compared == ({"expert", "dense"} if is_mixture else {"dense"})

@@ -197,5 +197,5 @@ def test_a_raise_loses_no_gpu_and_no_server(quant, checkpoint, text):
 def test_vllm_takes_a_fitted_export(checkpoint, text, tmp_path):
     settings = text | {"stage": "all", "quant.max_size": "330kB"}
     mixture = checkpoint("qwen2_moe", "bfloat16")
-    own = settings | {"quant.max_size": size_of(mixture) // 2}
+    own = settings | {"quant": "nvfp4a16", "quant.max_size": size_of(mixture) // 2}
     assert_vllm_takes([(checkpoint(**TIED), settings), (mixture, own)], tmp_path)
