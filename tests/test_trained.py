@@ -136,7 +136,8 @@ def test_discovery_gives_a_trained_model_the_scales_of_its_family(tmp_path, monk
 @pytest.fixture(scope="module")
 def calibrated(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol")
-    smooth(fetched(SMOL), folder, settings={"engine": "transformers", "stage": "calibrate"})
+    settings = {"engine": "transformers", "stage": "calibrate", "data.generate": False}
+    smooth(fetched(SMOL), folder, settings=settings)
     return folder / "stats"
 
 

@@ -29,6 +29,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 # Sequences of many lengths, several to a step.
 SETTINGS = {
+    "data.generate": False,
     "data.samples": 8,
     "data.length": 512,
     "calibrate.rows": 256,
