@@ -144,19 +144,8 @@ class _Runner:
         publish = Publish(job, output, shards, check)  # gated shards -> model/, quantized/
         server = Serve(job, output, target, figures, publish)  # quantized/ -> vLLM's figures
 
-        stages: list[Stage] = [
-            stats,
-            scales,
-            levels,
-            target,
-            figures,
-            blame,
-            shards,
-            check,
-            publish,
-            server,
-        ]
-        stages.append(compared)
+        making: list[Stage] = [stats, scales, levels, target, figures, blame, shards, check]
+        stages = [*making, publish, server, compared]
         pages = [output.report] if job.settings.stage == "all" else []
         refuse_foreign([output.plan, output.summary, *pages])
         if left := self._left(job, stages, calibrates=stats):

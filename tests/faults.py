@@ -5,8 +5,10 @@ import signal
 from collections import Counter
 
 import ray
+from safetensors.torch import load, save_file
 
 from ray_smooth.actors import dispatch, relay
+from ray_smooth.actors.workers import RayWorkers
 
 
 def sabotage(monkeypatch, plan):
@@ -45,3 +47,17 @@ def kill(kind, how=signal.SIGKILL, count=1):
 
 def repeated(taken):
     return [name for name, count in Counter(taken).items() if count > 1]
+
+
+def spoil_before_serving(monkeypatch, tensor, factor):
+    """Multiplies one of the export's tensors, just before vLLM loads it."""
+    serve = RayWorkers.serve
+
+    def spoil_first(workers, engine, task):
+        if engine.model.name == "quantized":
+            path = engine.model / "model.safetensors"
+            tensors = load(path.read_bytes())
+            save_file(tensors | {tensor: tensors[tensor] * factor}, path, {"format": "pt"})
+        return serve(workers, engine, task)
+
+    monkeypatch.setattr(RayWorkers, "serve", spoil_first)

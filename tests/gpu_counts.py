@@ -17,6 +17,7 @@ from ray_smooth.numbers.formats import FORMATS
 from ray_smooth.report import estimate
 from ray_smooth.report.fit import USUAL_GPU, gpu_memory
 from ray_smooth.rounding import gptq
+from ray_smooth.rounding.damping import hessian
 from ray_smooth.smoothing.problem import Rows
 from ray_smooth.stages.walker import Walker
 from ray_smooth.stats.rows import MappedFiles
@@ -38,9 +39,7 @@ def the_pretend_gpu_refuses_tensors_of_the_host(_):
 def gptq_takes_17_launches_a_column_for_any_stack(_):
     def launches(stack, name):
         w, x = (torch.randn(stack, rows, 256).to(GPU) for rows in (8, 32))
-        factors = gptq.Factors.of(
-            gptq.correlations(Rows(x, x.new_ones(stack, 32))), x.square().mean(1)
-        )
+        factors = gptq.Factors.of(*hessian(Rows(x, x.new_ones(stack, 32)), x.square().mean(1)))
         grid = FORMATS[name].plain_grid(w, None)
         with counting() as counted:
             gptq.compensate(w, grid, factors, FORMATS[name])

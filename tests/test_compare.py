@@ -143,7 +143,7 @@ def test_an_export_without_figures_says_so(checkpoint, tmp_path):
         (0.4, [-0.7, -0.5], "60% less than"),
         (3.0, [1.0, 3.0], "3.0 times as much as"),
         (1.05, [0.01, 0.09], "about as much as"),
-        (2.0, [-0.1, 2.1], "as much, as far as this text can tell, as"),
+        (2.0, [-0.1, 2.1], "not clearly more or less than"),
     ],
 )
 def test_a_difference_is_named_only_if_the_text_shows_it(ours, interval, words):

@@ -279,7 +279,7 @@ def test_the_plan_counts_a_gpus_batches_and_a_cpus_wider_numbers(llama, tmp_path
     assert wide == 2 * narrow
     settings = {"stage": "plan", "cluster.device": "cpu", "engine.stream": False}
     text = str(smooth(llama, tmp_path, data=llama / "ids.jsonl", settings=settings))
-    assert re.search(r"in float32: 1 devices .* 27\.0GB of weights", text)
+    assert re.search(r"in float32: 1 device .* 27\.0GB of weights", text)
 
 
 def plan_lines(model, folder, **settings):

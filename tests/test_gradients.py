@@ -82,7 +82,8 @@ def test_the_weights_and_g_are_those_of_plain_autograd(checkpoint, uneven_text, 
 
     readers = [p for p in job.layout.projections if p.module in modules]
     stored = Gradients(tmp_path / "stats", True, CPU)
-    rows = stored.rows(next(tap for tap in job.plan.taps if tap.name == readers[0].tap))
+    tap = next(tap for tap in job.plan.taps if tap.name == readers[0].tap)
+    rows = stored.rows(tap)
     found = rows.later_RC.T * rows.later_R @ rows.later_RC
     expected = x[later].T * (weight / weight.mean()) @ x[later]
     assert (found - expected).norm() < 0.005 * expected.norm()
@@ -90,6 +91,9 @@ def test_the_weights_and_g_are_those_of_plain_autograd(checkpoint, uneven_text, 
     torch.testing.assert_close(rows.first_R, (ratio[~later].mean() / weight.mean()).expand(3))
     expected = capped_covariance(g, later)
     assert (stored.covariance(readers, Folds()) - expected).norm() < 0.005 * expected.norm()
+    matrix = torch.cat([tiny.load(source).get_submodule(name).weight.detach() for name in modules])
+    expected = capped_covariance(g @ matrix, later).diagonal()
+    torch.testing.assert_close(stored.input_costs(tap, Folds()), expected, rtol=1e-4, atol=0)
 
 
 def test_g_follows_the_scales_that_are_folded_into_its_rows(checkpoint, uneven_text, tmp_path):
@@ -129,6 +133,30 @@ def test_an_experts_rows_are_weighed_by_its_router(checkpoint, uneven_text, tmp_
     found = Gradients(tmp_path / "stats", True, CPU).rows(tap).later_R
     assert len(found) > 5
     torch.testing.assert_close(found.sort().values, (expected / expected.mean()).sort().values)
+
+
+def test_the_input_of_experts_is_weighed_by_the_gradient_that_comes_through_them(
+    checkpoint, uneven_text, tmp_path
+):
+    """That at their output would miss an expert that makes much of a small error."""
+    source, block = checkpoint("qwen3_moe"), "model.layers.0.mlp.experts"
+    stages.run(source, tmp_path, **CALIBRATE | uneven_text)
+    job, model, found = stages.plan(source, **CALIBRATE | uneven_text), tiny.load(source), []
+    for x, g in plain_gradients(source, job, [block])[block]:
+        _, weights, chosen = model.get_submodule("model.layers.0.mlp.gate")(x)
+        y = model.get_submodule(block)(x.requires_grad_(), chosen, weights.detach())
+        found += torch.autograd.grad(y, x, g)
+    g, later = torch.cat(found), torch.cat([torch.arange(len(own)) > 0 for own in found])
+    ratio = g.square().sum(1) / g[later].square().sum(1).mean()
+    weight = ratio[later].clamp(max=30).sqrt()
+
+    tap = next(tap for tap in job.plan.taps if tap.name == "model.layers.0.mlp.input")
+    stored = Gradients(tmp_path / "stats", True, CPU)
+    rows = stored.rows(tap)
+    torch.testing.assert_close(rows.later_R.sort().values, (weight / weight.mean()).sort().values)
+    torch.testing.assert_close(rows.first_R, (ratio[~later].mean() / weight.mean()).expand(3))
+    costs = stored.input_costs(tap, Folds())
+    torch.testing.assert_close(costs, capped_covariance(g, later).diagonal(), rtol=1e-4, atol=0)
 
 
 def test_a_few_experts_at_a_time_give_the_same_gradients(checkpoint, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 from ray_smooth.numbers.formats import FORMATS
 from ray_smooth.numbers.steps import Fp8UnderRowScale
 from ray_smooth.rounding import gptq
+from ray_smooth.rounding.damping import hessian
 from ray_smooth.smoothing.problem import Rows
 from ray_smooth.utils.patching import replaced
 from tests.command import ROOT
@@ -46,9 +47,7 @@ def check_gptq():
         torch.manual_seed(seed)
         w = torch.randn(2, 70, 48).to(DEVICE)
         x = (torch.randn(2, 200, 6) @ torch.randn(6, 48) + torch.randn(2, 200, 48)).to(DEVICE)
-        factors = gptq.Factors.of(
-            gptq.correlations(Rows(x, x.new_ones(2, 200))), x.square().mean(1)
-        )
+        factors = gptq.Factors.of(*hessian(Rows(x, x.new_ones(2, 200)), x.square().mean(1)))
         grid, found = (
             form.grids(w, w.abs().amax((1, 2)) if seed == 0 else None).map(itemgetter(0)),
             [],

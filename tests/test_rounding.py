@@ -15,9 +15,11 @@ from ray_smooth.numbers.formats import Grid
 from ray_smooth.numbers.quantizers import Quantizer, fake_quantize
 from ray_smooth.numbers.steps import global_scale
 from ray_smooth.rounding import choosing, gptq, outputs
+from ray_smooth.rounding.damping import hessian
 from ray_smooth.rounding.steps import search_grid
 from ray_smooth.settings.schema import compose
 from ray_smooth.smoothing.problem import Rows
+from ray_smooth.utils.gram import gram
 from tests.device import DEVICE
 
 INT4, NVFP4 = Quantizer("int4", "group", 16), Quantizer("nvfp4", "group", 16)
@@ -60,19 +62,17 @@ def layer(seed, tokens=512, width=176, decades=2):
     return torch.randn(24, width).to(DEVICE), *x.to(DEVICE).chunk(2)
 
 
-def rounded(w, x, quantizer, energy=None):
+def factors_and_h(x, group=None, energy=None):
     energy = x.square().mean(0) if energy is None else energy
-    rows = Rows(x[None], x.new_ones(1, len(x)))
-    correlations = gptq.correlations(rows)
-    steps = quantizer.format.plain_steps(w, None)
-    found = gptq.compensate(
-        w[None], Grid(steps[None]), gptq.Factors.of(correlations, energy[None]), quantizer.format
-    )
-    return (
-        found[0],
-        steps.repeat_interleave(16, 1),
-        correlations[0] * energy.sqrt().outer(energy.sqrt()),
-    )
+    correlations, energy = hessian(Rows(x[None], x.new_ones(1, len(x))), energy[None])
+    h = correlations[0] * energy[0].sqrt().outer(energy[0].sqrt())
+    return gptq.Factors.of(correlations, energy, group), h
+
+
+def rounded(w, x, quantizer, energy=None):
+    (factors, h), steps = factors_and_h(x, energy=energy), quantizer.format.plain_steps(w, None)
+    found = gptq.compensate(w[None], Grid(steps[None]), factors, quantizer.format)
+    return found[0], steps.repeat_interleave(16, 1), h
 
 
 @pytest.mark.parametrize("quantizer", [INT4, NVFP4], ids=lambda q: q.type)
@@ -147,14 +147,10 @@ def test_searched_steps_lower_the_error_and_are_stored_exactly(preset, dtype, se
 
 def with_chosen_steps(w, x, form):
     """The rounded matrix, its grid, and the H that GPTQ had."""
-    energy, correlations = (
-        x.square().mean(0),
-        gptq.correlations(Rows(x[None], x.new_ones(1, len(x)))),
-    )
     top = w.abs().max().expand(1, len(w)) if form.has_one_range else None
-    factors = gptq.Factors.of(correlations, energy[None], form.columns)
+    factors, h = factors_and_h(x, form.columns)
     found, grid = choosing.compensate(w[None], top, factors, form)
-    return found[0], grid.map(itemgetter(0)), correlations[0] * energy.sqrt().outer(energy.sqrt())
+    return found[0], grid.map(itemgetter(0)), h
 
 
 @pytest.mark.parametrize("preset", ["w4a16", "w4a16_asym", "w4a8", "nvfp4"])
@@ -172,8 +168,7 @@ def test_steps_chosen_inside_gptq_lose_less_and_are_stored_exactly(preset, seed)
     assert bool((grid.step_OG < 0).any()) == (preset == "w4a16")
     energy = x.square().mean(0)
     before = search_grid(w, energy, form, top).map(lambda x_OG: x_OG[None])
-    correlations = gptq.correlations(Rows(x[None], x.new_ones(1, len(x))))
-    factors = gptq.Factors.of(correlations, energy[None], form.columns)  # in the same order
+    factors, _ = factors_and_h(x, form.columns)  # in the same order
     fixed = gptq.compensate(w[None], before, factors, form)[0]
     losses = [((q - w) @ h * (q - w)).sum() for q in (found, fixed)]
     assert losses[0] < (0.9 if preset == "w4a16" else 1.0) * losses[1]
@@ -210,3 +205,42 @@ def test_each_block_of_rows_gets_the_best_target_given_the_errors_before_it(seed
         done, free = order[: 3 * number], order[3 * number :]
         move = damped[free][:, free].inverse() @ damped[free][:, done] @ (w - found[0])[done]
         torch.testing.assert_close(target, w[rows] + move[:3], atol=1e-4, rtol=0)
+
+
+@given(SEEDS)
+def test_h_is_damped_by_its_effective_rows_but_hardly_for_what_first_tokens_share(seed):
+    _, later, others = layer(seed, tokens=64, width=24, decades=1)
+    first, weight = 30 * others[0] + others[1:5], torch.rand(64, device=DEVICE) + 0.1
+    x, weights = torch.cat([first, later]), torch.cat([weight.new_full((4,), 0.3), weight])
+    h = x.T * weights @ x
+
+    correlations, energy = hessian(Rows(x[None], weights[None]), h.diagonal()[None], firsts=4)
+
+    pairs = [first[i] * first[j] for i in range(4) for j in range(4) if i != j]
+    shared = (4 * 0.3 * sum(pairs) / len(pairs)).clamp(min=0)
+    damping = 0.4 + 0.5 * 24 * weight.square().sum() / weight.sum() ** 2
+    expected = h + damping * (h.diagonal() - 0.98 * shared).diag()
+    size = expected.diagonal().sqrt()
+    torch.testing.assert_close(energy[0].sqrt(), size)
+    torch.testing.assert_close(correlations[0], expected / size.outer(size))
+
+
+def test_gptq_spares_another_first_token_that_is_like_those_it_saw():
+    w, later, _ = layer(0, width=192, decades=0.3)
+    first = (
+        10 * later[0].sign() * later[1].abs() ** 3 * (1 + 0.002 * torch.randn(9, 192).to(DEVICE))
+    )
+    x, grid = torch.cat([first[:8], later]), INT4.format.plain_grid(w[None], None)
+
+    def error(firsts):
+        h = hessian(Rows(x[None], x.new_ones(1, len(x))), x.square().mean(0)[None], firsts)
+        found = gptq.compensate(w[None], grid, gptq.Factors.of(*h), INT4.format)[0]
+        return ((found - w) @ first[8]).square().sum()
+
+    assert error(firsts=8) < 0.2 * error(firsts=0)
+
+
+@pytest.mark.parametrize("shape", [(5, 1), (0, 7), (9, 192), (2, 9, 193), (3, 1700)], ids=str)
+def test_gram_is_the_plain_product(shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    torch.testing.assert_close(gram(x), x.mT @ x)

@@ -68,7 +68,7 @@ def statistics(x):
     )
 
 
-def search(cases, alpha=None, dtype=torch.float32, **given):
+def search(cases, alpha=None, dtype=torch.float32, from_norm=False, **given):
     applied, taps, seen, tensors = [], {}, {}, {}
     for index, case in enumerate(cases):
         layer = Layer(f"layers.{index}", "layers", index, ())
@@ -81,6 +81,9 @@ def search(cases, alpha=None, dtype=torch.float32, **given):
             )
         tensors |= {f"up{index}": case.source.to(dtype), f"down{index}": case.sink.to(dtype)}
         source = Slice("up", f"up{index}", -2, Span(0, len(case.source)))
+        if from_norm:
+            tensors[f"up{index}"] = torch.ones(C, dtype=dtype)
+            source = Slice("norm", f"up{index}", None, Span(0, C))
         sink = Slice("down", f"down{index}", -1, Span(0, C))
         site = Site(str(index), "down", layer, (source,), (sink,), tuple(own), case.ties)
         applied.append(PlannedSite(site, alpha, "", ""))
@@ -246,6 +249,35 @@ def test_act_first_flattens_the_activations_down_to_its_clamp():
 def test_solve_uses_the_grid_for_fp8():
     (result,) = search([make_case(0)], quant="fp8_static")
     assert [c.name for c in result.candidates] == ["none"] + ["alpha"] * 11
+
+
+def with_steady_outliers(seed):
+    case = make_case(seed, outliers=0)
+    case.x[:, :8] += 40 * 2 ** torch.linspace(0, 3, 8)
+    return replace(case, sink=torch.randn(1024, C, generator=torch.Generator().manual_seed(seed)))
+
+
+@pytest.mark.parametrize("quant", ["fp8_static", "fp8_block", "mxfp8"])
+@pytest.mark.parametrize("seed", range(3))
+def test_steady_outliers_are_put_where_fp8_rounds_them_best(quant, seed):
+    case = with_steady_outliers(seed)
+
+    def error(**given):
+        x, scale = case.x[SAMPLED:], scale_of(case, from_norm=True, quant=quant, **given)
+        step = 2 ** ((x / scale).abs().max() / 448).log2().ceil() * scale
+        return ((x / step).to(torch.float8_e4m3fn).float() * step - x).square().sum()
+
+    assert error() < 0.5 * error(search="grid")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"quant": "fp8_dynamic"}, {"alpha": 0.5}, {"search.power_of_two": True}, {"from_norm": False}],
+    ids=str,
+)
+def test_other_scales_are_not_aligned(given):
+    case, given = with_steady_outliers(0), {"quant": "fp8_static", "from_norm": True} | given
+    assert torch.equal(scale_of(case, **given), scale_of(case, search="grid", **given))
 
 
 @pytest.mark.parametrize("mode", ["solve", "grid", "act_first"])

@@ -1,21 +1,19 @@
 """evaluate.served: the export in real vLLM, against the evaluation."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from benchmarks.shrunk import shrunk
 from ray_smooth import SmoothError, smooth
-from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.corpus.chunks import Corpus, make_chunks
 from ray_smooth.engines.server import Served
 from ray_smooth.evaluation import answers
 from ray_smooth.evaluation.agreement import compare
 from tests import stages, tiny
+from tests.faults import spoil_before_serving
 
 SERVED = {"export": True, "evaluate.served": True, "evaluate.samples": 4, "evaluate.length": 128}
 
@@ -169,16 +167,7 @@ def test_real_vllm_agrees_with_a_right_export(quant, ranks, checkpoint, tmp_path
 def test_real_vllm_disagrees_with_an_export_whose_scales_were_spoilt(
     checkpoint, tmp_path, monkeypatch
 ):
-    serve = RayWorkers.serve
-
-    def spoil_first(workers, engine, task):
-        if engine.model.name == "quantized":
-            tensors = load_file(shutil.copy(engine.model / "model.safetensors", tmp_path))
-            tensors["model.layers.0.mlp.down_proj.weight_scale"] *= 1.5
-            save_file(tensors, engine.model / "model.safetensors", {"format": "pt"})
-        return serve(workers, engine, task)
-
-    monkeypatch.setattr(RayWorkers, "serve", spoil_first)
+    spoil_before_serving(monkeypatch, "model.layers.0.mlp.down_proj.weight_scale", 1.5)
     with pytest.raises(SmoothError, match=r"The server does not compute.*from the original's"):
         run_on_ray(checkpoint(), tmp_path / "out")
     assert (

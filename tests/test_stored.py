@@ -11,7 +11,12 @@ import torch
 from safetensors.torch import load_file
 
 from ray_smooth import SmoothError, api, load_stats, smooth
+from ray_smooth.checkpoint.fold import Folds
+from ray_smooth.checkpoint.source import find_source
+from ray_smooth.run.prepare import prepare
 from ray_smooth.settings.schema import compose
+from ray_smooth.stats.gradients import Gradients
+from ray_smooth.utils.devices import CPU
 from ray_smooth.utils.upgrade import FORMAT_VERSION
 from tests import command, stages
 from tests.command import contents
@@ -105,12 +110,27 @@ def test_rows_that_were_stored_by_layer_give_the_same_scales(settings, in_proces
 def test_stored_gradients_give_the_scales_that_fresh_ones_do(settings, in_process):
     settings |= {"stage": "search"}
     api.run(compose(settings | {"output_dir": "fresh", "calibrate.gradients": True}))
-    for name in ("weighed", "out"):
+    for name in ("costed", "weighed", "out"):
         own = {"output_dir": f"from/{name}", "stats": f"{name}/stats", "data.path": None}
         api.run(compose(settings | own))
-    fresh, weighed, plain = (
+    fresh, costed, weighed, plain = (
         load_file(f"{folder}/scales.safetensors")
-        for folder in ("fresh", "from/weighed", "from/out")
+        for folder in ("fresh", "from/costed", "from/weighed", "from/out")
     )
-    torch.testing.assert_close(weighed, fresh, rtol=0.02, atol=0)
-    assert not all(torch.allclose(plain[site], fresh[site], rtol=0.02) for site in fresh)
+    torch.testing.assert_close(costed, fresh, rtol=0.02, atol=0)
+    assert not all(torch.allclose(plain[site], weighed[site], rtol=0.02) for site in fresh)
+
+
+@pytest.mark.parametrize("settings", [3], indirect=True)
+def test_gradients_without_input_costs_open_whole(settings):
+    """All else is the same, but for the weights at the experts' input, which had another rule."""
+    job, found = prepare(compose(settings), find_source(settings["model"])), []
+    for name in ("weighed", "costed"):
+        stored = Gradients(Path(name, "stats"), True, CPU)
+        taps = [tap for tap in job.plan.taps if stored.rows(tap)]
+        found.append({tap.name: vars(stored.rows(tap)) for tap in taps})
+        assert (stored.input_costs(taps[0], Folds()) is None) == (name == "weighed")
+        for key in ("first_R", "later_R"):
+            assert found[-1]["model.layers.0.mlp.input"].pop(key).min() > 0
+    assert len(taps) == 6
+    torch.testing.assert_close(*found, rtol=0.01, atol=1e-3)

@@ -3,19 +3,18 @@
 import json
 import math
 import re
-import shutil
 import statistics
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from benchmarks.divergence import Judge
 from ray_smooth import SmoothError, smooth
-from ray_smooth.actors.workers import RayWorkers
 from ray_smooth.checkpoint.source import find_source
 from tests import command, stages, tiny
+from tests.faults import spoil_before_serving
 from tests.serving import serve
 
 pytestmark = pytest.mark.slow
@@ -185,16 +184,7 @@ def test_vllm_serves_nvfp4_with_the_divergence_of_the_evaluation(calibrated, tmp
 
 @pytest.mark.matrix
 def test_an_export_with_spoilt_scales_is_caught_by_its_long_answers(tmp_path, monkeypatch):
-    serve = RayWorkers.serve
-
-    def spoil_first(workers, engine, task):
-        if engine.model.name == "quantized":
-            tensors = load_file(shutil.copy(engine.model / "model.safetensors", tmp_path))
-            tensors["model.layers.29.self_attn.o_proj.weight_scale"] *= 64
-            save_file(tensors, engine.model / "model.safetensors", {"format": "pt"})
-        return serve(workers, engine, task)
-
-    monkeypatch.setattr(RayWorkers, "serve", spoil_first)
+    spoil_before_serving(monkeypatch, "model.layers.29.self_attn.o_proj.weight_scale", 64)
     settings = {"quant.rounding": "nearest", "export": True, "write_model": False}
     settings |= {"data.generate": "auto", "data.length": 96, "engine.dtype": "float32"}
     settings |= {"evaluate.samples": 8, "evaluate.length": 96}

@@ -1,8 +1,6 @@
 """The text of one run, as corpora for one model: to calibrate on, and held out from that."""
 
 import copy
-import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,17 +8,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from ray_smooth.corpus.chunks import Corpus, excerpt, make_chunks, spread
+from ray_smooth.corpus.chunks import Corpus, excerpt, spread
 from ray_smooth.corpus.clock import Clock
-from ray_smooth.corpus.encode import Encoder, Example, Sight
+from ray_smooth.corpus.drawing import Drawing
+from ray_smooth.corpus.encode import Example, Sight
 from ray_smooth.corpus.held_out import CalibrationText, cut_to
-from ray_smooth.corpus.prompts import Prompt, Written, at_full_length, completed, prompts_of
+from ray_smooth.corpus.prompts import Prompt, Written, completed, prompts_of
 from ray_smooth.corpus.repeats import repeated_share
-from ray_smooth.corpus.sample import Request, sample
-from ray_smooth.corpus.shipped import SHIPPED, SHIPPED_HELD_OUT, Shipped
+from ray_smooth.corpus.sample import Request
+from ray_smooth.corpus.shipped import SHIPPED, SHIPPED_HELD_OUT
 from ray_smooth.corpus.turns import assistant_tokens
 from ray_smooth.errors import SmoothError
-from ray_smooth.plan.configs import most_tokens, unswitched_length
+from ray_smooth.plan.configs import most_tokens
 from ray_smooth.settings.schema import Settings
 from ray_smooth.utils.notes import collecting, note
 
@@ -65,8 +64,8 @@ class Texts:
         sight: Sight | None = None,
         writes: bool = False,
     ) -> None:
-        self._sight, self._asks = sight, writes and settings.data.generate is True
-        self.clock = clock or Clock()
+        self.clock, asks = clock or Clock(), writes and settings.data.generate is True
+        self._draw = Drawing(settings, tokenizer, config, self.clock, sight, asks)
         self._settings, self._tokenizer, self._config = settings, tokenizer, config
         self._samples = settings.evaluate.samples or _STORED_SAMPLES
         if settings.quant.chooses_bits:
@@ -87,7 +86,7 @@ class Texts:
             with collecting(silent=True), suppress(SmoothError):
                 examples, origin = self._hold_out(spare, shipped=False)
         self._take(self.seen.used, examples, origin)
-        if self._asks and (calibrates or settings.evaluate.path) and not self.prompts:
+        if asks and (calibrates or settings.evaluate.path) and not self.prompts:
             raise SmoothError(
                 "data.generate=true has the model answer your prompts, but "
                 f"{self._origin or origin} holds none that leaves room for an answer. Give prompts "
@@ -118,25 +117,31 @@ class Texts:
         """Shipped passages in place of the model's own text, so many `tokens` if they may be."""
         new, held, origin = copy.copy(self), self._held, self._held_origin
         if origin == _OWN_ORIGIN:
-            held, origin = self._shipped(held_out=True).passages(self._samples), _PASSAGES_ORIGIN
+            held, origin = (
+                self._draw.shipped(held_out=True).passages(self._samples),
+                _PASSAGES_ORIGIN,
+            )
         new.is_own, new._origin = False, _PASSAGES_ORIGIN
-        new._take(self._shipped().passages(self._settings.data.samples, tokens), held, origin)
+        new._take(self._draw.shipped().passages(self._settings.data.samples, tokens), held, origin)
         return new
 
     def without_generate(self) -> Corpus:
         """What a run with no data calibrates on with data.generate=false."""
         with collecting(silent=True):
-            return self._corpus(self._sample(self._request(None))[0], str(SHIPPED))
+            return self._draw.corpus(self._draw.sample(self._request(None))[0], str(SHIPPED))
 
     def _take(self, used: Sequence[Example], held: Sequence[Example], origin: str) -> None:
         self._held, self._held_origin = held, origin
         if self._calibrates:
             own = self._origin or (_OWN_ORIGIN if self.is_own else str(SHIPPED))
-            self.calibration, self.seen = self._corpus(used, own), replace(self.seen, used=used)
+            self.calibration, self.seen = (
+                self._draw.corpus(used, own),
+                replace(self.seen, used=used),
+            )
             if origin != _SHIPPED_ORIGIN:
                 self.seen = replace(self.seen, held_out=held, origin=origin)
         if self._evaluates:
-            self.held_out = self._corpus(held, origin)
+            self.held_out = self._draw.corpus(held, origin)
             if self._settings.quant.chooses_bits:
                 self._split_for_target(held, origin)
 
@@ -162,7 +167,7 @@ class Texts:
         return Description(
             start=self.decode(used[0].unexpanded[:_SHOWN_TOKENS].tolist()),
             cut=float(np.mean([one.cut for one in used])),
-            repeated=_repeated(used),
+            repeated=repeated_share(used),
             to_write=sum(one.room > 0 for one in used),
             with_pictures=sum(one.pictures is not None for one in used),
         )
@@ -177,28 +182,30 @@ class Texts:
                 return text
         try:
             with collecting(silent=True):  # how a shipped text is read is no news to the user
-                examples = self._other_text(str(SHIPPED_HELD_OUT), 4, _CHECK_LENGTH)[0]
-                text = self._corpus(examples, _SHIPPED_ORIGIN)
+                examples = self._draw.other_text(str(SHIPPED_HELD_OUT), 4, _CHECK_LENGTH)[0]
+                text = self._draw.corpus(examples, _SHIPPED_ORIGIN)
         except SmoothError as error:  # the model may have come with token ids alone
             note(f"The whole-model check runs on random tokens. {error}")
             length = min(_CHECK_LENGTH, most_tokens(self._config))
             ids = np.random.default_rng(0).integers(self._config.vocab_size, size=(2, length))
-            text = self._corpus([Example(row.astype(np.int32)) for row in ids], "random tokens")
+            text = self._draw.corpus(
+                [Example(row.astype(np.int32)) for row in ids], "random tokens"
+            )
         return excerpt(text, _CHECK_TOKENS, _CHECK_LENGTH)
 
     def _calibrate(self, records: Sequence[Any] | None) -> list[Example]:
         """Draw the calibration text, and return the spare examples of its data."""
         data = self._settings.data
         if self.is_own:
-            used, others = self._shipped().to_calibrate(data.samples), list[Example]()
+            used, others = self._draw.shipped().to_calibrate(data.samples), list[Example]()
         else:
             if not self._origin:
                 note(
                     "Calibrating on the small shipped corpus. Set data.path to text like your own."
                 )
-            used, others = self._sample(self._request(records))
-        self.seen = CalibrationText(used, self._length(data.length))
-        if (repeated := _repeated(used)) > _MOSTLY:
+            used, others = self._draw.sample(self._request(records))
+        self.seen = CalibrationText(used, self._draw.length(data.length))
+        if (repeated := repeated_share(used)) > _MOSTLY:
             note(
                 f"{repeated:.0%} of the calibration tokens repeat an earlier sequence, so "
                 "they teach the scales little. Bring more varied data, or raise data.length."
@@ -221,7 +228,8 @@ class Texts:
         if len(examples) < wanted:
             note(found)
         self.held_out, ranking, sizing = (
-            self._corpus(examples[first::_TARGET_PARTS], origin) for first in range(_TARGET_PARTS)
+            self._draw.corpus(examples[first::_TARGET_PARTS], origin)
+            for first in range(_TARGET_PARTS)
         )
         self.for_target = ranking, sizing
 
@@ -244,7 +252,7 @@ class Texts:
         """Examples that calibration has not seen, and their origin."""
         evaluate, used, unseen = self._settings.evaluate, self.seen.used, self.seen.unseen
         if self.is_own and not evaluate.path:
-            return self._shipped(held_out=True).to_evaluate(self._samples), _OWN_ORIGIN
+            return self._draw.shipped(held_out=True).to_evaluate(self._samples), _OWN_ORIGIN
         if examples := unseen(spare, evaluate.length, apart=True):
             if len(examples) < len(spare):
                 note(
@@ -262,79 +270,14 @@ class Texts:
             )
         path, count = evaluate.path or str(SHIPPED_HELD_OUT), self._samples
         # It may be calibration's own file, so enough is drawn to pass over what that took.
-        drawn, more = self._other_text(path, count, evaluate.length, spare=len(used))
+        drawn, more = self._draw.other_text(path, count, evaluate.length, spare=len(used))
         others = [one for one in more if not one.window]  # windows are drawn again below
         examples = unseen(drawn + others, evaluate.length)[:count]
         if len(examples) < min(count, len(drawn)) and drawn[0].window:
             # Windows that are spread evenly all start where calibration's do. Look between them.
-            finer = self._other_text(path, 2 * (len(used) + count) + 1, evaluate.length)[0]
+            finer = self._draw.other_text(path, 2 * (len(used) + count) + 1, evaluate.length)[0]
             if len(found := unseen(finer, evaluate.length)) > len(examples):
                 examples = [found[index] for index in spread(len(found), count)]
         if not examples:
             raise SmoothError(f"{path} holds no text that calibration does not use.")
         return examples, evaluate.path or _SHIPPED_ORIGIN
-
-    def _other_text(
-        self, path: str, samples: int, length: int, spare: int = 0
-    ) -> tuple[list[Example], list[Example]]:
-        own: dict[str, Any] = {"path": path, "samples": samples, "length": length}
-        if path == str(SHIPPED_HELD_OUT):
-            own["column"] = None
-        data = self._settings.data.model_copy(update=own)
-        return self._sample(Request("evaluate", data, self._settings.seed, spare))
-
-    def _sample(self, request: Request) -> tuple[list[Example], list[Example]]:
-        length = self._length(request.data.length)
-        arguments = self._tokenizer, self._config, length, self.clock, self._sight, self._asks
-        return sample(request, Encoder(*arguments))
-
-    def _shipped(self, held_out: bool = False) -> Shipped:
-        settings = self._settings
-        length = self._length(settings.evaluate.length if held_out else settings.data.length)
-        encoder = Encoder(self._tokenizer, self._config, length, self.clock)
-        return Shipped(encoder, settings.seed, held_out)
-
-    def _length(self, wanted: int) -> int:
-        length = min(wanted, most_tokens(self._config))
-        if length < wanted:
-            note(f"The model takes at most {length} tokens, so sequences are cut to that.")
-        return unswitched_length(self._config, length)
-
-    def _corpus(self, examples: Sequence[Example], origin: str) -> Corpus:
-        config, sources = self._config, list(map(at_full_length, examples))
-        if max(map(len, sources), default=0) < 2 or not all(map(len, sources)):
-            raise SmoothError(f"{origin} holds too little text: no sequence of 2 tokens or more.")
-        streams = {"source": sources}
-        if config.is_encoder_decoder:
-            if any(one.target is None for one in examples):
-                note('Where the data has no "target", the decoder reads the source.')
-            targets = (one.source if one.target is None else one.target for one in examples)
-            streams["target"] = [_shift(target, config) for target in targets]
-        highest = max(int(ids.max()) for stream in streams.values() for ids in stream)
-        if highest >= config.vocab_size:
-            raise SmoothError(
-                f"The tokenizer gave the id {highest}, and the model has {config.vocab_size} ids."
-            )
-        chunks = make_chunks(streams, [one.pictures for one in examples])
-        left_out = Counter(kind for one in examples for kind in one.left_out)
-        return Corpus(chunks, origin, [one.where for one in examples], dict(left_out))
-
-
-def _repeated(examples: Sequence[Example]) -> float:
-    """Of their tokens. The prompts of one template are much alike, until they are answered."""
-    done = [_with_own_pieces(one) for one in examples if not one.room]
-    return repeated_share(done) if done else 0.0
-
-
-def _with_own_pieces(example: Example) -> np.ndarray:
-    """Its ids, in which the pieces of its pictures differ from those of other pictures."""
-    if not (pictures := example.pictures):
-        return example.source
-    own = np.int64(zlib.crc32(b"".join(pictures.files)))
-    return np.where(example.source == pictures.token, own, example.source)
-
-
-def _shift(target: np.ndarray, config: Any) -> np.ndarray:
-    """The decoder's input. mBART has no start token: it moves the language token to the front."""
-    start = getattr(config, "decoder_start_token_id", None)
-    return np.array([target[-1] if start is None else start, *target[:-1]], np.int32)

@@ -4,9 +4,12 @@ A token's context is the `CONTEXT` tokens that end with it. It counts as shared 
 has the same context anywhere, so a prompt still counts after a date or a name that varies in it.
 """
 
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
+
+from ray_smooth.corpus.encode import Example
 
 CONTEXT = 32
 
@@ -37,12 +40,25 @@ def among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
     return known[np.searchsorted(known, hashes).clip(max=len(known) - 1)] == hashes
 
 
-def repeated_share(sequences: Sequence[np.ndarray]) -> float:
-    """The share of tokens whose context an earlier sequence has."""
+def repeated_share(examples: Sequence[Example]) -> float:
+    """The share of tokens whose context an earlier example has.
+
+    The prompts of one template are much alike, so they do not count until they are answered.
+    """
+    if not (sequences := [_with_own_pieces(one) for one in examples if not one.room]):
+        return 0.0
     hashes = np.concatenate([contexts(ids) for ids in sequences])
     owner = np.repeat(np.arange(len(sequences)), list(map(len, sequences)))
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     return float(np.mean(owner[first][inverse] != owner))
+
+
+def _with_own_pieces(example: Example) -> np.ndarray:
+    """Its ids, in which the pieces of its pictures differ from those of other pictures."""
+    if not (pictures := example.pictures):
+        return example.source
+    own = np.int64(zlib.crc32(b"".join(pictures.files)))
+    return np.where(example.source == pictures.token, own, example.source)
 
 
 def prefix_length(is_shared: np.ndarray, gap: int) -> int:

@@ -1,5 +1,6 @@
 """The ranges that static scales are made from. docs/export.md has the rule for FP8."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.errors import SmoothError
 from ray_smooth.export.selection import Selection
+from ray_smooth.numbers.levels import FP8
 from ray_smooth.stats.store import read_column
 
 # FP8's steps stop shrinking at 1/28,672 of its range. At this ratio of the range to the typical
@@ -40,7 +42,9 @@ def static_ranges(selection: Selection, stats: Path, folds: Folds) -> dict[str, 
             "dynamic scheme."
         )
     for tap, wide in widest.items():
-        ranges[tap] = min(max(ranges[tap], wide), _MOST_HEADROOM * ranges[tap])
+        # Aligned scales count on a step that is a power of two.
+        wide = min(max(ranges[tap], wide), _MOST_HEADROOM * ranges[tap])
+        ranges[tap] = max(ranges[tap], FP8.largest * 2 ** round(math.log2(wide / FP8.largest)))
     return ranges
 
 

@@ -1,10 +1,9 @@
 """The backward walk's two visits to a layer: one saves its inputs, and the other uses them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,17 @@ from torch import Tensor
 
 from ray_smooth.checkpoint.shards import Shards
 from ray_smooth.errors import SmoothError
-from ray_smooth.gradients.sums import ROW_DTYPE, CostedRows, Covariance, by_expert, weighed
+from ray_smooth.gradients.probes import Probe, probing
+from ray_smooth.gradients.sums import (
+    ROW_DTYPE,
+    CostedRows,
+    Covariance,
+    by_expert,
+    capped,
+    costs,
+    weighed,
+)
 from ray_smooth.gradients.text import Padded
-from ray_smooth.modeling.hooks import Find
 from ray_smooth.plan.site import Layer, Projection
 from ray_smooth.plan.sizes import LOGITS_BLOCK
 from ray_smooth.stats.experts import RoutedRows
@@ -84,6 +91,10 @@ class Backward(Forward):
         super().__init__(source, layer, course)
         self._readers = lists_by_key((p.tap, p) for p in linears if p.expert is None)
         self._experts_tap = next((p.tap for p in linears if p.expert is not None), None)
+        self._modules = {tap: [p.address for p in some] for tap, some in self._readers.items()}
+        if layer.experts and self._experts_tap:
+            self._modules.setdefault(self._experts_tap, []).append(layer.experts.module)
+        self._input_costs: defaultdict[str, Any] = defaultdict(int)
         self._rows: defaultdict[str, CostedRows] = defaultdict(CostedRows)
         self._sums: defaultdict[str, Covariance] = defaultdict(Covariance)
         self._widths: dict[str, dict[str, int]] = {}
@@ -92,7 +103,7 @@ class Backward(Forward):
 
     def advance(self, space: Workspace, lane: str, state: State | None) -> State:
         layer, text = self._loaded(space), self._course.lanes[lane]
-        batch, seen = text.inputs(space.device), _Seen()
+        batch = text.inputs(space.device)
         if self._layer == self._source.layers[-1]:
             last = moved(super().advance(space, lane, state), space.device)
             seed = self._course.seed + int(lane)
@@ -100,60 +111,59 @@ class Backward(Forward):
         if (saved := kept(path := self._course.file(self._layer, lane))) is None:
             raise SmoothError(f"{path} is missing or damaged. Delete its folder, and run again.")
         states, gradients = States([batch], [saved["state"]]), States([batch], [state or {}])
-        ((_, earlier),) = layer.backward(states, gradients, Form(hooks=partial(self._watch, seen)))
-        self._add(seen, moved(saved["routed"], space.device), *text.kinds(space.device))
+        probes = {address: Probe() for some in self._modules.values() for address in some}
+        ((_, earlier),) = layer.backward(states, gradients, Form(hooks=partial(probing, probes)))
+        is_first_T, is_later_T = text.kinds(space.device)
+        for tap in self._modules:
+            self._add_tap(tap, probes, is_first_T, is_later_T)
+        if self._experts_tap:
+            self._add_downs(probes, moved(saved["routed"], space.device), is_first_T, is_later_T)
         return moved(earlier, CPU)
 
-    @contextmanager
-    def _watch(self, seen: "_Seen", find: Find, layer: Layer) -> Iterator[None]:
-        addresses = [p.address for some in self._readers.values() for p in some]
-        with ExitStack() as hooks:
-            for address in [*addresses, *([layer.experts.module] if layer.experts else [])]:
-                hook = partial(seen.on_output, address)
-                hooks.enter_context(find(layer, address).register_forward_hook(hook))
-            yield
-
-    def _add(
-        self, seen: "_Seen", routed: Mapping[str, Tensor], is_first_T: Tensor, is_later_T: Tensor
+    def _add_tap(
+        self, tap: str, probes: Mapping[str, Probe], is_first_T: Tensor, is_later_T: Tensor
     ) -> None:
-        real_T, costs, inputs = is_first_T | is_later_T, {}, {}
-        for tap, readers in self._readers.items():
-            found = [seen.gradient(p.address, len(real_T)) for p in readers]
-            g_TO = torch.cat(found, 1)
-            costs[tap], inputs[tap] = g_TO.square().sum(1), seen.arguments[readers[0].address][0]
-            self._sums[tap].add(g_TO, costs[tap], is_later_T, inputs[tap].shape[-1])
-            self._widths[tap] = {p.tensor: g.shape[1] for p, g in zip(readers, found, strict=True)}
-        if (experts := self._layer.experts) and self._experts_tap:
-            # The gradients at their gates and ups lie inside their module, and follow their downs'.
-            costs[self._experts_tap] = self._add_experts(seen, routed, is_first_T, is_later_T)
-            inputs.setdefault(self._experts_tap, seen.arguments[experts.module][0])
-        for tap, x in inputs.items():
-            x_TC = x.reshape(len(real_T), -1)
-            self._rows[tap].add(x_TC[real_T], costs[tap][real_T], is_first_T[real_T])
+        """A token's cost is its |g|² at the outputs of the tap's readers.
 
-    def _add_experts(
-        self, seen: "_Seen", routed: Mapping[str, Tensor], is_first_T: Tensor, is_later_T: Tensor
-    ) -> Tensor:
-        """Each expert's down has the gradient of their sum, times its router's weight.
-
-        Returns each token's cost in all of them.
+        Experts hide those of their gates and ups, so there it is that at their input. The one at
+        their output will not do: an expert can turn a small error into a huge one.
         """
+        own, real_T = [probes[address] for address in self._modules[tap]], is_first_T | is_later_T
+        x_TC, g_TC = own[0].arguments[0], reduce(torch.add, (probe.at_input for probe in own))
+        input_cost_T = cost_T = costs(g_TC)
+        self._input_costs[tap] += capped(g_TC, input_cost_T, is_later_T).square_().sum(0)
+        if readers := self._readers.get(tap):
+            found = {p.tensor: probes[p.address].at_output for p in readers}
+            g_TO = torch.cat([*found.values()], 1)
+            cost_T = costs(g_TO)
+            self._sums[tap].add(capped(g_TO, cost_T, is_later_T), x_TC.shape[1])
+            self._widths[tap] = {tensor: g.shape[1] for tensor, g in found.items()}
+        cost_T = input_cost_T if tap == self._experts_tap else cost_T
+        self._rows[tap].add(x_TC.to(ROW_DTYPE)[real_T], cost_T[real_T], is_first_T[real_T])
+
+    def _add_downs(
+        self,
+        probes: Mapping[str, Probe],
+        routed: Mapping[str, Tensor],
+        is_first_T: Tensor,
+        is_later_T: Tensor,
+    ) -> None:
+        """Each expert's down has the gradient of their sum, times its router's weight."""
         experts, real_T = self._layer.experts, is_first_T | is_later_T
         assert experts
-        x_TH, chosen_TK, weights_TK = seen.arguments[experts.module]
-        g_TH, squares_TK = seen.gradient(experts.module, len(real_T)), weights_TK.float().square()
-        downs_TH = g_TH * squares_TK.sum(1, keepdim=True).sqrt()
-        cost_T = downs_TH.square().sum(1)
-        self._sums[experts.name].add(downs_TH, cost_T, is_later_T, x_TH.shape[-1])
+        x_TH, chosen_TK, weights_TK = probes[experts.module].arguments
+        g_TH, squares_TK = probes[experts.module].at_output, weights_TK.float().square()
+        cost_T, squares_T = costs(g_TH), squares_TK.sum(1)
+        downs_TH = capped(g_TH * squares_T.sqrt()[:, None], cost_T * squares_T, is_later_T)
+        self._sums[experts.name].add(downs_TH, x_TH.shape[1])
         self._widths[experts.name] = {experts.name: g_TH.shape[1]}
         if routed:
             real_S = real_T[routed["tokens"]] & (routed["experts"] >= 0)
             hidden_SC, experts_S, tokens_S = (routed[key][real_S] for key in routed)
             own_SK = squares_TK[tokens_S] * (chosen_TK[tokens_S] == experts_S[:, None])
-            cost_S = g_TH.square().sum(1)[tokens_S] * own_SK.sum(1)
+            cost_S = cost_T[tokens_S] * own_SK.sum(1)
             self._rows[experts.name].add(hidden_SC, cost_S, is_first_T[tokens_S])
             self._experts.append(experts_S.cpu())
-        return cost_T
 
     def finish(self, space: Workspace) -> Any:
         """The listing of its files."""
@@ -168,31 +178,13 @@ class Backward(Forward):
             tensors |= row_tensors(name, samples)
         for name, total in self._sums.items():
             tensors |= total.tensors(name, self._widths[name])
+        tensors |= {f"{tap}/input_costs": cost_C.cpu() for tap, cost_C in self._input_costs.items()}
         save_tensors(course.stats / gradients_file(self._layer), tensors)
         files = [gradients_file(self._layer)]
         if self._head_rows:
             save_tensors(course.stats / HEAD_FILE, {HEAD_ROWS: torch.cat(self._head_rows)})
             files.append(HEAD_FILE)
         return list_files(course.stats, files, with_times=True)
-
-
-class _Seen:
-    """The arguments of some modules in one pass, and the gradients at their outputs."""
-
-    def __init__(self) -> None:
-        self.arguments: dict[str, list[Tensor]] = {}
-        self._probes: dict[str, Tensor] = {}
-
-    def on_output(self, address: str, _: Any, args: Sequence[Tensor], output: Tensor) -> Tensor:
-        """Adds a zero that takes the gradient. The first layer's inputs would take none."""
-        self.arguments[address] = [x.detach() for x in args]
-        self._probes[address] = torch.zeros_like(output, requires_grad=True)
-        return output + self._probes[address]
-
-    def gradient(self, address: str, tokens: int) -> Tensor:
-        probe = self._probes[address]
-        found = probe.detach() if probe.grad is None else probe.grad
-        return found.reshape(tokens, -1).float().nan_to_num(0, 0, 0)
 
 
 @torch.enable_grad()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ray_smooth.plan.sizes import keeps_covariance
 from ray_smooth.stats.gradients import Weighed
+from ray_smooth.utils.gram import gram
 
 ROW_DTYPE = torch.bfloat16
 
@@ -41,21 +42,31 @@ def weighed(x_RC: Tensor, cost_R: Tensor, is_first_R: Tensor, most: int | None =
     return Weighed(x_RC[is_first_R], x_RC[later_R[:most]], first_R, weight_R / unit)
 
 
+def costs(g_TC: Tensor) -> Tensor:
+    """Each token's |g|²."""
+    return g_TC.norm(dim=1).square()
+
+
+def capped(g_TC: Tensor, cost_T: Tensor, is_later_T: Tensor) -> Tensor:
+    """A few tokens have gradients so large that they would be all of a sum, so those shrink.
+
+    It overwrites the gradients.
+    """
+    median = cost_T.masked_fill(~is_later_T, torch.nan).nanmedian().nan_to_num(0)
+    share_T = (_MOST_IN_COVARIANCE * median / cost_T).nan_to_num(0).clamp(max=1)
+    return g_TC.mul_(share_T.sqrt()[:, None])
+
+
 class Covariance:
     """G for some matrices' outputs, side by side."""
 
     def __init__(self) -> None:
         self._sum: Tensor | None = None
 
-    def add(self, g_TO: Tensor, cost_T: Tensor, is_later_T: Tensor, inputs: int) -> None:
-        """A few tokens have gradients so large that they would be all of G, so those are capped."""
-        median = cost_T.masked_fill(~is_later_T, torch.nan).nanmedian().nan_to_num(0)
-        g_TO = (
-            g_TO
-            * (_MOST_IN_COVARIANCE * median / cost_T).nan_to_num(0).clamp(max=1).sqrt()[:, None]
-        )
+    def add(self, g_TO: Tensor, inputs: int) -> None:
+        """It may overwrite the gradients."""
         is_whole = keeps_covariance(g_TO.shape[1], inputs)
-        own = g_TO.T @ g_TO if is_whole else g_TO.square().sum(0)
+        own = gram(g_TO) if is_whole else g_TO.square_().sum(0)
         self._sum = own if self._sum is None else self._sum.add_(own)
 
     def tensors(self, name: str, widths: Mapping[str, int]) -> dict[str, Tensor]:

@@ -43,7 +43,7 @@ def account(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Serving", sglang_line(summary["serving"]["sglang"])))
     lines += evidence(summary)
     if left_out := summary.get("left_out"):
-        lines.append(("Left out", f"of the model's folder: {_first_of(left_out)}"))
+        lines.append(("Left out", f"{_first_of(left_out)}, from the model's folder"))
     if reason := summary.get("no_export"):
         lines.append(("No export", reason))
     lines += [

@@ -16,7 +16,7 @@ from ray_smooth.run.job import Job
 from ray_smooth.run.writing import without_writing, writer
 from ray_smooth.utils.devices import CPU, memory_of
 from ray_smooth.utils.gpus import Gpu
-from ray_smooth.utils.progress import size
+from ray_smooth.utils.progress import quantity, size
 
 _USUAL_COUNT = 8  # of GPUs, to plan for where none is in sight
 
@@ -53,7 +53,7 @@ def _calibration(job: Job, gpus: Sequence[Gpu], device: str) -> Iterator[tuple[s
     yield (
         "calibration",
         f"{corpus.tokens:,} tokens in {corpus.sequences:,} sequences and "
-        f"{len(corpus.chunks)} chunks, at {len(job.plan.taps):,} taps",
+        f"{quantity(len(corpus.chunks), 'chunks')}, at {len(job.plan.taps):,} taps",
     )
     if shares := [p.share for p in job.layout.projections if p.expert is not None]:
         yield (
@@ -66,8 +66,8 @@ def _calibration(job: Job, gpus: Sequence[Gpu], device: str) -> Iterator[tuple[s
     held = rank_memory(job, engine, device)
     cache = f", {size(held.cache)} of KV cache" if held.cache else ""
     whole = (
-        f"{engine.ranks} devices for each replica, each with about {size(held.weights)} of "
-        f"weights{cache} and {size(held.activations)} of activations"
+        f"{quantity(engine.ranks, 'devices')} for each replica, each with about "
+        f"{size(held.weights)} of weights{cache} and {size(held.activations)} of activations"
     )
     how = "the workers take its layers in turn" if engine.stream else whole
     yield "engine", f"{engine.name} in {engine.dtype}: {how}"

@@ -32,7 +32,7 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
 def standing(ours: float, theirs: float, interval: list[float] | None) -> str:
     """The words before another model's name. `interval` is that of the paired difference."""
     if interval and interval[0] <= 0 <= interval[1]:
-        return "as much, as far as this text can tell, as"
+        return "not clearly more or less than"
     if max(ours, theirs) <= NOISE * min(ours, theirs):
         return "about as much as"
     if ours < theirs:

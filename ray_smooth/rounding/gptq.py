@@ -13,31 +13,13 @@ from torch import Tensor
 
 from ray_smooth.numbers.formats import Grid, NumberFormat
 from ray_smooth.numbers.levels import FP8
-from ray_smooth.smoothing.problem import Rows
 from ray_smooth.utils.gpus import HAS_TRITON
 from ray_smooth.utils.pulse import step_done
 
 # A wide panel makes the product with all the other columns twice as fast on a CPU. Narrow blocks
 # within it keep each column's own product small.
 PANEL_COLUMNS, _BLOCK_COLUMNS = 128, 32
-_LEAST_DAMPING, _DAMPING_BY_WIDTH = 0.4, 0.5
 _REFINEMENTS = 1
-
-
-def correlations(rows: Rows) -> Tensor:
-    """The channels' correlations, shrunk towards none as far as the sample is small.
-
-    This is H scaled to a diagonal of 1, with each channel damped by a share of its own diagonal.
-    """
-    x_BRC = rows.values_BRC * rows.weights_BR.sqrt()[..., None]
-    x_BRC /= x_BRC.norm(dim=1, keepdim=True).clamp(min=1e-30)
-    damping_B = _LEAST_DAMPING + _DAMPING_BY_WIDTH * x_BRC.shape[2] / (rows.weights_BR > 0).sum(1)
-    return damped(x_BRC.mT @ x_BRC, damping_B[:, None, None])
-
-
-def damped(correlation_BCC: Tensor, damping: Tensor | float) -> Tensor:
-    correlation_BCC.div_(1 + damping).diagonal(dim1=1, dim2=2).fill_(1)
-    return correlation_BCC
 
 
 @dataclass(frozen=True)

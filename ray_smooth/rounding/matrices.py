@@ -16,6 +16,7 @@ from ray_smooth.plan.site import Projection
 from ray_smooth.plan.sizes import STACKED_VALUES
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.rounding import choosing, gptq, outputs
+from ray_smooth.rounding.damping import hessian
 from ray_smooth.rounding.steps import search_grid
 from ray_smooth.smoothing.activations import SearchData, TapReader
 from ray_smooth.smoothing.problem import Rows, floor, median
@@ -144,7 +145,7 @@ class BatchRounder:
         energy_1C = floor(x_RC.square().mean(0, keepdim=True), 0.01)
         rows = Rows(x_RC[None], torch.ones_like(x_RC[None, :, 0]))
         group = form.columns if choosing.can_choose(form, x_RC.shape[1]) else None
-        return energy_1C, gptq.Factors.of(gptq.correlations(rows), energy_1C, group)
+        return energy_1C, gptq.Factors.of(*hessian(rows, energy_1C), group)
 
     def _inputs(self, taps: Sequence[str], w_BOC: Tensor, method: Method) -> Inputs:
         """Without statistics, all channels count alike."""
@@ -168,7 +169,7 @@ class BatchRounder:
     def _observed(
         self, taps: Sequence[str], w_BOC: Tensor, with_rows: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Each channel's E[x²], and the channels' correlations if there are rows."""
+        """Each channel's E[x²], and the channels' correlations if there are rows, both damped."""
         kind, columns_BC = self.kinds.get(taps[0], "linear"), w_BOC.square().sum(1)
         reader = TapReader(self.data, self.folds)
         seen = reader.activations(taps, kind, columns_BC, _ALL_ROWS if with_rows else 0)
@@ -179,9 +180,10 @@ class BatchRounder:
         energy_BC = energy_BC.lerp(median(energy_BC), even_B1)
         if not any(map(len, seen.later)):
             return energy_BC, None
-        rows = seen.rows(slice(None))
+        rows, firsts = seen.rows(slice(None)), seen.first.weights_BR.shape[1]
         del seen
-        return energy_BC, gptq.correlations(rows)
+        correlation_BCC, energy_BC = hessian(rows, energy_BC, firsts)
+        return energy_BC, correlation_BCC
 
 
 @dataclass(frozen=True)

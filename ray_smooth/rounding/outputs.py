@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ray_smooth.numbers.formats import Grid
 from ray_smooth.rounding import gptq
+from ray_smooth.rounding.damping import damped
 from ray_smooth.smoothing.problem import floor
 
 BLOCKS = 6
@@ -24,7 +25,7 @@ def factors_of(covariance_BOO: Tensor) -> gptq.Factors:
     energy_BO = floor(covariance_BOO.diagonal(dim1=1, dim2=2), 0.01)
     size_BO = energy_BO.sqrt()
     correlation_BOO = covariance_BOO / size_BO[:, None] / size_BO[..., None]
-    return gptq.Factors.of(gptq.damped(correlation_BOO, _DAMPING), energy_BO)
+    return gptq.Factors.of(*damped(correlation_BOO, energy_BO, torch.full_like(size_BO, _DAMPING)))
 
 
 def in_blocks(w_BOC: Tensor, factors: gptq.Factors, round_rows: RoundRows) -> tuple[Tensor, Grid]:

@@ -213,11 +213,9 @@ def _calibration_choices(
         raise SmoothError("calibrate.gradients=true needs a decoder that predicts tokens.")
     # Unknown code may not have a backward pass.
     is_plain = is_built_in(config) and not own_class_name(config)
-    # Weights in int8 cause too little of the loss.
-    gains = any(coarse) or not all(selection.format(p).levels.integer for p in compensated)
     wanted = {
         "rows": sizes.default_rows(language_config(config).hidden_size, coarse),
-        "gradients": is_causal and is_plain and gains,
+        "gradients": is_causal and is_plain and bool(compensated),
     }
     return {key: one for key, one in wanted.items() if getattr(settings.calibrate, key) is None}
 

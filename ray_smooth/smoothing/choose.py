@@ -1,7 +1,7 @@
 """Tries each site's candidates and keeps the best."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from ray_smooth.plan.site import Layer, Site
 from ray_smooth.plan.sizes import SEARCHED_ELEMENTS
 from ray_smooth.plan.stacked import Shapes
 from ray_smooth.settings.schema import Search
-from ray_smooth.smoothing import formulas, limits
+from ray_smooth.smoothing import aligning, formulas, limits
 from ray_smooth.smoothing.activations import SearchData
 from ray_smooth.smoothing.batches import batches
 from ray_smooth.smoothing.inputs import SiteReader
@@ -28,7 +28,7 @@ _FIT_ROWS, _PROBE_ROWS, _ALL_ROWS = 512, 256, 1 << 30
 _WEIGHED_FIT_ROWS = 1792  # of which a few count for most
 _DEFAULT_ALPHA = 0.5
 # Powers, since the solver's optimum fits the text too well.
-_SHRINK, _WEIGHT_ONLY_SHRINK, _EXPERT_SHRINK = 0.9, 0.8, 0.5
+_INT8_SHRINK, _SHRINK, _EXPERT_SHRINK = 0.9, 0.8, 0.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class _Proposal:
     name: str
     parameter: float | None
     scale: Tensor
+    offset: Tensor | None = None  # to which it is to be aligned
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,8 @@ def _allowed(
         # A fused neighbour shares the source's step, which must not grow.
         shares_BC = torch.stack([reader.source_shares(site) for site in sites])
         scales_KBC *= limits.keep_range(scales_KBC, shares_BC, exact)
+    if (offset_BC := proposals[0].offset) is not None:
+        scales_KBC = aligning.aligned(scales_KBC, offset_BC)
     # It is the source's part of the scale that has to be a power of two.
     power = site.sources[0].power
     low_BC, high_BC = (x.pow(power) for x in reader.limits(sites))
@@ -161,7 +164,8 @@ def _for_outputs(
     problem = reader.problem(sites, fit if solving else 0, probe, scheme.weights.rows != 1)
     activations = formulas.magnitudes(problem.magnitude_BC, problem.ties)
     if solving:
-        shrink = _SHRINK if scheme.smoothed_activations else _WEIGHT_ONLY_SHRINK
+        inputs = scheme.activations
+        shrink = _INT8_SHRINK if inputs and inputs.levels.integer else _SHRINK
         shrink = shrink if sites[0].expert is None else _EXPERT_SHRINK
         proposals = [_Proposal(n, None, s) for n, s in solve(problem, scheme, shrink).items()]
     elif pinned is None and search.mode == "act_first":
@@ -174,7 +178,13 @@ def _for_outputs(
         weights = formulas.magnitudes(sizes_BC, problem.ties)
         alphas = _grid(search) if pinned is None else [pinned]
         proposals = _along("alpha", alphas, lambda a: formulas.by_alpha(activations, weights, a))
-    return proposals, output_loss(problem, scheme)
+    # Elsewhere, no channel keeps its size from token to token.
+    is_free = pinned is None and search.mode == "solve" and not search.power_of_two
+    aligns = is_free and sites[0].from_norm and not problem.ties and aligning.can_align(scheme)
+    if aligns:
+        offset_BC = aligning.best_offsets(problem.probe)
+        proposals = [replace(proposal, offset=offset_BC) for proposal in proposals]
+    return proposals, output_loss(problem, scheme, aligns)
 
 
 def _for_logits(

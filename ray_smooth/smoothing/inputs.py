@@ -82,9 +82,17 @@ class SiteReader(TapReader):
             tokens_B=self.counts(taps, "tokens").clamp(min=1),
             weights_BOC=weights_BOC,
             columns_BC=columns_BC,
+            input_costs_BC=self._input_costs(taps),
             source_BCI=source_BCI,
             ties=sites[0].ties,
         )
+
+    def _input_costs(self, taps: Sequence[str]) -> Tensor | None:
+        if not (gradients := self._data.gradients):
+            return None
+        found = [gradients.input_costs(self._data.taps[tap], self._earlier) for tap in taps]
+        known = [cost_C for cost_C in found if cost_C is not None]
+        return torch.stack(known) if len(known) == len(taps) else None
 
     def _sinks(self, site: Site, by_row: bool) -> Tensor:
         """The scored sinks, stacked. Experts give a sample of rows, by their share of tokens."""

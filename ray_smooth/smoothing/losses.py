@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ray_smooth.checkpoint.channels import expand, pool
 from ray_smooth.numbers.groups import grouped
+from ray_smooth.numbers.levels import FP8
 from ray_smooth.numbers.quantizers import KV_CACHE, Scheme, fake_quantize
+from ray_smooth.numbers.steps import PowersOfTwo
 from ray_smooth.plan.site import Ties
 from ray_smooth.smoothing.problem import Problem
 
@@ -15,8 +17,11 @@ from ray_smooth.smoothing.problem import Problem
 Loss = Callable[[Tensor, float], Tensor]
 
 
-def output_loss(problem: Problem, scheme: Scheme) -> Loss:
-    """The mean squared error of the sinks' output, with allowances for what the rows miss."""
+def output_loss(problem: Problem, scheme: Scheme, aligned: bool = False) -> Loss:
+    """The mean squared error of the sinks' output, with allowances for what the rows miss.
+
+    `aligned` scales count on a static step that is a power of two.
+    """
     x_BRC, counts_BR = problem.probe.values_BRC, problem.probe.weights_BR
     w_BOC, columns_BC = problem.weights_BOC, problem.columns_BC
     y_BRO = x_BRC @ w_BOC.mT
@@ -31,6 +36,8 @@ def output_loss(problem: Problem, scheme: Scheme) -> Loss:
         s_BC = expand(scale, problem.ties, x_BRC.shape[-1])
         largest_B = (problem.absmax_BC / s_BC).amax(-1).clamp(min=shared)
         static = largest_B if scheme.needs_range else None
+        if aligned and scheme.static:
+            static = PowersOfTwo().plain(largest_B, FP8) * FP8.largest
         scaled_BOC = w_BOC * s_BC[:, None]
         rounded_BOC = fake_quantize(scaled_BOC, scheme.weights)
         rounded_BRC = x_BRC / s_BC[:, None]

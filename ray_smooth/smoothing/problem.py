@@ -25,6 +25,7 @@ class Problem:
     tokens_B: Tensor
     weights_BOC: Tensor  # the quantized sinks, stacked
     columns_BC: Tensor  # their sums of squares
+    input_costs_BC: Tensor | None  # of noise in each channel, from the backward walk, on any scale
     source_BCI: Tensor | None  # the source's rows, where they share a quantization step
     ties: Ties | None
 

@@ -20,6 +20,7 @@ _ITERATIONS = 24
 _P_ROWS = 6  # many maxima are averaged, and a soft one carries over to other text better
 _P_SINGLE = 16  # one maximum sets the step for everything
 _P_FLOAT = 8  # for FP4, in whose short groups the largest value is often an outlier
+_GPTQ_GAIN = 2  # beside int8 activations, it about halves what the weights' noise costs
 _TINY = 1e-30
 
 
@@ -88,6 +89,10 @@ def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
     if (inputs := scheme.smoothed_activations) is None:
         start = pool(torch.ones_like(energy_BC), problem.ties, "max")
         return {"solve": _descend(weights, start, problem).pow(shrink)}
+    if problem.input_costs_BC is not None:
+        costs_BC = floor(problem.input_costs_BC, 0.01)
+        gain = _GPTQ_GAIN if inputs.levels.integer else 1
+        columns_BC = costs_BC * (gain * columns_BC.sum(1, True) / costs_BC.sum(1, True))
     # Noise grows with the square of the step, so the side with more levels counts for less.
     levels = scheme.weights.levels.largest / inputs.levels.largest
     activations = _activation_noise(problem, inputs, columns_BC * levels**2)

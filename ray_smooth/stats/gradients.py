@@ -66,6 +66,12 @@ class Gradients:
             self._files.finite(path, HEAD_ROWS).to(self._device).float() if path.exists() else None
         )
 
+    def input_costs(self, tap: Tap, folds: Folds) -> Tensor | None:
+        """What noise in each of the tap's channels costs, once `folds` have scaled them."""
+        if (found_C := self._find(tap.layer, f"{tap.name}/input_costs")) is None:
+            return None
+        return folds.shrink(tap.name, found_C.to(self._device), -2)
+
     def diagonal(self, layer: Layer, sink: Slice, routed: bool, folds: Folds) -> Tensor | None:
         """That of a matrix's G, once `folds` have scaled its outputs."""
         name = layer.experts.name if routed and layer.experts else sink.tensor

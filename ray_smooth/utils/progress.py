@@ -58,7 +58,7 @@ class Progress:
             log.info("%s: %d%% of %s, %s left", self._stage, share, self._size(), duration(left))
 
     def _size(self) -> str:
-        return size(self._total) if self._unit == "B" else f"{self._total:,} {self._unit}"
+        return size(self._total) if self._unit == "B" else quantity(self._total, self._unit)
 
     def __enter__(self) -> Self:
         return self
@@ -71,11 +71,16 @@ class Progress:
             saved = (
                 f" ({100 * self._earlier // self._total}% saved earlier)" if self._earlier else ""
             )
-            log.info("%s: %s in %s%s", self._stage, self._size(), taken, saved)
+            taken = "in the same walk" if self._quiet else f"in {taken}"
+            log.info("%s: %s %s%s", self._stage, self._size(), taken, saved)
 
 
 def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 100 else str(tqdm.format_interval(seconds))
+
+
+def quantity(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
 
 
 def size(count: float) -> str:
