@@ -205,8 +205,8 @@ def test_static_scales_are_the_smoothed_models_ranges_and_shared_as_vllm_needs(
         seen = [stats[f"model.layers.1.{tap}"] for tap in taps]
         top = max(one.absmax.max() for one in seen)
         typical = median_low(median_low(one.later_mean_square**0.5) for one in seen)
-        wide = min(max(top, 2048 * typical), 32 * top)
-        assert found[scale].item() == 2 ** round(math.log2(wide / 448)) >= top / 448, scale
+        expected = min(max(top, 2048 * typical), 32 * top)
+        assert found[scale].item() == pytest.approx(expected / 448, rel=1e-3), scale
     for fused in (
         [f"self_attn.{x}" for x in "qkv"],
         [f"{moe}.experts.2.{x}" for x in ("gate", "up")],
@@ -215,7 +215,7 @@ def test_static_scales_are_the_smoothed_models_ranges_and_shared_as_vllm_needs(
         assert max(found[f"{name}_proj.weight"].float().abs().max() for name in fused) == 448
 
 
-@pytest.mark.parametrize(("spike", "least", "most"), [(0, 22, 46), (200, 8, 12), (10**4, 1, 1)])
+@pytest.mark.parametrize(("spike", "least", "most"), [(0, 32, 32), (200, 8, 12), (10**4, 1, 1)])
 def test_static_fp8_gets_the_headroom_that_costs_no_precision(
     spike, least, most, checkpoint, tmp_path
 ):
@@ -234,6 +234,22 @@ def test_static_fp8_gets_the_headroom_that_costs_no_precision(
 
     assert least <= found / float(absmax.max()) <= most
     assert noise(found) < 1.03 * noise(float(absmax.max()))
+    aligned = static_ranges(job.selection, tmp_path / "stats", Folds(), {tap})[tap]
+    assert math.log2(aligned / 448).is_integer()
+    assert max(absmax.max(), found / 1.42) <= aligned < max(2 * absmax.max(), found * 1.42)
+
+
+def test_only_the_inputs_of_aligned_scales_get_steps_that_are_powers_of_two(checkpoint, tmp_path):
+    stages.smooth(checkpoint(), tmp_path, quant="fp8_static", export=True)
+
+    winners = json.loads((tmp_path / "search.json").read_text())["sites"]
+    steps = tiny.tensors(tmp_path / "quantized")
+    expected = {
+        site.taps[-1] + "_scale": winners[site.name].get("aligned", False)
+        for site in stages.plan(checkpoint(), quant="fp8_static").sites
+    }
+    assert set(expected.values()) == {True, False}
+    assert {name: math.log2(steps[name].item()).is_integer() for name in expected} == expected
 
 
 def test_routers_heads_and_layers_that_never_run_stay_unquantized(checkpoint, tmp_path):

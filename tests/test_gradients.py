@@ -12,6 +12,8 @@ from ray_smooth import SmoothError
 from ray_smooth.checkpoint.fold import Folds
 from ray_smooth.corpus.chunks import Corpus, make_chunks
 from ray_smooth.gradients import text as texts
+from ray_smooth.gradients.probes import Probe
+from ray_smooth.gradients.sums import capped, costs
 from ray_smooth.plan import experts
 from ray_smooth.smoothing.results import SavedFolds
 from ray_smooth.stats.gradients import Gradients
@@ -157,6 +159,24 @@ def test_the_input_of_experts_is_weighed_by_the_gradient_that_comes_through_them
     torch.testing.assert_close(rows.first_R, (ratio[~later].mean() / weight.mean()).expand(3))
     costs = stored.input_costs(tap, Folds())
     torch.testing.assert_close(costs, capped_covariance(g, later).diagonal(), rtol=1e-4, atol=0)
+
+
+def test_tokens_without_a_gradient_do_not_lower_the_cap():
+    g = torch.cat([torch.zeros(9, 4), torch.ones(4, 4), torch.full((1, 4), 100.0)])
+
+    found = capped(g.clone(), costs(g), torch.ones(14, dtype=torch.bool))
+
+    torch.testing.assert_close(found, g.clamp(max=4))
+
+
+def test_a_probe_gets_the_gradient_of_an_output_that_is_changed_in_place():
+    linear, probe = torch.nn.Linear(4, 3), Probe()
+    linear.register_forward_pre_hook(probe.before)
+    linear.register_forward_hook(probe.after)
+
+    linear(torch.ones(2, 5, 4)).mul_(3).sum().backward()
+
+    assert torch.equal(probe.at_output, torch.full((10, 3), 3.0))
 
 
 def test_a_few_experts_at_a_time_give_the_same_gradients(checkpoint, tmp_path, monkeypatch):

@@ -225,6 +225,18 @@ def test_h_is_damped_by_its_effective_rows_but_hardly_for_what_first_tokens_shar
     torch.testing.assert_close(correlations[0], expected / size.outer(size))
 
 
+@pytest.mark.parametrize("size", [1e-22, 1e-24, 1e-28])
+def test_a_channel_that_is_all_but_dead_spoils_no_other(size):
+    w, x, _ = layer(0, decades=0.3)
+    energy, faint, dead = x.square().mean(0), x.clone(), x.clone()
+    faint[:, 3] *= size
+    dead[:, 3] = 0
+
+    found, expected = (rounded(w, one, INT4, energy)[0] - w for one in (faint, dead))
+
+    assert (dead @ found.T).norm().item() == pytest.approx((dead @ expected.T).norm().item(), 0.02)
+
+
 def test_gptq_spares_another_first_token_that_is_like_those_it_saw():
     w, later, _ = layer(0, width=192, decades=0.3)
     first = (

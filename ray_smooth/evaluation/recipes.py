@@ -1,6 +1,6 @@
 """How an evaluator quantizes each layer, with nothing of the other layers in its memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -58,8 +58,10 @@ def layer_recipes(
     folds: SavedFolds,
     stats: Path,
     levels: LevelReader,
+    aligned: Set[str] = frozenset(),
 ) -> Mapping[Layer, LayerRecipe]:
-    smoothed, unsmoothed = (static_ranges(selection, stats, one) for one in (folds.load(), Folds()))
+    smoothed = static_ranges(selection, stats, folds.load(), aligned)
+    unsmoothed = static_ranges(selection, stats, Folds())
     own_folds = folds.by_layer(layers)
     return Packed(
         {

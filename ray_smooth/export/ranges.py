@@ -1,6 +1,7 @@
 """The ranges that static scales are made from. docs/export.md has the rule for FP8."""
 
 import math
+from collections.abc import Set
 from pathlib import Path
 
 import torch
@@ -18,10 +19,13 @@ _FP8_SPAN = 2048
 _MOST_HEADROOM = 32  # times the largest value seen
 
 
-def static_ranges(selection: Selection, stats: Path, folds: Folds) -> dict[str, float]:
+def static_ranges(
+    selection: Selection, stats: Path, folds: Folds, aligned: Set[str] = frozenset()
+) -> dict[str, float]:
     """Each static tap's range after the folds. A layer's experts share one.
 
     It is the largest value seen, or more for an FP8 input that can have headroom at no cost.
+    The scales of `aligned` taps count on a step that is a power of two.
     """
     if not selection.static_taps:
         return {}
@@ -42,9 +46,11 @@ def static_ranges(selection: Selection, stats: Path, folds: Folds) -> dict[str, 
             "dynamic scheme."
         )
     for tap, wide in widest.items():
-        # Aligned scales count on a step that is a power of two.
-        wide = min(max(ranges[tap], wide), _MOST_HEADROOM * ranges[tap])
-        ranges[tap] = max(ranges[tap], FP8.largest * 2 ** round(math.log2(wide / FP8.largest)))
+        largest = ranges[tap]
+        ranges[tap] = min(max(largest, wide), _MOST_HEADROOM * largest)
+        if tap in aligned:
+            nearest, least = (math.log2(one / FP8.largest) for one in (ranges[tap], largest))
+            ranges[tap] = FP8.largest * 2 ** max(round(nearest), math.ceil(least))
     return ranges
 
 

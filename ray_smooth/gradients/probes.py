@@ -35,8 +35,10 @@ class Probe:
         self._watch("input", own)
         return own, *args[1:]
 
-    def after(self, _: Any, args: Any, output: Tensor) -> None:
-        self._watch("output", output)
+    def after(self, _: Any, args: Any, output: Tensor) -> Tensor:
+        own = output.clone()  # a view would lose its hook if the model changed it in place
+        self._watch("output", own)
+        return own
 
     def _watch(self, side: str, x: Tensor) -> None:
         gradients = self._gradients

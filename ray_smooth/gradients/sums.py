@@ -52,7 +52,8 @@ def capped(g_TC: Tensor, cost_T: Tensor, is_later_T: Tensor) -> Tensor:
 
     It overwrites the gradients.
     """
-    median = cost_T.masked_fill(~is_later_T, torch.nan).nanmedian().nan_to_num(0)
+    counted_T = is_later_T & (cost_T > 0)  # a picture's tokens have none in the last layer
+    median = cost_T.masked_fill(~counted_T, torch.nan).nanmedian().nan_to_num(0)
     share_T = (_MOST_IN_COVARIANCE * median / cost_T).nan_to_num(0).clamp(max=1)
     return g_TC.mul_(share_T.sqrt()[:, None])
 

@@ -8,6 +8,7 @@ from ray_smooth.utils.gram import gram
 
 _LEAST, _BY_WIDTH = 0.4, 0.5
 _STEADY = 0.02  # of the usual damping, for what all first tokens have in common
+_LEAST_SIZE = 1e-18  # float32 loses the square of a smaller one
 
 
 def hessian(rows: Rows, energy_BC: Tensor, firsts: int = 0) -> tuple[Tensor, Tensor]:
@@ -20,7 +21,7 @@ def hessian(rows: Rows, energy_BC: Tensor, firsts: int = 0) -> tuple[Tensor, Ten
     count_B1 = (later_BR.sum(1, True).square() / later_BR.square().sum(1, True)).nan_to_num(1)
     x_BRC = rows.values_BRC * rows.weights_BR.sqrt()[..., None]
     h_BCC = gram(x_BRC)
-    size_B1C = h_BCC.diagonal(dim1=1, dim2=2).sqrt().clamp(min=1e-30)[:, None]
+    size_B1C = h_BCC.diagonal(dim1=1, dim2=2).sqrt().clamp(min=_LEAST_SIZE)[:, None]
     steady_BC = _common_energy(x_BRC[:, :firsts] / size_B1C, (first_BR > 0).sum(1, True))
     damping_BC = (_LEAST + _BY_WIDTH * x_BRC.shape[2] / count_B1) * (1 - (1 - _STEADY) * steady_BC)
     return damped(h_BCC.div_(size_B1C).div_(size_B1C.mT), energy_BC, damping_BC)

@@ -120,7 +120,10 @@ def _search_batch(
         sites, chosen.cpu().numpy(), losses_KB.T.tolist(), best_B.tolist(), strict=True
     ):
         tried = [Candidate(p.name, p.parameter, x) for p, x in zip(proposals, losses, strict=True)]
-        results.append(SiteResult(site.name, site.applier, scale.copy(), tuple(tried), best))
+        aligned = proposals[best].offset is not None
+        results.append(
+            SiteResult(site.name, site.applier, scale.copy(), tuple(tried), best, aligned)
+        )
     return results
 
 

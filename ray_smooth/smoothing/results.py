@@ -59,6 +59,7 @@ class SiteResult:
     scale: np.ndarray
     candidates: tuple[Candidate, ...]  # the first is no smoothing
     chosen: int
+    aligned: bool = False  # whether the scale counts on steps that are powers of two
 
     def winner(self) -> dict[str, Any]:
         best = self.candidates[self.chosen]
@@ -69,6 +70,7 @@ class SiteResult:
             "candidate": best.name,
             "parameter": best.parameter,
             **finite,
+            **({"aligned": True} if self.aligned else {}),
         }
 
 
@@ -111,7 +113,8 @@ def load_candidates(folder: Path) -> dict[str, list[dict[str, Any]]]:
 
 def load_results(folder: Path) -> list[SiteResult]:
     """Read back what one task of the search has saved."""
-    for name in changed_files(folder, read_record(folder / WINNERS)["files"]):
+    record = read_record(folder / WINNERS)
+    for name in changed_files(folder, record["files"]):
         raise SmoothError(f"{folder / name} is damaged. Delete {folder.parent} to search again.")
     with _reading(folder / SCALES):
         scales = load_file(folder / SCALES)
@@ -122,6 +125,7 @@ def load_results(folder: Path) -> list[SiteResult]:
             scales[site],
             tuple(Candidate(row["candidate"], row["parameter"], row["loss"]) for row in rows),
             [row["chosen"] for row in rows].index(True),
+            "aligned" in record["sites"][site],
         )
         for site, rows in load_candidates(folder).items()
     ]

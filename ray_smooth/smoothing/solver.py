@@ -92,7 +92,9 @@ def solve(problem: Problem, scheme: Scheme, shrink: float) -> dict[str, Tensor]:
     if problem.input_costs_BC is not None:
         costs_BC = floor(problem.input_costs_BC, 0.01)
         gain = _GPTQ_GAIN if inputs.levels.integer else 1
-        columns_BC = costs_BC * (gain * columns_BC.sum(1, True) / costs_BC.sum(1, True))
+        total_B1 = costs_BC.sum(1, True)  # 0 where no gradient came
+        costs_BC *= gain * columns_BC.sum(1, True) / total_B1
+        columns_BC = costs_BC.where(total_B1 > 0, columns_BC)
     # Noise grows with the square of the step, so the side with more levels counts for less.
     levels = scheme.weights.levels.largest / inputs.levels.largest
     activations = _activation_noise(problem, inputs, columns_BC * levels**2)

@@ -119,7 +119,8 @@ class Convert(WalkingStage):
         if output.quantized in shards:
             selection, levels = self.target.selection, self.target.levels()
             self._require_room(shards[output.quantized])
-            ranges = static_ranges(selection, self._scales.stats.folder, folds.load())
+            stats, aligned = self._scales.stats.folder, self._scales.aligned_taps()
+            ranges = static_ranges(selection, stats, folds.load(), aligned)
             export = Export(
                 shards[output.quantized], selection, ranges, levels, moved_tensors(selection)
             )

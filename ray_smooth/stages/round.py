@@ -63,7 +63,7 @@ class Round(WalkingStage):
             files = record and {name: entry["digest"] for name, entry in record.files.items()}
             built_from["levels"] = digest(files) if files else None
         if self._job.selection.static_fp8_taps:
-            built_from["FP8 ranges"] = "with headroom, and powers of two"
+            built_from["FP8 ranges"] = "with headroom"
         return self._origin().plus({}, **built_from)
 
     def keeping(self, saved: Mapping[str, Any]) -> list[str]:

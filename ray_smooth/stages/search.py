@@ -120,6 +120,12 @@ class Search(WalkingStage):
         """All that the smoothed model depends on."""
         return self.saved.origin().plus({}, scales=self.saved.digest)
 
+    def aligned_taps(self) -> set[str]:
+        """The inputs whose scales count on steps that are powers of two."""
+        winners = self.saved.record.sites if self.saved.record else {}
+        aligned = (site for site in self._job.sites if "aligned" in winners.get(site.name, {}))
+        return {tap for site in aligned for tap in site.taps}
+
     def is_wanted(self) -> bool:
         return self._job.settings.stage != "calibrate"
 

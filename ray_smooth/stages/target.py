@@ -88,7 +88,7 @@ class Target(Stage):
         job, layers = self._job, self._job.layout.layers
         folds, stats = SavedFolds.open(self._output.scales, job.sites), self.scales.stats.folder
         levels, selection = self.levels(selection), selection or self.selection
-        recipes = layer_recipes(layers, selection, folds, stats, levels)
+        recipes = layer_recipes(layers, selection, folds, stats, levels, self.scales.aligned_taps())
         ends = ends_recipe(selection, folds, levels)
         return Evaluator(job.layered, text, recipes, job.layered_unrotated, ends)
 
