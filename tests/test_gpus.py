@@ -241,7 +241,7 @@ def test_vllm_refuses_blocks_at_the_sizes_that_the_plan_leaves_out(hy3):
 
 def test_the_summary_says_what_can_serve_the_export(checkpoint, tmp_path):
     text = str(stages.run(checkpoint(), tmp_path, export=True, stage="convert"))
-    assert re.search(r"Serving: .* on Ampere.*NOT on Blackwell.* sizes 1, 2, 4\n", text)
+    assert re.search(r"Serving: .* on Ampere.*NOT on Blackwell.* size of 1, 2 or 4\n", text)
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,9 @@ def _first_of(names: Sequence[str]) -> str:
 
 
 def serving_line(serving: Mapping[str, Any]) -> str:
-    sizes = ", ".join(map(str, serving["tensor_parallel_sizes"]))
-    line = f"vLLM runs the export {_where(serving)}; at tensor-parallel sizes {sizes}"
+    *smaller, largest = map(str, serving["tensor_parallel_sizes"])
+    sizes = f"{', '.join(smaller)} or {largest}" if smaller else largest
+    line = f"vLLM runs the export {_where(serving)}; at a tensor-parallel size of {sizes}"
     if not serving["weights_only"]:
         return line
     gpus = ", ".join(name.split()[0] for name in serving["gpus"])
