@@ -48,6 +48,14 @@ def fitted(checkpoint, text, tmp_path_factory):
     )
 
 
+def test_a_size_that_loses_too_much_is_told_to_grow(checkpoint, text, fitted, tmp_path):
+    folder, result = fitted
+    shutil.copytree(folder, tmp_path / "out")
+    strict = {"quant.max_size": "330kB", "evaluate.max_kl": loss(result) / 2}
+    with pytest.raises(SmoothError, match=r"Choose a larger quant\.max_size, or raise"):
+        stages.by_default(checkpoint(**TIED), tmp_path / "out", **text, **strict)
+
+
 @torch.no_grad()
 def test_the_export_fits_and_has_the_evaluations_loss(checkpoint, text, fitted):
     folder, result = fitted

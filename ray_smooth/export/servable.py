@@ -56,7 +56,7 @@ def loader_warnings(selection: Selection, config: Any) -> list[str]:
     if any(kernel.routed and not kernel.vllm.has_gpus for kernel in selection.kernels):
         warnings.append("vLLM runs experts in w4a8 only on Arm CPUs. For GPUs, drop quant.experts.")
     if any(p.outer == "embedding" for p in selection.outer):
-        warnings.append("Serve this export with vLLM. transformers 5.19 cannot load its embedding.")
+        warnings.append("Serve this export with vLLM. transformers cannot load its embedding.")
     unquantized = any(p.expert is not None for p in selection.ignored)
     if any(p.is_biased_expert for p in selection.projections):
         warnings.append(
@@ -65,18 +65,18 @@ def loader_warnings(selection: Selection, config: Any) -> list[str]:
     elif len(routed) > 1 or (routed and unquantized):
         warnings.append(
             "Serve this export with vLLM. Its layers' experts differ in scheme, and transformers "
-            "5.19 loads them all in one way, or fills them with random values."
+            "loads them all in one way, or fills them with random values."
         )
     elif any(scheme.weights.format.steps.has_global_scale for scheme in routed):
         warnings.append(
-            "Serve this export with vLLM. transformers 5.19 ignores the global scales of NVFP4 "
+            "Serve this export with vLLM. transformers ignores the global scales of NVFP4 "
             "experts, and so computes with wrong weights."
         )
     elif (routed and loads_only_stacked_experts(config)) or any(
         map(must_stay_quantized, selection.ignored)
     ):
         warnings.append(
-            "Serve this export with vLLM. transformers 5.19 looks for this family's experts under "
+            "Serve this export with vLLM. transformers looks for this family's experts under "
             "other names, and fills them with random values."
         )
     return warnings

@@ -25,7 +25,7 @@ def plan_table(plan: Plan) -> str:
 
 def data_lines(text: Description) -> str:
     rows = [
-        ("cut", f"{text.cut:.0%} of the sequences lack some of their record"),
+        ("cut", f"{text.cut:.0%} of the sequences are only a part of their text"),
         ("repeated", f"{text.repeated:.0%} of the tokens repeat an earlier sequence"),
         ("one starts", repr(text.start)),  # as a literal, so that it cannot steer a terminal
     ]

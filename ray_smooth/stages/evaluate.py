@@ -133,7 +133,9 @@ class Evaluate(WalkingStage):
         without = "smoothing or rotation" if self._job.rotation else "smoothing"
         if options.max_kl and kl > options.max_kl:
             cause = f"above evaluate.max_kl={options.max_kl:g}"
-            cure = "Choose a scheme with more bits, or raise that limit."
+            is_sized = self._job.settings.quant.max_size is not None
+            more = "a larger quant.max_size" if is_sized else "a scheme with more bits"
+            cure = f"Choose {more}, or raise evaluate.max_kl."
         elif options.require_gain and self.unrotated and is_worse(record, self.unrotated):
             cause = f"against {self.unrotated[SMOOTHED]['kl']:.4g} with rotate=false"
             cure = "Remove rotate=true. evaluate.require_gain=false would publish it as it is."

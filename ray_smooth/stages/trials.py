@@ -18,6 +18,7 @@ from ray_smooth.stages.tasks import Task, Workers, run_tasks
 from ray_smooth.stages.walking import run_walk
 from ray_smooth.streaming.states import State
 from ray_smooth.utils.keeping import keep, kept
+from ray_smooth.utils.progress import size
 from ray_smooth.utils.records import Record, digest
 
 log = logging.getLogger(__name__)
@@ -84,8 +85,11 @@ class Trials:
             found = run_tasks(self._workers, tasks, pool, label="compare", unit="trials")
             for name, (text, count) in left.items():
                 keep(self._file((text, count)), json.loads(json.dumps(found[name])))
-                kl = found[name][SMOOTHED]["kl"]
-                log.info("%d raises give %.4g on the text %s.", len(self.choices[count]), kl, text)
+                kl, raised = found[name][SMOOTHED]["kl"], self.choices[count]
+                taken = size(job.ladder.model.export_bytes(job.ladder.apply(raised)))
+                log.info(
+                    "%d raises, in %s, give %.4g on the text %s.", len(raised), taken, kl, text
+                )
 
         if runs:
             inputs = {
