@@ -126,6 +126,7 @@ def test_the_verdict_comes_first_and_holds_the_export_against_plain_fp8(checkpoi
     assert quality["fp8_dynamic"]["kl"] == pytest.approx(theirs, rel=0.02)
     assert first == f"Verdict:    {result.summary['verdict']}"
     assert f"loses {standing(ours, theirs, quality['against_fp8'])} plain fp8_dynamic" in first
+    assert f"which has {theirs:.3g} on the same text" in first
     assert first.endswith("on Ampere, Ada, Hopper and Blackwell, and SGLang serves it too.")
     page = (tmp_path / "a/report.html").read_text()
     assert page.index('id="verdict"') < page.index('class="cards"')
@@ -143,7 +144,7 @@ def test_an_export_without_figures_says_so(checkpoint, tmp_path):
         (0.4, [-0.7, -0.5], "60% less than"),
         (3.0, [1.0, 3.0], "3.0 times as much as"),
         (1.05, [0.01, 0.09], "about as much as"),
-        (2.0, [-0.1, 2.1], "not clearly more or less than"),
+        (2.0, [-0.1, 2.1], "neither clearly more nor clearly less than"),
     ],
 )
 def test_a_difference_is_named_only_if_the_text_shows_it(ours, interval, words):

@@ -18,8 +18,11 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
             f"KL divergence of {own['kl']:.3g}."
         )
         if FP8 in quality:
-            how = standing(own["kl"], quality[FP8]["kl"], quality["against_fp8"])
-            sentences.append(f"It loses {how} plain fp8_dynamic on the same text.")
+            theirs = quality[FP8]["kl"]
+            how = standing(own["kl"], theirs, quality["against_fp8"])
+            sentences.append(
+                f"It loses {how} plain fp8_dynamic, which has {theirs:.3g} on the same text."
+            )
     elif "size" in summary:
         sentences.append("The export has not been evaluated, so its loss is unknown.")
     if found := summary.get("size"):
@@ -32,7 +35,7 @@ def verdict(summary: Mapping[str, Any]) -> str | None:
 def standing(ours: float, theirs: float, interval: list[float] | None) -> str:
     """The words before another model's name. `interval` is that of the paired difference."""
     if interval and interval[0] <= 0 <= interval[1]:
-        return "not clearly more or less than"
+        return "neither clearly more nor clearly less than"
     if max(ours, theirs) <= NOISE * min(ours, theirs):
         return "about as much as"
     if ours < theirs:
