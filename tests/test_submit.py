@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -137,6 +138,19 @@ def test_a_submitted_job_succeeds_with_its_metrics_and_readable_names(head, chec
     assert {actor["state"] for actor in actors if actor["class_name"] != "JobSupervisor"} == {
         "DEAD"
     }
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_results_and_models_in_the_checkout_are_not_sent(head, checkpoint, tmp_path):
+    for name in ("ray_smooth", "patches", "conf", "jobs"):
+        shutil.copytree(command.ROOT / name, tmp_path / name)
+    shutil.copy(command.ROOT / ".rayignore", tmp_path)
+    (tmp_path / "ids.jsonl").write_text("".join(f"[{n}, 2, 3, 4]\n" for n in range(9)))
+    (tmp_path / "merged").mkdir()
+    (tmp_path / "merged/model.safetensors").write_bytes(random.Random(0).randbytes(110 << 20))
+    line = [f"model={checkpoint()}", "data.path=ids.jsonl", "stage=plan"]
+    assert "sites to smooth" in head.succeed(tmp_path / "jobs/submit.sh", *line)
 
 
 @pytest.mark.slow
