@@ -63,8 +63,9 @@ def test_transformers_runs_int4_experts_as_the_evaluation_does(checkpoint, tmp_p
     assert found["kl"] == pytest.approx(divergence(result), rel=0.005)
 
 
-@pytest.mark.parametrize("quant", ["w4a16", "nvfp4", "int8_dynamic"])
+@pytest.mark.parametrize("quant", ["w4a16", "nvfp4a16", "int8_dynamic"])
 def test_gptq_beats_nearest(quant, checkpoint, tmp_path):
+    """In so small a model, the noise of FP4 activations would hide what the weights gain."""
     nearest, gptq = (
         stages.run(checkpoint(), tmp_path / way, quant=quant, **JUDGED, **{"quant.rounding": way})
         for way in ("nearest", "gptq")

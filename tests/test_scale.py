@@ -183,14 +183,18 @@ def test_levels_are_rounded_again_if_the_scales_of_their_layer_have_changed(sour
     assert again.ran == ["round model.layers.1", "round model.layers.3"]
 
 
-def test_groups_of_experts_give_the_statistics_of_the_whole_model(source, undisturbed, tmp_path):
-    stages.by_default(source, tmp_path, **SETTINGS | {"engine.stream": False, "stage": "round"})
-    whole, streamed = load_stats(tmp_path), load_stats(undisturbed)
+def test_groups_of_experts_give_the_statistics_of_the_whole_model(source, tmp_path):
+    """In float32, where the order of a sum sends no token to another expert."""
+    settings = SETTINGS | {"stage": "calibrate", "engine.dtype": "float32"}
+    stages.by_default(source, tmp_path / "whole", **settings | {"engine.stream": False})
+    with as_if_large():
+        stages.by_default(source, tmp_path / "streamed", **settings)
+    whole, streamed = load_stats(tmp_path / "whole"), load_stats(tmp_path / "streamed")
 
     assert list(whole) == list(streamed)
     for name, tap in whole.items():
-        assert streamed[name].tokens == pytest.approx(tap.tokens, abs=3)
-        assert streamed[name].mean_square == pytest.approx(tap.mean_square, rel=0.05, abs=1e-6)
+        assert streamed[name].tokens == tap.tokens
+        assert streamed[name].mean_square == pytest.approx(tap.mean_square, rel=1e-3)
 
 
 def test_a_model_that_no_device_holds_is_streamed_by_default(checkpoint):

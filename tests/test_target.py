@@ -15,6 +15,7 @@ from ray_smooth.plan.names import block_of
 from ray_smooth.plan.patterns import Patterns
 from tests import stages, tiny
 from tests.marks import in_ci
+from tests.test_checkpoints import edited
 from tests.test_evaluation import held_out
 from tests.test_four_bits import assert_vllm_takes
 from tests.test_unseen_text import words
@@ -200,12 +201,12 @@ def test_a_target_needs_text_and_an_evaluation(checkpoint, tmp_path):
 
 def test_a_target_that_leaves_the_experts_unlike_warns_of_transformers(checkpoint, text, tmp_path):
     settings = text | {"quant.ignore": ["*.self_attn"], "export": True, "quant.target_kl": 1e-12}
+    # With the model's own flat predictions, the least loss would be under float32's rounding.
+    source = edited(checkpoint("mixtral"), tmp_path / "in", lambda t: t["lm_head.weight"].mul_(50))
     with pytest.raises(SmoothError, match="cannot be met") as error:
-        stages.run(checkpoint("mixtral"), tmp_path, **settings)
+        stages.run(source, tmp_path / "out", **settings)
     best = float(str(error.value).partition("divergence is ")[2].partition(",")[0])
-    result = stages.run(
-        checkpoint("mixtral"), tmp_path, **settings | {"quant.target_kl": 1.01 * best}
-    )
+    result = stages.run(source, tmp_path / "out", **settings | {"quant.target_kl": 1.01 * best})
     assert "Its layers' experts differ in scheme" in str(result)
 
 

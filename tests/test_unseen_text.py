@@ -114,7 +114,7 @@ def test_the_plan_shows_a_sequence_and_the_shares_cut_and_repeated(checkpoint, t
     settings = {"stage": "plan", "engine": "transformers", "data.length": 20}
     result = smooth(checkpoint(), tmp_path, data=data, settings=settings)
     assert "one starts   '<s>\\x1b[2Jfirst'" in str(result)
-    assert "25% of the sequences lack" in str(result)
+    assert "25% of the sequences are only a part" in str(result)
     assert "24% of the tokens repeat" in str(result)  # a copy of 10 tokens and 2 BOS, among 50
 
 
